@@ -1,0 +1,17 @@
+"""The errors that graphopt reports to its users."""
+
+
+class GraphoptError(Exception):
+    """Something that the user can mend; the message names the cause."""
+
+
+class InputError(GraphoptError):
+    """A model, a feeds file or an option is not usable."""
+
+
+class BuildError(GraphoptError):
+    """A compiler failed on the generated kernels."""
+
+
+class VerificationError(GraphoptError):
+    """The optimised model does not compute what the original does."""

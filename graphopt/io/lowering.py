@@ -1,0 +1,196 @@
+"""From the IR back to ONNX."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import onnx
+from onnx import helper
+
+from graphopt.ir import dtypes
+from graphopt.ir.attributes import to_attribute
+from graphopt.ir.graph import Graph
+from graphopt.ir.infer.schemas import type_proto
+from graphopt.ir.model import Call, Model
+from graphopt.ir.node import ABSENT, Node, Value
+from graphopt.ir.tensor import Tensor
+from graphopt.ir.types import Type
+
+_IR_WITH_FUNCTIONS = 8
+_IR_WITH_PLAIN_INITIALIZERS = 4
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """A model without its initializers, and those apart, so that they can be streamed."""
+
+    proto: onnx.ModelProto
+    weights: Mapping[str, Tensor]
+
+    def whole(self) -> onnx.ModelProto:
+        model = onnx.ModelProto()
+        model.CopyFrom(self.proto)
+        model.graph.initializer.extend(t.to_proto(name) for name, t in self.weights.items())
+        return model
+
+
+def lower(model: Model) -> Lowered:
+    context = _Context(model, [info.name for info in (*model.graph.shell.input, *model.graph.shell.output)])
+    proto = onnx.ModelProto()
+    proto.CopyFrom(model.shell)
+    context.main_graph(model.graph, proto.graph)
+    proto.functions.extend(context.functions.values())
+    domains = context.domains | {e.domain for f in model.shell.functions for e in f.opset_import}
+    opsets = {**dict.fromkeys(sorted(context.domains - {""}), 1), **model.opsets}
+    for domain, version in opsets.items():
+        if domain in domains or not domain:
+            proto.opset_import.append(helper.make_opsetid(domain, version))
+    needed = _IR_WITH_FUNCTIONS if proto.functions else _IR_WITH_PLAIN_INITIALIZERS
+    proto.ir_version = max(proto.ir_version, needed)
+    return Lowered(proto, {**model.defaults, **context.weights})
+
+
+class _Names:
+    """Hands out each name once, keeping the wanted one where it is free."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._taken, self._tries = set(taken), Counter[str]()
+
+    def claim(self, wanted: str) -> str:
+        name = wanted
+        while name in self._taken:
+            self._tries[wanted] += 1
+            name = f"{wanted}_{self._tries[wanted]}"
+        self._taken.add(name)
+        return name
+
+
+class _Context:
+    """Maps each value to one ONNX name. Every constant lands in the main graph, once."""
+
+    def __init__(self, model: Model, reserved: Iterable[str]) -> None:
+        self.model = model
+        self.value_names, self.node_names = _Names(reserved), _Names()
+        self.constants: dict[Node, str] = {}
+        self.weights: dict[str, Tensor] = {}
+        self.functions: dict[str, onnx.FunctionProto] = {}
+        self.domains: set[str] = set()
+
+    def main_graph(self, graph: Graph, proto: onnx.GraphProto) -> None:
+        proto.CopyFrom(graph.shell)
+        names = {value: info.name for value, info in zip(graph.inputs, proto.input, strict=True)}
+        wanted = [info.name for info in proto.output]
+        for value, name in zip(graph.outputs, wanted, strict=True):
+            if value.tensor is None:
+                names.setdefault(value, name)
+            elif value.node not in self.constants:
+                self.constants[value.node], self.weights[name] = name, value.tensor
+        self._nodes(graph, names, proto)
+        for name, value in dict(zip(wanted, graph.outputs, strict=True)).items():
+            if self._name(value, names) != name:
+                proto.node.append(helper.make_node("Identity", [self._name(value, names)], [name]))
+        annotations = [a for a in proto.quantization_annotation if a.tensor_name in names.values()]
+        proto.ClearField("quantization_annotation")
+        proto.quantization_annotation.extend(annotations)
+
+    def _nested_graph(self, graph: Graph, captured: list[str], proto: onnx.GraphProto) -> None:
+        proto.CopyFrom(graph.shell)
+        names = dict(zip(graph.captures, captured, strict=True))
+        for value, info in zip(graph.inputs, proto.input, strict=True):
+            names[value] = info.name = self.value_names.claim(info.name)
+        self._nodes(graph, names, proto)
+        returned: set[Value] = set()
+        for value, info in zip(graph.outputs, proto.output, strict=True):
+            name = self._name(value, names)
+            if value.node.is_leaf or value in returned:  # each output needs a node of its own
+                copy = self.value_names.claim(info.name)
+                proto.node.append(helper.make_node("Identity", [name], [copy]))
+                name = copy
+            info.name = name
+            returned.add(value)
+
+    def _name(self, value: Value, names: dict[Value, str]) -> str:
+        if value in names or value is ABSENT:
+            return names.get(value, "")
+        assert value.tensor is not None, f"{value.node} is used outside its graph"
+        if value.node not in self.constants:
+            self.constants[value.node] = name = self.value_names.claim(value.name or "const")
+            self.weights[name] = value.tensor
+        return self.constants[value.node]
+
+    def _nodes(self, graph: Graph, names: dict[Value, str], into: onnx.GraphProto) -> None:
+        for node in graph.nodes:
+            if node.is_leaf:
+                continue
+            for value in node.outputs:
+                if value not in names and value.slot not in node.omitted:
+                    names[value] = self.value_names.claim(value.name or node.op.name.lower())
+            proto = into.node.add(
+                input=[self._name(value, names) for value in node.inputs],
+                output=[names.get(value, "") for value in node.outputs],
+            )
+            self._describe(node, proto)
+            captured = [self._name(value, names) for value in node.captured]
+            for name, body in node.bodies.items():
+                attribute = proto.attribute.add(name=name, type=onnx.AttributeProto.GRAPH)
+                self._nested_graph(body, captured, attribute.g)
+            if isinstance(node, Call):
+                if node.op.name not in self.functions:
+                    self.functions[node.op.name] = self._function(node)
+                # Rank and static sizes only: onnxruntime's memory planner trusts a shared name.
+                inner = (value for value in node.outputs if value not in graph.output_set)
+                into.value_info.extend(_value_info(names[value], value.type) for value in inner)
+
+    def _describe(self, node: Node, proto: onnx.NodeProto) -> None:
+        if node.origin.name:
+            proto.name = self.node_names.claim(node.origin.name)
+        if node.origin.doc:
+            proto.doc_string = node.origin.doc
+        for key, text in node.origin.metadata:
+            proto.metadata_props.add(key=key, value=text)
+        if node.kind == "TensorList":
+            proto.op_type = "SequenceConstruct" if node.operands else "SequenceEmpty"
+            if not node.operands:
+                proto.attribute.append(helper.make_attribute("dtype", node.out.dtype.code))
+            return
+        proto.op_type = node.op.name
+        if node.op.domain:
+            proto.domain = node.op.domain
+        self.domains.add(node.op.domain)
+        proto.attribute.extend(to_attribute(*item) for item in node.attributes.items())
+
+    def _function(self, call: Call) -> onnx.FunctionProto:
+        body, inner = onnx.GraphProto(), _Context(self.model, ())
+        inner._nested_graph(call.function, [], body)
+        constants = [
+            helper.make_node("Constant", [], [name], value=tensor.to_proto())
+            for name, tensor in inner.weights.items()
+        ]
+        self.domains |= inner.domains
+        return helper.make_function(
+            call.op.domain,
+            call.op.name,
+            [info.name for info in body.input],
+            [info.name for info in body.output],
+            [*constants, *body.node],
+            [helper.make_opsetid(d, self.model.opsets.get(d, 1)) for d in sorted({"", *inner.domains})],
+        )
+
+
+def _value_info(name: str, type: Type) -> onnx.ValueInfoProto:
+    if type.dtype is dtypes.UNKNOWN:
+        return onnx.ValueInfoProto(name=name)
+    return helper.make_value_info(name, type_proto(type, {}))
+
+
+def graph_of(inputs: Iterable[Value], outputs: Iterable[Value], name: str = "graph") -> Graph:
+    """A graph with a plain interface: inputs x0, x1, ... and outputs y0, y1, ..."""
+    inputs, outputs = tuple(inputs), tuple(outputs)
+    shell = onnx.GraphProto(
+        name=name,
+        input=[_value_info(f"x{i}", value.type) for i, value in enumerate(inputs)],
+        output=[_value_info(f"y{i}", value.type) for i, value in enumerate(outputs)],
+    )
+    return Graph(inputs, outputs, shell)

@@ -1,0 +1,105 @@
+"""Opening a model file. Weights, embedded or external, are located but not read."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from graphopt.errors import InputError
+from graphopt.io import wire
+from graphopt.ir import dtypes
+from graphopt.ir.tensor import FileRange, OpenFile, Tensor
+
+_LEFT_IN_FILE_BYTES = 1 << 12
+
+
+class Source:
+    """A parsed model, and the means to reach its weights."""
+
+    def __init__(self, model: onnx.ModelProto | str | os.PathLike[str]) -> None:
+        self.data_files: dict[Path, OpenFile] = {}
+        self._left_in_file: dict[int, FileRange] = {}
+        self.path = None if isinstance(model, onnx.ModelProto) else Path(model)
+        self.proto = model if isinstance(model, onnx.ModelProto) else self._parse(Path(model))
+        if not self.proto.HasField("graph") or not self.proto.ir_version:
+            raise InputError(f"{self.path or 'the model'} is not an ONNX model: it has no graph")
+
+    def _parse(self, path: Path) -> onnx.ModelProto:
+        file = OpenFile(path)
+        if not file.size:
+            raise InputError(f"{path} is empty")
+        with mmap.mmap(file.descriptor, 0, access=mmap.ACCESS_READ) as data:
+            if data[:23] == b"version https://git-lfs":
+                raise InputError(f"{path} is a Git LFS pointer, not a model: run `git lfs pull`")
+            try:
+                return self._parse_around_weights(data, file)
+            except DecodeError as error:
+                raise InputError(f"{path} is cut off, or is not an ONNX model: {error}") from None
+
+    def _parse_around_weights(self, data: mmap.mmap, file: OpenFile) -> onnx.ModelProto:
+        model = onnx.ModelProto()
+        for field in wire.fields(data, 0, len(data)):
+            if field.number != wire.MODEL_GRAPH:
+                model.MergeFromString(data[field.start : field.end])
+                continue
+            parsed = field.payload
+            for part in wire.fields(data, field.payload, field.end):
+                large = part.end - part.payload > _LEFT_IN_FILE_BYTES
+                if part.number != wire.GRAPH_INITIALIZER or not large:
+                    continue
+                for raw in wire.fields(data, part.payload, part.end):
+                    if raw.number == wire.TENSOR_RAW_DATA:
+                        model.graph.MergeFromString(data[parsed : part.start])
+                        parsed = part.end
+                        bytes_at = FileRange(file, raw.payload, raw.end - raw.payload)
+                        self._left_in_file[len(model.graph.initializer)] = bytes_at
+                        header = data[part.payload : raw.start] + data[raw.end : part.end]
+                        model.graph.initializer.add().MergeFromString(header)
+                        break
+            model.graph.MergeFromString(data[parsed : field.end])
+        return model
+
+    def initializers(self, graph: onnx.GraphProto, is_main: bool) -> dict[str, Tensor]:
+        return {
+            proto.name: self.tensor(proto, self._left_in_file.get(i) if is_main else None)
+            for i, proto in enumerate(graph.initializer)
+        }
+
+    def tensor(self, proto: onnx.TensorProto, stored: FileRange | None = None) -> Tensor:
+        dtype, shape = dtypes.from_code(proto.data_type), tuple(proto.dims)
+        if proto.data_location == onnx.TensorProto.EXTERNAL:
+            stored = self._external(proto)
+        try:
+            tensor = Tensor.from_proto(proto) if stored is None else Tensor(dtype, shape, stored)
+        except (TypeError, ValueError, KeyError) as error:
+            raise InputError(f"the tensor {proto.name!r} is damaged: {error}") from None
+        if dtype.is_plain and (min(shape, default=0) < 0 or tensor.nbytes != tensor.size * dtype.size):
+            held = f"holds {tensor.nbytes} bytes, which is not {dtype}{list(shape)}"
+            raise InputError(f"the tensor {proto.name!r} {held}")
+        return tensor
+
+    def _external(self, proto: onnx.TensorProto) -> FileRange:
+        entries = {entry.key: entry.value for entry in proto.external_data}
+        location, what = entries.get("location", ""), f"the data of {proto.name!r}"
+        if self.path is None:
+            raise InputError(f"{what} is in {location}: pass the model's path, not a ModelProto")
+        # Judged by its spelling, so that the symbolic links of a model cache are followed.
+        if Path(location).is_absolute() or Path(os.path.normpath(location)).parts[:1] == ("..",):
+            raise InputError(f"{what} is in {location}, outside the model's folder")
+        path = self.path.parent / location
+        if path not in self.data_files:
+            self.data_files[path] = OpenFile(path, f"the external data of {self.path}")
+        file, dtype = self.data_files[path], dtypes.from_code(proto.data_type)
+        if not all(entries.get(key, "0").isdecimal() for key in ("offset", "length")):
+            raise InputError(f"{what} has an offset or a length that is not a number")
+        offset = int(entries.get("offset", 0))
+        implied = math.prod(proto.dims) * dtype.size if dtype.is_plain else file.size - offset
+        length = int(entries.get("length", 0)) or implied
+        if offset + length > file.size:
+            raise InputError(f"{path} has {file.size} bytes, but {what} ends at {offset + length}")
+        return FileRange(file, offset, length)

@@ -1,0 +1,72 @@
+"""Writing a lowered model, one weight at a time."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import onnx
+
+from graphopt.io import wire
+from graphopt.io.lowering import Lowered
+from graphopt.ir import dtypes
+from graphopt.ir.tensor import Tensor
+
+_PROTOBUF_LIMIT = 2**31 - 2**24  # with room for the tensors' headers
+_SMALL_BYTES = 1024  # shape inference needs small tensors in the model itself
+_PAGE_BYTES, _LINE_BYTES, _MAPPED_BYTES = 1 << 12, 64, 1 << 20
+
+
+def data_path(model: Path) -> Path:
+    return model.with_name(f"{model.name}.data")
+
+
+def size_of(lowered: Lowered) -> int:
+    return lowered.proto.ByteSize() + sum(tensor.nbytes for tensor in lowered.weights.values())
+
+
+def write_model(lowered: Lowered, path: Path, external: bool) -> None:
+    """Write `path`, and `data_path(path)` if the weights are to be external or have to be."""
+    model = onnx.ModelProto()
+    model.CopyFrom(lowered.proto)
+    large = {}
+    for name, tensor in lowered.weights.items():
+        if tensor.nbytes < _SMALL_BYTES or tensor.dtype is dtypes.STRING:
+            model.graph.initializer.append(tensor.to_proto(name))
+        else:
+            large[name] = tensor
+    if large and (external or size_of(lowered) > _PROTOBUF_LIMIT):
+        model.graph.initializer.extend(_write_external(large, data_path(path)))
+        large = {}
+    graph = model.graph.SerializeToString(deterministic=True)
+    model.ClearField("graph")
+    headers = [_initializer_header(name, tensor) for name, tensor in large.items()]
+    length = len(graph) + sum(map(len, headers)) + sum(t.nbytes for t in large.values())
+    with path.open("wb") as file:
+        file.write(model.SerializeToString(deterministic=True))
+        file.write(wire.field_header(wire.MODEL_GRAPH, length) + graph)
+        for header, tensor in zip(headers, large.values(), strict=True):
+            file.write(header)
+            file.writelines(tensor.chunks())
+
+
+def _initializer_header(name: str, tensor: Tensor) -> bytes:
+    """All of an initializer's encoding that comes before its raw data."""
+    fields = tensor.header(name).SerializeToString()
+    fields += wire.field_header(wire.TENSOR_RAW_DATA, tensor.nbytes)
+    return wire.field_header(wire.GRAPH_INITIALIZER, len(fields) + tensor.nbytes) + fields
+
+
+def _write_external(weights: dict[str, Tensor], path: Path) -> list[onnx.TensorProto]:
+    protos = []
+    with path.open("wb") as file:
+        for name, tensor in weights.items():
+            alignment = _PAGE_BYTES if tensor.nbytes >= _MAPPED_BYTES else _LINE_BYTES
+            file.write(bytes(-file.tell() % alignment))  # onnxruntime maps the file
+            proto = tensor.header(name)
+            proto.data_location = onnx.TensorProto.EXTERNAL
+            place = {"location": path.name, "offset": file.tell(), "length": tensor.nbytes}
+            for key, value in place.items():
+                proto.external_data.add(key=key, value=str(value))
+            file.writelines(tensor.chunks())
+            protos.append(proto)
+    return protos

@@ -1,0 +1,191 @@
+"""What graphopt knows of ONNX's operators, and their arguments in every opset's spelling."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple, TypeVar
+
+import onnx
+
+from graphopt.ir import scalar as sc
+from graphopt.ir.node import Node, Op
+from graphopt.ir.scalar import Expr
+from graphopt.ir.types import Shape, shape_of
+
+T = TypeVar("T")
+
+OLDEST_OPSET = 7  # before it, broadcasting meant something else
+NEWEST_OPSET = 29  # an operator that changed after it is carried through untouched
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+UNARY = _names("""
+    Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Ceil Celu Cos Cosh Elu Erf Exp Expm1 Floor
+    Gelu HardSigmoid HardSwish Identity LeakyRelu Log Log1p Mish Neg Not Reciprocal Relu Round Selu
+    Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu
+""")
+BROADCASTING = _names("""
+    Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Max Mean Min Mod Mul Or Pow PRelu Sub Sum
+    GeGLU SwiGLU Xor
+""")
+COMPARISONS = _names("Equal Greater GreaterOrEqual Less LessOrEqual")
+REDUCTIONS = _names("""
+    ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd
+    ReduceSum ReduceSumSquare
+""")
+VIEWS = _names("Flatten Identity Reshape Squeeze Unsqueeze")  # the same elements in the same order
+RANDOM = _names("""
+    Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike
+""")
+
+
+@cache
+def schema(name: str, domain: str, version: int) -> onnx.defs.OpSchema | None:
+    known = onnx.defs.has(name, version, domain)
+    return onnx.defs.get_schema(name, version, domain) if known else None
+
+
+@cache
+def required_attributes(name: str, domain: str, version: int) -> frozenset[str]:
+    attributes = known(schema(name, domain, version)).attributes
+    return frozenset(key for key, attribute in attributes.items() if attribute.required)
+
+
+@cache
+def operator(name: str, domain: str, version: int) -> Op:
+    standard = not domain and OLDEST_OPSET <= version <= onnx.defs.onnx_opset_version()
+    found = schema(name, domain, version) if standard else None
+    understood = found is not None and found.since_version <= NEWEST_OPSET
+    return Op(name, domain, version, name if understood else f"{domain}::{name}")
+
+
+def is_understood(node: Node) -> bool:
+    return "::" not in node.kind
+
+
+def is_random(node: Node) -> bool:
+    if node.kind == "Dropout":
+        return node.operand(2).present and node.operand(2).ints != (0,)
+    return node.kind in RANDOM
+
+
+def is_pure(node: Node) -> bool:
+    """Whether the outputs are sure to depend on the operands alone."""
+    inner = (inner for body in node.bodies.values() for inner in body.nodes)
+    return is_understood(node) and not is_random(node) and all(map(is_pure, inner))
+
+
+class NotKnown(Exception):
+    """A rank or an argument that a rule needs is known only at run time."""
+
+
+def known(value: T | None) -> T:
+    if value is None:
+        raise NotKnown
+    return value
+
+
+def wrap(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise NotKnown  # an invalid node: leave it for onnxruntime to report
+    return axis % rank
+
+
+def dims(node: Node, index: int = 0) -> Shape:
+    return known(node.operand(index).shape)
+
+
+def axis_of(node: Node, default: int = 0) -> int:
+    return wrap(node.attribute("axis", default), len(dims(node)))
+
+
+def argument(node: Node, name: str, index: int) -> Shape | None:
+    """A list that is an attribute in old opsets and an operand in new ones; None if not given."""
+    if name in node.attributes:
+        return shape_of(node.attribute(name))
+    operand = node.operand(index)
+    if not operand.present:
+        return None
+    return shape_of(known(operand.ints)) if operand.type.values is None else operand.type.values
+
+
+def int_argument(node: Node, name: str, index: int) -> tuple[int, ...] | None:
+    given = argument(node, name, index)
+    return None if given is None else tuple(known(item.static) for item in given)
+
+
+def reduced_axes(node: Node) -> tuple[int, ...]:
+    rank = len(dims(node))
+    if axes := int_argument(node, "axes", 1):
+        return tuple(sorted({wrap(axis, rank) for axis in axes}))
+    return () if node.attribute("noop_with_empty_axes", 0) else tuple(range(rank))
+
+
+def softmax_axes(node: Node) -> tuple[int, ...]:
+    if node.op.version >= 13:
+        return (axis_of(node, -1),)
+    return tuple(range(axis_of(node, 1), len(dims(node))))
+
+
+def permutation(node: Node) -> tuple[int, ...]:
+    order = tuple(node.attribute("perm") or reversed(range(len(dims(node)))))
+    if sorted(order) != list(range(len(order))):
+        raise NotKnown
+    return order
+
+
+class Run(NamedTuple):
+    """The positions `start, start + step, ...` along one axis."""
+
+    start: Expr
+    step: int
+    length: Expr
+
+
+def slice_bounds(node: Node) -> dict[int, tuple[Expr, Expr, int]]:
+    """(start, end, step) by axis, as the node gives them."""
+    starts, ends = known(argument(node, "starts", 1)), known(argument(node, "ends", 2))
+    axes = int_argument(node, "axes", 3) or range(len(starts))
+    steps = int_argument(node, "steps", 4) or (1,) * len(starts)
+    wrapped = [wrap(axis, len(dims(node))) for axis in axes]
+    if len({len(starts), len(ends), len(set(wrapped)), len(steps)}) > 1 or 0 in steps:
+        raise NotKnown
+    return dict(zip(wrapped, zip(starts, ends, steps, strict=True), strict=True))
+
+
+def slice_runs(node: Node) -> tuple[Run, ...]:
+    runs = [Run(sc.ZERO, 1, size) for size in dims(node)]
+    for axis, (start, end, step) in slice_bounds(node).items():
+        size = runs[axis].length
+        if end.static in (2**31 - 1, 2**63 - 1):  # onnxruntime reads these as "to the far end"
+            end = size if step > 0 else sc.const(-(2**63))
+        start, end = (sc.where(bound < 0, bound + size, bound) for bound in (start, end))
+        if step > 0:
+            start, end = sc.clamp(start, 0, size), sc.clamp(end, 0, size)
+        else:
+            start, end = sc.clamp(start, 0, size - 1), sc.clamp(end, -1, size - 1)
+        span = sc.maximum(end - start if step > 0 else start - end, 0)
+        runs[axis] = Run(start, step, sc.ceil_div(span, abs(step)))
+    return tuple(runs)
+
+
+def split_sizes(node: Node) -> Shape:
+    if sizes := argument(node, "split", 1):
+        return sizes
+    size, parts = dims(node)[axis_of(node)], node.output_count
+    each = sc.ceil_div(size, parts)
+    return (*[each] * (parts - 1), size - each * (parts - 1))
+
+
+def paddings(node: Node) -> Sequence[tuple[Expr, Expr]]:
+    """(before, after) for every axis."""
+    rank, pads = len(dims(node)), known(argument(node, "pads", 1))
+    axes = [wrap(axis, rank) for axis in int_argument(node, "axes", 3) or range(rank)]
+    if len(pads) != 2 * len(axes):
+        raise NotKnown
+    given = dict(zip(axes, zip(pads[: len(axes)], pads[len(axes) :], strict=True), strict=True))
+    return [given.get(axis, (sc.ZERO, sc.ZERO)) for axis in range(rank)]
