@@ -42,9 +42,13 @@ class Graph:
     def use_count(self, value: Value) -> int:
         return len(self.users.get(value, ())) + (value in self.output_set)
 
+    @cached_property
+    def has_bodies(self) -> bool:
+        return any(node.bodies for node in self.nodes)
+
     def all_graphs(self) -> Iterator[Graph]:
         yield self
-        for node in self.nodes:
+        for node in self.nodes if self.has_bodies else ():
             for body in node.bodies.values():
                 yield from body.all_graphs()
 
@@ -52,17 +56,19 @@ class Graph:
         """The nodes that compute something, nested ones included."""
         return (node for graph in self.all_graphs() for node in graph.nodes if not node.is_leaf)
 
-    def transform(self, visit: Callable[[Node, Node], Sequence[Value] | None]) -> Graph:
+    def transform(
+        self, visit: Callable[[Node, Node], Sequence[Value] | None], equivalent: bool = True
+    ) -> Graph:
         """Rebuild the graph in order, or return it if nothing changes.
 
         `visit(old, new)` sees each node and the same node on its rebuilt operands. It may return
-        the values that stand for the node's outputs.
+        the values that stand for the node's outputs: `equivalent` says that they always equal them.
         """
         moved: dict[Value, Value] = {}
         for old in self.nodes:
             new = old
             if moved and any(operand in moved for operand in old.operands):
-                new = old.with_operands([moved.get(value, value) for value in old.operands])
+                new = old.with_operands([moved.get(v, v) for v in old.operands], equivalent)
             results = visit(old, new)
             if results is not None or new is not old:
                 pairs = zip(old.outputs, new.outputs if results is None else results, strict=False)
@@ -72,7 +78,8 @@ class Graph:
 
     def substitute(self, values: Mapping[Value, Value]) -> Graph:
         """The graph with other values in place of some of its leaves."""
-        return self.transform(lambda old, _: (values[old.out],) if old.out in values else None)
+        leaves = {old.node: (new,) for old, new in values.items()}
+        return self.transform(lambda old, _: leaves.get(old), equivalent=False)
 
     def apply(self, inputs: Sequence[Value], captured: Sequence[Value] = ()) -> tuple[Value, ...]:
         """Inline the graph: its outputs, computed from these values."""

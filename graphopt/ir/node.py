@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -175,15 +174,14 @@ class Node:
     def attribute(self, name: str, default: Any = None) -> Any:
         return self.attributes.get(name, default)
 
-    def with_operands(self, operands: Sequence[Value]) -> Node:
-        """This node on other operands. It keeps its types if they tell it nothing new."""
-        node = copy.copy(self)
-        node.operands = tuple(operands)
-        same = self.known_types is not None and all(
-            old is new or (old.type == new.type and old.tensor is new.tensor)
-            for old, new in zip(self.operands, operands, strict=True)
-        )
-        node.known_types = self.known_types if same else None
+    def with_operands(self, operands: Sequence[Value], equivalent: bool = False) -> Node:
+        """This node on other operands. Equivalent ones that tell it nothing new keep its types."""
+        node = object.__new__(type(self))
+        node.__dict__.update(self.__dict__, operands=tuple(operands), known_types=None)
+        if equivalent and self.known_types is not None:
+            pairs = zip(self.operands, operands, strict=True)
+            if all(a is b or (a.type == b.type and a.tensor is b.tensor) for a, b in pairs):
+                node.known_types = self.known_types
         return node
 
     def with_bodies(self, bodies: Mapping[str, Graph], captured: Sequence[Value]) -> Node:

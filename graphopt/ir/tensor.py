@@ -24,7 +24,6 @@ from graphopt.ir.dtypes import DType
 Array: TypeAlias = NDArray[Any]
 
 _CHUNK_BYTES = 1 << 22
-_EAGER_BYTES = 1 << 16
 
 
 class OpenFile:
@@ -70,12 +69,6 @@ class Tensor:
         if array.dtype.kind in "OSU" or not dtypes.from_numpy(array.dtype).is_plain:
             return Tensor.from_proto(numpy_helper.from_array(array))
         return Tensor(dtypes.from_numpy(array.dtype), array.shape, array.tobytes())
-
-    @staticmethod
-    def computed(dtype: DType, shape: tuple[int, ...], recipe: Callable[[], Array]) -> Tensor:
-        """A large tensor is computed each time it is read, so that memory holds one at a time."""
-        lazy = Tensor(dtype, shape, lambda: recipe().astype(dtype.numpy, copy=False))
-        return lazy if lazy.nbytes > _EAGER_BYTES else Tensor(dtype, shape, lazy.read())
 
     @staticmethod
     def from_proto(proto: onnx.TensorProto) -> Tensor:

@@ -25,6 +25,9 @@ from graphopt.ir.scalar.builder import (
     call,
     cast,
     ceil_div,
+    ceil_log2,
+    pow2,
+    wrap_index,
     clamp,
     conjuncts,
     eq,
@@ -81,4 +84,7 @@ __all__ = [
     "walk",
     "where",
     "xor",
+    "ceil_log2",
+    "pow2",
+    "wrap_index",
 ]

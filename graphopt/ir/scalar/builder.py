@@ -247,8 +247,27 @@ def call(function: str, *args: Expr, dtype: DType | None = None) -> Expr:
     return intern(function, dtype or args[0].dtype, args)
 
 
+def wrap_index(index: Expr, size: Expr) -> Expr:
+    """A tensor's element as a position: negative counts from the end; out of range gives 0."""
+    return intern("wrap_index", INDEX, (index, size), None, (0, max(size.hi - 1, 0)))
+
+
 def product(factors: Iterable[Expr]) -> Expr:
     return reduce(indexing.mul, factors, ONE)
+
+
+def pow2(exponent: Expr) -> Expr:
+    if exponent.is_const:
+        return const(1 << exponent.lo)
+    return intern("pow2", INDEX, (exponent,), None, (1, 1 << min(exponent.hi, 62)))
+
+
+def ceil_log2(size: Expr) -> Expr:
+    """The least `k >= 0` with `2**k >= size`."""
+    lowest, highest = (max(bound - 1, 0).bit_length() for bound in (size.lo, size.hi))
+    if size.op == "pow2" or lowest == highest:
+        return size.args[0] if size.op == "pow2" else const(lowest)
+    return intern("ceil_log2", INDEX, (size,), None, (lowest, highest))
 
 
 def xor(a: Expr, b: Expr) -> Expr:

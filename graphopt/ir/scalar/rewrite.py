@@ -23,6 +23,8 @@ _BUILDERS: dict[str, Callable[..., Expr]] = {
     "or": builder.or_,
     "where": builder.where,
     "xor": builder.xor,
+    "pow2": builder.pow2,
+    "ceil_log2": builder.ceil_log2,
     "floordiv": indexing.floordiv,
     "mod": indexing.mod,
     "negative": indexing.is_negative,

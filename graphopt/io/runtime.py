@@ -1,0 +1,75 @@
+"""Running models in onnxruntime, for constant folding and for verification."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from graphopt.ir import dtypes
+
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+
+
+class RuntimeFailure(Exception):
+    """onnxruntime refused a model or its inputs. Its own errors share no base class."""
+
+    def __init__(self, cause: Exception) -> None:
+        super().__init__(" ".join(str(cause).split()))
+
+
+class Session:
+    """A model as it is written: onnxruntime's own graph optimisations are off unless asked for."""
+
+    def __init__(
+        self,
+        model: bytes | Path,
+        library: Path | None = None,
+        provider: str = CPU,
+        *,
+        optimised: bool = False,
+        threads: int = 0,
+    ) -> None:
+        import onnxruntime as ort
+
+        options = ort.SessionOptions()
+        options.log_severity_level = 4
+        options.intra_op_num_threads = threads
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        if not optimised:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        try:
+            if library is not None:
+                options.register_custom_ops_library(str(library))
+            self._session = ort.InferenceSession(model, options, providers=[provider])
+        except Exception as error:
+            raise RuntimeFailure(error) from None
+        self._session.disable_fallback()
+        self.provider: str = self._session.get_providers()[0]
+
+    def run(self, feeds: Mapping[str, Any]) -> Sequence[Any]:
+        session = self._session
+        ends = (*session.get_inputs(), *session.get_outputs())
+        try:
+            if all(end.type != "tensor(bfloat16)" for end in ends):
+                return list(session.run(None, feeds))
+            values = {name: _to_value(array) for name, array in feeds.items()}
+            return [_from_value(value) for value in session.run_with_ort_values(None, values)]
+        except Exception as error:
+            raise RuntimeFailure(error) from None
+
+
+# `run` has no NumPy type for bfloat16, so such models exchange raw memory.
+def _to_value(array: Any) -> Any:
+    import onnxruntime as ort
+
+    code = dtypes.from_numpy(array.dtype).code
+    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(np.asarray(array, order="C"), code)
+
+
+def _from_value(value: Any) -> Any:
+    data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+    return np.frombuffer(data, dtypes.from_code(value.element_type()).numpy).reshape(value.shape())

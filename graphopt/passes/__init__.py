@@ -1,0 +1,1 @@
+"""Graph passes, one to a file, and the manager that runs them to a fixed point."""

@@ -1,0 +1,108 @@
+"""Constant folding, by onnxruntime itself, that never bloats the file."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import onnx
+
+from graphopt.io.lowering import graph_of, lower
+from graphopt.io.runtime import RuntimeFailure, Session
+from graphopt.ir import dtypes
+from graphopt.ir import operators as ops
+from graphopt.ir.graph import Graph
+from graphopt.ir.hashing import cse_key
+from graphopt.ir.model import Model
+from graphopt.ir.node import DeviceData, Node, Value, constant
+from graphopt.ir.operators import NotKnown, known
+from graphopt.ir.tensor import Array
+from graphopt.ir.types import Type
+from graphopt.passes.context import Context, Pass
+from graphopt.passes.rewriter import Replacement, Rewriter, need
+
+MAX_FOLDED_BYTES = 128 << 20
+_FREE_BYTES = 256  # about what the node and its names take up
+_WIDENING_BYTES = 64
+
+
+def _fold(graph: Graph, context: Context) -> Graph:
+    rw = Rewriter(graph, context)
+
+    def visit(_: Node, node: Node) -> tuple[str, Replacement] | None:
+        if node.bodies or not node.operands:
+            return None
+        if any(value.present and value.tensor is None for value in node.operands):
+            return None
+        try:
+            return "an operator on constants is a constant", _folded(node, rw)
+        except NotKnown:
+            return None
+
+    return rw.run(visit)
+
+
+def _folded(node: Node, rw: Rewriter) -> Sequence[Value]:
+    need(ops.is_pure(node) and node.kind != "DequantizeLinear" and not node.omitted)
+    need(all(type.dtype.is_plain and not type.is_sequence for type in node.types))
+    need(cse_key(node) not in rw.context.unfoldable)
+    tensors = {value: value.tensor for value in node.operands if value.tensor is not None}
+    freed = sum(t.nbytes for v, t in tensors.items() if rw.uses(v) <= node.operands.count(v))
+    allowed = freed + max(rw.context.growth_left, _FREE_BYTES)
+    shapes = [type.static_shape for type in node.types]
+    sizes = [math.prod(s or ()) * t.dtype.size for s, t in zip(shapes, node.types, strict=True)]
+    need(sum(sizes) <= allowed)
+    source = known(node.operand(0).tensor)
+    if node.kind == "Cast" and source.dtype.bits <= 8 and node.out.dtype.is_float:
+        need(source.dtype is dtypes.BOOL or source.nbytes <= _WIDENING_BYTES)  # a quantised weight
+    if node.kind in ops.VIEWS and shapes[0] is not None and math.prod(shapes[0]) == source.size:
+        results = [constant(source.reshaped(shapes[0]), node.out.name)]
+    elif node.kind == "Transpose":
+        order, shape = ops.permutation(node), known(shapes[0])
+        moved = rw.context.derived(source.dtype, shape, lambda: source.array().transpose(order), node.out.name)
+        results = [moved]
+    else:
+        need(sum(sizes) <= MAX_FOLDED_BYTES >= sum(t.nbytes for t in tensors.values()))
+        results = _evaluated(node, rw.context, allowed)
+    growth = sum(known(value.tensor).nbytes for value in results) - freed
+    rw.context.growth_left -= growth if growth > _FREE_BYTES else 0
+    return results
+
+
+def _evaluated(node: Node, context: Context, allowed: int) -> list[Value]:
+    try:
+        arrays = list(_run(node, context.model))
+    except RuntimeFailure:
+        arrays = []  # no kernel for these types, or an error that only a run may report
+    if not arrays or sum(array.nbytes for array in arrays) > allowed:
+        context.unfoldable.add(cse_key(node))
+        raise NotKnown
+
+    def result(value: Value) -> Value:
+        ready = [arrays[value.slot]]
+
+        def recipe() -> Array:
+            return ready.pop() if ready else _run(node, context.model)[value.slot]
+
+        folded = context.derived(value.dtype, ready[0].shape, recipe, value.name)
+        ready.clear()  # if it was not kept, it is computed again when it is written
+        return folded
+
+    results = [result(value) for value in node.outputs]
+    arrays.clear()
+    return results
+
+
+def _run(node: Node, model: Model) -> Sequence[Array]:
+    given = {value: value.tensor for value in node.operands if value.tensor is not None}
+    fed = {v: DeviceData(Type(v.dtype, v.shape)).out for v in given if v.dtype.is_plain}
+    alone = node.with_operands([fed.get(value, value) for value in node.operands])
+    graph = graph_of(fed.values(), alone.outputs)
+    shell = onnx.ModelProto(ir_version=model.shell.ir_version)
+    proto = lower(replace(model, graph=graph, shell=shell, defaults={})).whole()
+    feeds = {f"x{index}": given[value].array() for index, value in enumerate(fed)}
+    return Session(proto.SerializeToString(), threads=1).run(feeds)
+
+
+PASS = Pass("fold-constants", "compute what depends on constants alone, if it stays small", _fold)

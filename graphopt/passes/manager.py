@@ -1,0 +1,108 @@
+"""The pass manager: which passes run, in what order, and for how long."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+
+from graphopt.errors import GraphoptError
+from graphopt.ir.graph import Graph
+from graphopt.ir.infer.control import typed_bodies
+from graphopt.ir.model import Model
+from graphopt.ir.node import Node, Value
+from graphopt.passes import (
+    algebra,
+    concat,
+    control_flow,
+    cse,
+    dead_code,
+    fold_constants,
+    fold_shapes,
+    layout,
+    lists,
+    pooling,
+    slices,
+    twins,
+    weights,
+)
+from graphopt.passes.context import Context, Pass
+
+REPEATED = (
+    pooling.PASS,
+    lists.PASS,
+    concat.PASS,
+    fold_shapes.PASS,
+    fold_constants.PASS,
+    control_flow.PASS,
+    algebra.PASS,
+    layout.PASS,
+    slices.PASS,
+    cse.PASS,
+    dead_code.PASS,
+    weights.PASS,
+)
+FINAL = (twins.PASS,)
+MAX_ROUNDS = 32
+
+
+@dataclass(frozen=True)
+class Step:
+    """One run of a pass that changed something."""
+
+    name: str
+    seconds: float
+    graph: Graph
+    rewrites: Sequence[tuple[str, Node]]
+
+
+class PassManager:
+    def __init__(self, model: Model, enabled: Collection[str], on_change: Callable[[Step], None]):
+        self.context, self.graph = Context(model), model.graph
+        self._enabled, self._on_change = enabled, on_change
+        self._settled_on: dict[str, Graph] = {}
+
+    @property
+    def model(self) -> Model:
+        return replace(self.context.model, graph=self.graph)
+
+    def simplify(self) -> None:
+        for _ in range(MAX_ROUNDS):
+            before = self.graph
+            for each in REPEATED:
+                if self.run(each):
+                    self.run(pooling.PASS)
+            if self.graph is before:
+                break
+        for each in FINAL:
+            self.run(each)
+
+    def run(self, each: Pass) -> bool:
+        """Run a pass on every graph, if it is enabled; say whether it changed anything."""
+        if each.name not in self._enabled or self._settled_on.get(each.name) is self.graph:
+            return False
+        start = time.perf_counter()
+        self.context.begin(self.graph)
+        try:
+            result = self._everywhere(each, self.graph)
+        except GraphoptError:
+            raise
+        except Exception as error:
+            error.add_note(f"The pass {each.name!r} failed; `--skip {each.name}` leaves it out.")
+            raise
+        if result is self.graph:
+            self._settled_on[each.name] = result
+            return False
+        self.graph = result
+        self._on_change(Step(each.name, time.perf_counter() - start, result, self.context.log))
+        return True
+
+    def _everywhere(self, each: Pass, graph: Graph) -> Graph:
+        def visit(_: Node, node: Node) -> Sequence[Value] | None:
+            if not node.bodies:
+                return None
+            typed = typed_bodies(node)
+            bodies = {name: self._everywhere(each, body) for name, body in typed.items()}
+            return None if bodies == typed else node.with_bodies(bodies, node.captured).outputs
+
+        return each.run(graph.transform(visit) if graph.has_bodies else graph, self.context)
