@@ -1,1 +1,33 @@
+"""graphopt simplifies ONNX models and compiles fused CUDA and CPU kernels for onnxruntime."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from graphopt.errors import BuildError, GraphoptError, InputError, VerificationError
+from graphopt.version import VERSION
+
+if TYPE_CHECKING:
+    from graphopt.pipeline import optimize
+    from graphopt.result import Result
+    from graphopt.serving import load
+
+__version__ = VERSION
+__all__ = [
+    "BuildError",
+    "GraphoptError",
+    "InputError",
+    "Result",
+    "VerificationError",
+    "__version__",
+    "load",
+    "optimize",
+]
+
+# Imported on first use: onnx takes a second to import, and `--help` should not.
+_HOMES = {"optimize": "pipeline", "Result": "result", "load": "serving"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'graphopt' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"graphopt.{_HOMES[name]}"), name)

@@ -1,5 +1,7 @@
 """The errors that graphopt reports to its users."""
 
+from typing import Any
+
 
 class GraphoptError(Exception):
     """Something that the user can mend; the message names the cause."""
@@ -15,3 +17,7 @@ class BuildError(GraphoptError):
 
 class VerificationError(GraphoptError):
     """The optimised model does not compute what the original does."""
+
+    def __init__(self, detail: str, stats: dict[str, Any]) -> None:
+        super().__init__(f"verification failed: {detail}")
+        self.stats = stats

@@ -111,7 +111,7 @@ class _Importer:
         if any(domain in _RUNTIME_DOMAINS for domain, _, _ in self.functions):
             shell.functions.extend(self.proto.functions)
         graph = self._graph(self.proto.graph, _Scope())
-        return Model(graph, shell, self.opsets, self.defaults, frozenset(self.source.data_files))
+        return Model(graph, shell, self.opsets, self.defaults)
 
     def _graph(self, proto: onnx.GraphProto, scope: _Scope) -> Graph:
         is_main = scope.parent is None
@@ -130,7 +130,9 @@ class _Importer:
         scope.values = {name: constant(tensor, name) for name, tensor in weights.items()}
         scope.values |= {value.name: value for value in inputs}
         self._nodes(proto.node, scope)
-        outputs = tuple(self._value(info.name, scope, "the graph's outputs") for info in proto.output)
+        outputs = tuple(
+            self._value(info.name, scope, "the graph's outputs") for info in proto.output
+        )
         large = ("node", "initializer", "sparse_initializer", "value_info", "input")
         shell = _without(proto, *large)
         shell.input.extend(declared)
@@ -165,7 +167,9 @@ class _Importer:
         if function is not None and domain not in _RUNTIME_DOMAINS:
             return self._inline(function, proto, operands, given, scope)
         if domain not in self.opsets:
-            raise InputError(f"{label} is of the domain {domain!r}, which the model does not import")
+            raise InputError(
+                f"{label} is of the domain {domain!r}, which the model does not import"
+            )
         origin = Origin(
             scope.prefix + proto.name if proto.name else "",
             tuple(name and scope.prefix + name for name in proto.output),
@@ -195,7 +199,9 @@ class _Importer:
             attributes,
             len(proto.output),
             origin,
-            bodies={k: replace(body, captures=tuple(captures.values())) for k, body in bodies.items()},
+            bodies={
+                k: replace(body, captures=tuple(captures.values())) for k, body in bodies.items()
+            },
             omitted=frozenset(slot for slot, name in enumerate(proto.output) if not name),
         ).outputs
 
@@ -210,7 +216,13 @@ class _Importer:
         for entry in function.opset_import:
             self.opsets.setdefault(_domain(entry.domain), entry.version)
         scope = _Scope(
-            dict(zip(function.input, itertools.chain(operands, itertools.repeat(ABSENT)), strict=False)),
+            dict(
+                zip(
+                    function.input,
+                    itertools.chain(operands, itertools.repeat(ABSENT)),
+                    strict=False,
+                )
+            ),
             arguments={default.name: default for default in function.attribute_proto} | given,
             prefix=f"{caller.prefix}{call.name or function.name}/",
             depth=caller.depth + 1,

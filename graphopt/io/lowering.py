@@ -37,7 +37,9 @@ class Lowered:
 
 
 def lower(model: Model) -> Lowered:
-    context = _Context(model, [info.name for info in (*model.graph.shell.input, *model.graph.shell.output)])
+    context = _Context(
+        model, [info.name for info in (*model.graph.shell.input, *model.graph.shell.output)]
+    )
     proto = onnx.ModelProto()
     proto.CopyFrom(model.shell)
     context.main_graph(model.graph, proto.graph)
@@ -156,9 +158,9 @@ class _Context:
                 proto.attribute.append(helper.make_attribute("dtype", node.out.dtype.code))
             return
         proto.op_type = node.op.name
-        if node.op.domain:
-            proto.domain = node.op.domain
-        self.domains.add(node.op.domain)
+        if domain := self.model.call_domain if isinstance(node, Call) else node.op.domain:
+            proto.domain = domain
+            self.domains.add(domain)
         proto.attribute.extend(to_attribute(*item) for item in node.attributes.items())
 
     def _function(self, call: Call) -> onnx.FunctionProto:
@@ -170,12 +172,15 @@ class _Context:
         ]
         self.domains |= inner.domains
         return helper.make_function(
-            call.op.domain,
+            self.model.call_domain,
             call.op.name,
             [info.name for info in body.input],
             [info.name for info in body.output],
             [*constants, *body.node],
-            [helper.make_opsetid(d, self.model.opsets.get(d, 1)) for d in sorted({"", *inner.domains})],
+            [
+                helper.make_opsetid(d, self.model.opsets.get(d, 1))
+                for d in sorted({"", *inner.domains})
+            ],
         )
 
 

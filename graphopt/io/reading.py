@@ -29,6 +29,14 @@ class Source:
         if not self.proto.HasField("graph") or not self.proto.ir_version:
             raise InputError(f"{self.path or 'the model'} is not an ONNX model: it has no graph")
 
+    @property
+    def files(self) -> list[Path]:
+        return [*([self.path] if self.path else []), *self.data_files]
+
+    @property
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.files) or self.proto.ByteSize()
+
     def _parse(self, path: Path) -> onnx.ModelProto:
         file = OpenFile(path)
         if not file.size:
@@ -78,7 +86,9 @@ class Source:
             tensor = Tensor.from_proto(proto) if stored is None else Tensor(dtype, shape, stored)
         except (TypeError, ValueError, KeyError) as error:
             raise InputError(f"the tensor {proto.name!r} is damaged: {error}") from None
-        if dtype.is_plain and (min(shape, default=0) < 0 or tensor.nbytes != tensor.size * dtype.size):
+        if dtype.is_plain and (
+            min(shape, default=0) < 0 or tensor.nbytes != tensor.size * dtype.size
+        ):
             held = f"holds {tensor.nbytes} bytes, which is not {dtype}{list(shape)}"
             raise InputError(f"the tensor {proto.name!r} {held}")
         return tensor

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 from graphopt.ir import dtypes
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_PATIENCE_SECONDS = 300  # a made-up input can keep a Loop going for ever
 
 
 class RuntimeFailure(Exception):
@@ -19,6 +21,13 @@ class RuntimeFailure(Exception):
 
     def __init__(self, cause: Exception) -> None:
         super().__init__(" ".join(str(cause).split()))
+
+
+def providers() -> list[str]:
+    """The providers that this onnxruntime has and that a library has kernels for, best first."""
+    import onnxruntime as ort
+
+    return [name for name in (CUDA, CPU) if name in ort.get_available_providers()]
 
 
 class Session:
@@ -51,15 +60,24 @@ class Session:
         self.provider: str = self._session.get_providers()[0]
 
     def run(self, feeds: Mapping[str, Any]) -> Sequence[Any]:
+        import onnxruntime as ort
+
         session = self._session
         ends = (*session.get_inputs(), *session.get_outputs())
+        options = ort.RunOptions()
+        options.log_severity_level = 4
+        watchdog = threading.Timer(_PATIENCE_SECONDS, setattr, (options, "terminate", True))
+        watchdog.daemon = True
+        watchdog.start()
         try:
             if all(end.type != "tensor(bfloat16)" for end in ends):
-                return list(session.run(None, feeds))
+                return list(session.run(None, feeds, options))
             values = {name: _to_value(array) for name, array in feeds.items()}
-            return [_from_value(value) for value in session.run_with_ort_values(None, values)]
+            return list(map(_from_value, session.run_with_ort_values(None, values, options)))
         except Exception as error:
             raise RuntimeFailure(error) from None
+        finally:
+            watchdog.cancel()
 
 
 # `run` has no NumPy type for bfloat16, so such models exchange raw memory.

@@ -27,4 +27,6 @@ def to_attribute(name: str, value: Any) -> AttributeProto:
         return proto
     if isinstance(value, Tensor):
         return helper.make_attribute(name, value.to_proto())
-    return helper.make_attribute(name, value, attr_type=AttributeProto.INTS if value == () else None)
+    return helper.make_attribute(
+        name, value, attr_type=AttributeProto.INTS if value == () else None
+    )

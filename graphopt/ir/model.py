@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import onnx
 
 from graphopt.ir.graph import Graph
-from graphopt.ir.node import Node, Op
+from graphopt.ir.node import NOWHERE, Node, Op, Origin, Value
 from graphopt.ir.operators import operator
 from graphopt.ir.tensor import Tensor
+
+CALL_DOMAIN = "graphopt"
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,13 +21,23 @@ class Model:
     shell: onnx.ModelProto  # without its graph
     opsets: Mapping[str, int]
     defaults: Mapping[str, Tensor] = field(default_factory=dict)  # of inputs that may go unfed
-    data_files: frozenset[Path] = frozenset()  # that hold the external weights
+    library_id: str = ""  # of the kernels that its calls were made for
 
     def operator(self, name: str, domain: str = "") -> Op:
         return operator(name, domain, self.opsets.get(domain, 1))
+
+    @property
+    def call_domain(self) -> str:
+        """It names the library, so that a stale one can never serve these calls."""
+        return f"{CALL_DOMAIN}.{self.library_id}"
 
 
 class Call(Node):
     """A call of a local function, which a custom op of the same name can stand in for."""
 
-    function: Graph
+    def __init__(
+        self, name: str, function: Graph, operands: Sequence[Value], origin: Origin = NOWHERE
+    ) -> None:
+        op = Op(name, CALL_DOMAIN, 1, "Call")
+        super().__init__(op, operands, outputs=len(function.outputs), origin=origin)
+        self.function = function

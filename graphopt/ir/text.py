@@ -30,7 +30,9 @@ def _constant(tensor: Tensor) -> str:
 def _attribute(value: Any) -> str:
     if isinstance(value, Tensor):
         return _constant(value)
-    return json.dumps(value.decode(errors="replace") if isinstance(value, bytes) else value, default=str)
+    return json.dumps(
+        value.decode(errors="replace") if isinstance(value, bytes) else value, default=str
+    )
 
 
 def listing(graph: Graph) -> str:

@@ -104,6 +104,10 @@ def input_number(symbol: Expr) -> int | None:
     return int(number) if mark else None
 
 
+def input_label(symbol: Expr) -> str:
+    return symbol.name.rpartition("#")[0]
+
+
 def agreed(dims: Iterable[Expr]) -> Expr:
     """One of some dims that an operator requires to be equal.
 

@@ -189,7 +189,9 @@ def _no_axes(node: Node, rw: Rewriter) -> Replacement:
 @rule("Squeeze", "Squeeze(Reduce(x, axes, keepdims=1), axes) = Reduce(x, axes, keepdims=0)")
 def _squeezed_reduction(node: Node, rw: Rewriter) -> Replacement:
     inner = rw.sole(node.operand(0), *ops.REDUCTIONS)
-    axes = sorted(ops.wrap(a, len(ops.dims(node))) for a in known(ops.int_argument(node, "axes", 1)))
+    axes = sorted(
+        ops.wrap(a, len(ops.dims(node))) for a in known(ops.int_argument(node, "axes", 1))
+    )
     need(inner.attribute("keepdims", 1) and tuple(axes) == ops.reduced_axes(inner))
     return rw.like(inner, *inner.operands, keepdims=0)
 

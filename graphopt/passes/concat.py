@@ -53,7 +53,9 @@ def _rejoin(node: Node, rw: Rewriter) -> Replacement:
     for start, value in enumerate(node.operands):
         end = start + value.node.output_count
         if _along(value, "Split", node) and node.operands[start:end] == value.node.outputs:
-            return rw.like(node, *node.operands[:start], value.node.operand(0), *node.operands[end:])
+            return rw.like(
+                node, *node.operands[:start], value.node.operand(0), *node.operands[end:]
+            )
     return None
 
 

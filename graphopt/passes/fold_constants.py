@@ -60,7 +60,9 @@ def _folded(node: Node, rw: Rewriter) -> Sequence[Value]:
         results = [constant(source.reshaped(shapes[0]), node.out.name)]
     elif node.kind == "Transpose":
         order, shape = ops.permutation(node), known(shapes[0])
-        moved = rw.context.derived(source.dtype, shape, lambda: source.array().transpose(order), node.out.name)
+        moved = rw.context.derived(
+            source.dtype, shape, lambda: source.array().transpose(order), node.out.name
+        )
         results = [moved]
     else:
         need(sum(sizes) <= MAX_FOLDED_BYTES >= sum(t.nbytes for t in tensors.values()))

@@ -81,7 +81,9 @@ class _ShapeValues:
         return [self._known((item,), 1) or self._raised(item) for item in run]
 
     def _raised(self, item: Expr) -> Value:
-        return self.offer(self.rw.with_axes("Unsqueeze", known(self._known((item,), 0)), [0]).node).out
+        return self.offer(
+            self.rw.with_axes("Unsqueeze", known(self._known((item,), 0)), [0]).node
+        ).out
 
     def _dims(self, tensor: Value, axes: Sequence[int]) -> Value:
         if list(axes) == list(range(known(tensor.type.rank))):
@@ -94,7 +96,10 @@ class _ShapeValues:
         type = node.out.type
         items = known(type.values)
         need(type.dtype is dtypes.INT64 and known(type.rank) <= 1)
-        need(node.kind not in _ARITHMETIC or all(item.op == "symbol" or item.is_const for item in items))
+        need(
+            node.kind not in _ARITHMETIC
+            or all(item.op == "symbol" or item.is_const for item in items)
+        )
         if node.kind == "Shape":
             costs = [known(self._sources.get(item))[0] for item in items if not item.is_const]
             need(max(costs) < self._costs.get(node.operand(0), _IN_A_FUSION))
@@ -117,7 +122,9 @@ def _simpler_expand(node: Node, shapes: _ShapeValues) -> Value:
     """A 1 stands for each size that the operand has already."""
     source, sizes = dims(node), known(node.operand(1).type.values)
     own = ((sc.ONE,) * len(sizes) + source)[len(source) :]
-    needed = tuple(sc.ONE if sc.broadcast(a, b) is a else b for a, b in zip(own, sizes, strict=True))
+    needed = tuple(
+        sc.ONE if sc.broadcast(a, b) is a else b for a, b in zip(own, sizes, strict=True)
+    )
     need(all(size.is_const for size in needed))
     return shapes.rw.like(node, node.operand(0), shapes.vector(needed))
 

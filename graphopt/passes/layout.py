@@ -133,7 +133,9 @@ def _gather_keeping_axis(node: Node, rw: Rewriter) -> Replacement:
 
 def _constant_padding(node: Node) -> tuple[Shape, float]:
     need(node.attribute("mode", b"constant") == b"constant")
-    fill = known(uniform(node.operand(2))) if node.operand(2).present else node.attribute("value", 0)
+    fill = (
+        known(uniform(node.operand(2))) if node.operand(2).present else node.attribute("value", 0)
+    )
     before, after = zip(*ops.paddings(node), strict=True)
     return (*before, *after), fill
 

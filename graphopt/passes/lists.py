@@ -77,7 +77,9 @@ def _split(node: Node, rw: Rewriter) -> Replacement:
     need(sizes)
     pieces = rw.split(node.operand(0), axis, sizes)
     if not node.attribute("keepdims", 1):
-        need(not split.present)  # with `split`, the standard ignores keepdims and onnxruntime may not
+        need(
+            not split.present
+        )  # with `split`, the standard ignores keepdims and onnxruntime may not
         pieces = [rw.with_axes("Squeeze", piece, [axis]) for piece in pieces]
     return _list(node, pieces)
 
@@ -94,14 +96,18 @@ class Variadic:
 def _concat(node: Node, flat: Sequence[Value], lengths: dict[int, int], rw: Rewriter) -> Value:
     need(flat)
     axis = node.attribute("axis")
-    return rw.stack(flat, axis) if node.attribute("new_axis") else rw.make("Concat", *flat, axis=axis)
+    return (
+        rw.stack(flat, axis) if node.attribute("new_axis") else rw.make("Concat", *flat, axis=axis)
+    )
 
 
 def _map(node: Node, flat: Sequence[Value], lengths: dict[int, int], rw: Rewriter) -> Replacement:
     need(len(set(lengths.values())) == 1 and lengths[0] and ops.is_pure(node))
     spread = iter(flat)
     columns = [
-        [next(spread) for _ in range(lengths[0])] if index in lengths else [next(spread)] * lengths[0]
+        [next(spread) for _ in range(lengths[0])]
+        if index in lengths
+        else [next(spread)] * lengths[0]
         for index in range(len(node.inputs))
     ]
     rows = [node.bodies["body"].apply(row, node.captured) for row in zip(*columns, strict=True)]

@@ -24,7 +24,9 @@ def _cuts(node: Node) -> dict[int, Run]:
 
 def _constant_bounds(node: Node) -> dict[int, tuple[int, int, int]]:
     bounds = ops.slice_bounds(node).items()
-    return {axis: (known(start.static), known(end.static), step) for axis, (start, end, step) in bounds}
+    return {
+        axis: (known(start.static), known(end.static), step) for axis, (start, end, step) in bounds
+    }
 
 
 @rule("Slice", "Slice(x) of everything = x")

@@ -31,7 +31,9 @@ def _is_transpose(a: Tensor, b: Tensor) -> bool:
     step = max(1, _BAND_BYTES // (columns * a.dtype.size))
     for row in range(0, rows, step):
         band = a.elements(row * columns, min(step, rows - row) * columns)
-        if not np.array_equal(np.frombuffer(band, bits).reshape(-1, columns), whole[:, row : row + step].T):
+        if not np.array_equal(
+            np.frombuffer(band, bits).reshape(-1, columns), whole[:, row : row + step].T
+        ):
             return False
     return True
 

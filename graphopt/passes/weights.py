@@ -92,7 +92,9 @@ def _by_channel(value: Value, linear: Node) -> Array:
     """A constant that varies along the channels only."""
     rank, shape = known(linear.out.type.rank), known(value.tensor).shape
     padded = (1,) * (rank - len(shape)) + shape
-    need(len(shape) <= rank and padded[1] == math.prod(shape) and padded[1] in (1, _channels(linear)))
+    need(
+        len(shape) <= rank and padded[1] == math.prod(shape) and padded[1] in (1, _channels(linear))
+    )
     return np.broadcast_to(_wide(value).reshape(-1), _channels(linear))
 
 
@@ -143,7 +145,9 @@ def _padded_conv(node: Node, rw: Rewriter) -> Replacement:
     before, after = (known(static(side)) for side in zip(*ops.paddings(pad), strict=True))
     need(min(before + after) >= 0 and not any(before[:2] + after[:2]))
     added = before[2:] + after[2:]
-    pads = tuple(a + b for a, b in zip(added, node.attribute("pads") or [0] * len(added), strict=True))
+    pads = tuple(
+        a + b for a, b in zip(added, node.attribute("pads") or [0] * len(added), strict=True)
+    )
     return rw.like(node, pad.operand(0), *node.operands[1:], pads=pads, auto_pad=b"NOTSET")
 
 

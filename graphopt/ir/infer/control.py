@@ -8,6 +8,7 @@ from graphopt.ir import dtypes
 from graphopt.ir.graph import Graph
 from graphopt.ir.infer.registry import TYPE_RULES
 from graphopt.ir.infer.schemas import from_type_proto
+from graphopt.ir.model import Call
 from graphopt.ir.node import Node, Value
 from graphopt.ir.scalar import Expr
 from graphopt.ir.types import Type, fresh_dim, join
@@ -75,9 +76,17 @@ def _outside(type: Type, operands: Iterable[Value]) -> Type:
 def _results(body: Graph) -> list[Type]:
     declared = (from_type_proto(info.type, {}) for info in body.shell.output)
     return [
-        value.type if value.dtype is not dtypes.UNKNOWN else Type(t.dtype, None, None, t.is_sequence)
+        value.type
+        if value.dtype is not dtypes.UNKNOWN
+        else Type(t.dtype, None, None, t.is_sequence)
         for value, t in zip(body.outputs, declared, strict=True)
     ]
+
+
+@TYPE_RULES.on("Call")
+def _call(node: Node) -> Sequence[Type]:
+    assert isinstance(node, Call)
+    return [value.type for value in node.function.apply(node.operands)]
 
 
 @TYPE_RULES.on("If")

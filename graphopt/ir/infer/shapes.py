@@ -289,7 +289,9 @@ def _window(node: Node) -> Sequence[Type]:
     for i, size in enumerate(shape[2:]):
         room = size + pads[i] + pads[count + i] - dilations[i] * (kernel[i] - 1) - 1
         # onnxruntime has its own ideas on automatic padding, rounding up, and too small an input.
-        plain = node.attribute("auto_pad", b"NOTSET") == b"NOTSET" and not node.attribute("ceil_mode")
+        plain = node.attribute("auto_pad", b"NOTSET") == b"NOTSET" and not node.attribute(
+            "ceil_mode"
+        )
         exact = plain and (node.kind == "Conv" or sc.is_nonnegative(room))
         spatial.append(sc.maximum(room // strides[i] + 1, 0) if exact else fresh_dim())
     result = (shape[0], weights[0], *spatial)
@@ -315,5 +317,7 @@ def _resize(node: Node) -> Type | Sequence[Type]:
 
 @rule("TensorList", "SequenceEmpty")
 def _tensor_list(node: Node) -> Type:
-    dtype = node.operands[0].dtype if node.operands else dtypes.from_code(node.attribute("dtype", 1))
+    dtype = (
+        node.operands[0].dtype if node.operands else dtypes.from_code(node.attribute("dtype", 1))
+    )
     return Type(dtype, is_sequence=True)

@@ -90,6 +90,9 @@ class Expr:
     def __floordiv__(self, other: Operand) -> Expr:
         return builder.floordiv(self, other)
 
+    def __rfloordiv__(self, other: Operand) -> Expr:
+        return builder.floordiv(other, self)
+
     def __mod__(self, other: Operand) -> Expr:
         return builder.mod(self, other)
 
@@ -191,6 +194,10 @@ def position(name: str, extent: Expr) -> Expr:
 
 def is_position(expr: Expr) -> bool:
     return expr.op == "symbol" and bool(expr.args)
+
+
+def is_dim(expr: Expr) -> bool:
+    return expr.op == "symbol" and not expr.args and expr.hi == MAX_DIM
 
 
 def walk(roots: Iterable[Expr]) -> Iterator[Expr]:

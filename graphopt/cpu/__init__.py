@@ -1,0 +1,1 @@
+"""The CPU back end: SIMD and thread schedules, and their emitter."""

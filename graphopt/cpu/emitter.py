@@ -1,0 +1,83 @@
+"""The loop IR as C++ on the vector types of support/simd.h."""
+
+from __future__ import annotations
+
+from graphopt.fusion.emit.printer import Printed, Printer, Span
+from graphopt.fusion.emit.syntax import c_type, spelled, tight
+from graphopt.fusion.loops import written
+from graphopt.fusion.lower import lower_schedule
+from graphopt.fusion.schedule import Schedule
+from graphopt.ir import scalar as sc
+from graphopt.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32
+from graphopt.ir.scalar import Expr
+
+# What simd.h and vector_math.h do on all lanes at once, for floats and masks.
+_VECTOR_OPERATIONS = frozenset(
+    """
+    abs add and ceil cos div eq erf exp expm1 floor le log log1p lt max min mul neg not or round sin
+    sqrt sub tanh where
+""".split()
+)
+_VECTOR_CASTS = {
+    *((narrow, FLOAT32) for narrow in (FLOAT16, BFLOAT16, BOOL)),
+    *((FLOAT32, narrow) for narrow in (FLOAT16, BFLOAT16)),
+}
+
+
+def emit(name: str, schedule: Schedule) -> Printed:
+    return _CpuPrinter(name, lower_schedule(schedule, peel=True)).printed()
+
+
+class _CpuPrinter(Printer):
+    unroll = "#pragma GCC unroll 8"
+    index_type = "Index"
+
+    def vector_type(self, expr: Expr) -> str:
+        return f"Vec<{c_type(expr.dtype)}>"
+
+    def lanewise(self, expr: Expr, element: str) -> str:
+        return f"LANEWISE({c_type(expr.dtype)}, {element})"
+
+    def vector_access(self, buffer: Expr, base: Expr, span: Span, stride: Expr) -> str | None:
+        arguments = [f"{buffer.name} + {tight(self.scalar(base))}"]
+        if stride is not sc.ONE:
+            arguments.append(f"Stride{{{self.scalar(stride)}}}")
+        if span != (sc.TRUE, sc.ZERO, self.width):
+            arguments.append(f"Span{{{self.span_arguments(span)}}}")
+        return f"({', '.join(arguments)}"
+
+    def whole_vector(self, expr: Expr) -> str | None:
+        op, args = expr.op, expr.args
+        if op == "read" and args[2].op == "xor" and expr.dtype is FLOAT32:
+            distance = args[2].args[1]
+            return f"swap_lanes<{distance}>({args[0].name}[{self.scalar(args[1])}])"
+        if op == "negative" and (span := self.span(expr)) is not None:
+            return f"mask_of(Span{{{self.span_arguments(span)}}})"
+        if op == "cast" and (args[0].dtype, expr.dtype) in _VECTOR_CASTS:
+            return f"convert_lanes<{c_type(expr.dtype)}>({self.vector(args[0])})"
+        if op == "where" and expr.dtype is FLOAT32 and not self.varies(args[0]):
+            return f"choose({self.scalar(args[0])}, {self.vector(args[1])}, {self.vector(args[2])})"
+        on_floats = all(arg.dtype is FLOAT32 or (arg.dtype is BOOL and op != "eq") for arg in args)
+        return spelled(expr, self._operand) if op in _VECTOR_OPERATIONS and on_floats else None
+
+    def _operand(self, expr: Expr) -> str:
+        """A float converts to a vector by itself."""
+        return (
+            self.scalar(expr)
+            if expr.dtype is FLOAT32 and not self.varies(expr)
+            else self.vector(expr)
+        )
+
+    def operation(self, expr: Expr, operands: list[str]) -> str | None:
+        return f"check({', '.join(operands)}, fault)" if expr.op == "check" else None
+
+    def body(self) -> None:
+        task = self.function.task
+        with self.scopes.block(
+            ["for (Index task = begin; task < end; ++task)"], {task, *written(self.function.body)}
+        ):
+            super().body()
+
+    def frame(self, parameters: list[str]) -> tuple[list[str], list[str]]:
+        parameters = ["Index begin", "Index end", "Fault& fault", *parameters]
+        return [f"void {self.name}(", f"    {', '.join(parameters)}) {{"], []

@@ -1,0 +1,154 @@
+"""The CPU's schedulers. A task is what a thread takes up; a vector is one cache line of floats."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from graphopt.fusion.domain import Axis, Binding, Domain
+from graphopt.fusion.nest import Nest
+from graphopt.fusion.primitives import Index, extent, volume
+from graphopt.fusion.schedule import (
+    Choice,
+    Keep,
+    Schedule,
+    across_grid,
+    inner_run,
+    reduces_outer_axis,
+    transposed_axis,
+)
+from graphopt.ir import scalar as sc
+
+LANES = 16  # whatever the instruction set, so that one source serves them all
+_SHORT_RUN = 8  # elements; below this, most of a vector would be padding
+_TASK_VECTORS = 256
+_TILE_ROWS, _TILE_VECTORS = 32, 8
+_COLUMN_VECTORS = 64  # of accumulators, which stay in the first-level cache
+_KEPT_VECTORS = 512
+_SHARE_VECTORS = 1024
+_ENOUGH_TASKS = 16
+_MAX_SHARES = 32
+
+
+def _vectorised(domain: Domain, nest: Nest, axes: Index, flat: bool) -> tuple[list[Axis], Axis]:
+    """The slower axes, and the vectors along the innermost run, or along all the axes if `flat`."""
+    lead, run = inner_run(nest, axes)
+    if flat or volume(run).hi < _SHORT_RUN:
+        lead, run = (), axes
+    vectors, lane = domain.split(domain.merge(domain.axes(run), "run"), LANES, "vector lane")
+    domain.bind(Binding.VECTOR, lane)
+    return domain.axes(lead), vectors
+
+
+def _in_tiles(domain: Domain, axis: Axis, size: int, names: str) -> tuple[Axis, Axis]:
+    """Tiles of at most `size`, and of even size where the extent is static."""
+    total = axis.extent.static
+    return domain.split(axis, size if total is None else -(-total // -(-total // size)), names)
+
+
+def pointwise(nest: Nest, flat: bool = False) -> Schedule:
+    domain = Domain(nest.rows)
+    lead, vectors = _vectorised(domain, nest, nest.rows, flat)
+    chunks, _ = _in_tiles(domain, vectors, _TASK_VECTORS, "chunk step")
+    domain.bind(Binding.GRID, *lead, chunks)
+    return Schedule("pointwise", nest, domain)
+
+
+def transpose(nest: Nest, axis: sc.Expr) -> Schedule:
+    """Tiles small enough that each cache line of a transposed operand is fetched once."""
+    domain = Domain(nest.rows)
+    lead, vectors = _vectorised(domain, nest, nest.rows, flat=False)
+    (across,) = domain.axes([axis])
+    bands, line = _in_tiles(domain, across, _TILE_ROWS, "band line")
+    chunks, step = _in_tiles(domain, vectors, _TILE_VECTORS, "chunk step")
+    domain.reorder(chunks, bands, line, step)
+    domain.bind(Binding.GRID, *(other for other in lead if other != across), chunks, bands)
+    return Schedule("transpose", nest, domain)
+
+
+def _row_domain(nest: Nest) -> tuple[Domain, list[Axis], Axis]:
+    domain = Domain(nest.rows, nest.columns)
+    domain.bind(Binding.GRID, *domain.axes(nest.rows))
+    return domain, *_vectorised(domain, nest, nest.columns, flat=False)
+
+
+def inner_reduction(nest: Nest) -> Schedule:
+    return Schedule("inner reduction", nest, _row_domain(nest)[0])
+
+
+def _row_vectors(nest: Nest) -> sc.Expr:
+    _, lead, vectors = _row_domain(nest)
+    return sc.product(axis.extent for axis in (*lead, vectors))
+
+
+def persistent(nest: Nest) -> Schedule:
+    slots = min(_row_vectors(nest).hi, _KEPT_VECTORS)
+    return Schedule("persistent normalisation", nest, _row_domain(nest)[0], Keep.STACK, slots)
+
+
+def split_inner_reduction(nest: Nest) -> Schedule:
+    domain, lead, vectors = _row_domain(nest)
+    if vectors.extent.hi >= _SHARE_VECTORS or not lead:
+        shares, _ = _in_tiles(domain, vectors, _SHARE_VECTORS, "share step")
+        domain.bind(Binding.GRID, *lead, shares)
+    else:
+        size = _SHARE_VECTORS // vectors.extent.hi
+        shares, _ = _in_tiles(domain, domain.merge(lead, "lines"), size, "share line")
+        domain.bind(Binding.GRID, shares)
+    return Schedule("split inner reduction", nest, domain)
+
+
+def outer_reduction(nest: Nest, tile: int = _COLUMN_VECTORS, split: bool = False) -> Schedule:
+    """Each lane has a row of its own, so no lanes are ever combined."""
+    domain = Domain(nest.rows, nest.columns)
+    lead, vectors = _vectorised(domain, nest, nest.rows, flat=tile == 1)
+    chunks, step = _in_tiles(domain, vectors, tile, "chunk step")
+    domain.bind(Binding.GRID, *lead, chunks)
+    if split:
+        columns = domain.merge(domain.axes(nest.columns), "columns")
+        size = sc.maximum(sc.ceil_div(columns.extent, _MAX_SHARES), 64)
+        domain.bind(Binding.GRID, domain.split(columns, size, "share column")[0])
+    domain.reorder(step)
+    return Schedule(f"{'split ' * split}outer reduction", nest, domain)
+
+
+def _whole_reduction(nest: Nest) -> Schedule:
+    if not nest.columns:  # there was only one share
+        return pointwise(nest)
+    return outer_reduction(nest) if reduces_outer_axis(nest) else inner_reduction(nest)
+
+
+def choose(nest: Nest, thorough: bool) -> Choice:
+    """A `thorough` choice has a schedule for each range of sizes; otherwise just the safest."""
+    choice = Choice()
+    if not nest.columns:
+        lead, run = inner_run(nest, nest.rows)
+        if thorough and lead and not volume(run).is_const:
+            choice.offer(volume(run) < _SHORT_RUN, partial(pointwise, nest, flat=True))
+        if (found := transposed_axis(nest, lead)) is not None and volume(run).hi >= _SHORT_RUN:
+            choice.offer(sc.TRUE, partial(transpose, nest, found[0]))
+        choice.offer(sc.TRUE, partial(pointwise, nest))
+        return choice
+
+    rows, length = volume(nest.rows), volume(nest.columns)
+    split = partial(across_grid, nest, consume=_whole_reduction, pointwise=pointwise)
+    if reduces_outer_axis(nest):
+        if thorough:
+            tasks = volume(nest.rows[:-1]) * sc.ceil_div(
+                extent(nest.rows[-1]), LANES * _COLUMN_VECTORS
+            )
+            few = (tasks < _ENOUGH_TASKS) & (length >= 256) & (rows * length >= 1 << 16)
+            choice.offer(
+                few | (length >= 1 << 16), lambda: split(partial(outer_reduction, split=True))
+            )
+        choice.offer(sc.TRUE, partial(outer_reduction, nest))
+        return choice
+    if thorough and nest.rows:
+        choice.offer(length < _SHORT_RUN, partial(outer_reduction, nest, tile=1))
+    if len(nest.sweeps) > 1 and (thorough or length.is_const):
+        choice.offer(_row_vectors(nest) <= _KEPT_VECTORS, partial(persistent, nest))
+    if thorough:
+        # Very long rows are split for accuracy too: no lane then sums more than 65,536 terms.
+        few = (rows < _ENOUGH_TASKS) & (length >= 2 * _SHARE_VECTORS * LANES)
+        choice.offer(few | (length > 1 << 20), partial(split, split_inner_reduction))
+    choice.offer(sc.TRUE, partial(inner_reduction, nest))
+    return choice

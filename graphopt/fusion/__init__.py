@@ -1,0 +1,1 @@
+"""Fusion: choosing groups of nodes, and turning each into scheduled loops."""

@@ -1,0 +1,49 @@
+"""ONNX operators in terms of the primitives."""
+
+from __future__ import annotations
+
+from graphopt.fusion.decompose import movement, pointwise, reductions
+from graphopt.fusion.decompose.registry import DECOMPOSITIONS, SHAPE_OPERANDS, Site
+from graphopt.fusion.primitives import Program, Refusal, Tensor
+from graphopt.ir import scalar as sc
+from graphopt.ir.graph import Graph
+from graphopt.ir.node import Value
+from graphopt.ir.operators import NotKnown, known
+
+__all__ = ["DECOMPOSITIONS", "SHAPE_OPERANDS", "decompose", "movement", "pointwise", "reductions"]
+
+
+def decompose(body: Graph) -> Program:
+    """The program of a fusion. Its inputs are x0, x1, ... and its outputs y0, y1, ..."""
+    program, tensors = Program(), dict[Value, Tensor]()
+    given = [(*known(value.shape), *(value.type.values or ())) for value in body.inputs]
+    sizes = frozenset[sc.Expr]().union(*(size.free for dims in given for size in dims))
+
+    def tensor(value: Value) -> Tensor:
+        if value not in tensors:
+            dtype, shape, on_host = value.dtype, known(value.shape), value.type.values
+            if value.item is not None:
+                tensors[value] = program.full(dtype, shape, sc.const(value.item, dtype))
+            elif on_host is not None:
+                tensors[value] = movement.table(program, dtype, shape, on_host)
+            else:
+                tensors[value] = program.input(f"x{body.inputs.index(value)}", dtype, shape)
+        return tensors[value]
+
+    for node in body.nodes:
+        if node.is_leaf:
+            continue
+        try:
+            made = DECOMPOSITIONS[node.kind](Site(node, program, tensor))
+            results = [made] if isinstance(made, Tensor) else made
+            for value, result in zip(node.outputs, results, strict=False):
+                if not all(size.free <= sizes for size in known(value.shape)):
+                    raise NotKnown
+                tensors[value] = result.view(known(value.shape))
+                if result.dtype is not value.dtype:
+                    raise Refusal(f"{node.op.name} mixes types")
+        except NotKnown:
+            raise Refusal(f"the shape of {node.op.name} depends on data") from None
+    for index, value in enumerate(body.outputs):
+        program.output(f"y{index}", tensor(value))
+    return program

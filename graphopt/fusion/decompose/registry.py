@@ -1,0 +1,49 @@
+"""The table of decompositions, and what each is handed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from graphopt.fusion.primitives import Program, Tensor
+from graphopt.ir.infer.registry import Table
+from graphopt.ir.node import Node, Value
+from graphopt.ir.operators import REDUCTIONS, known
+from graphopt.ir.types import Shape
+
+# The operands that say what shape a node has. They stay on the host.
+SHAPE_OPERANDS: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(
+        [*REDUCTIONS, "Expand", "Reshape", "Split", "Squeeze", "Tile", "Unsqueeze"], (1,)
+    ),
+    "ConstantOfShape": (0,),
+    "Pad": (1, 3),
+    "Range": (0, 1, 2),
+    "Slice": (1, 2, 3, 4),
+}
+
+
+@dataclass(frozen=True)
+class Site:
+    """One node of a fusion."""
+
+    node: Node
+    program: Program
+    tensor: Callable[[Value], Tensor]
+
+    def __getitem__(self, index: int) -> Tensor:
+        return self.tensor(self.node.operands[index])
+
+    def optional(self, index: int) -> Tensor | None:
+        return self[index] if self.node.operand(index).present else None
+
+    @property
+    def operands(self) -> list[Tensor]:
+        return [self.tensor(value) for value in self.node.operands]
+
+    @property
+    def shape(self) -> Shape:
+        return known(self.node.out.shape)
+
+
+DECOMPOSITIONS: Table[Callable[[Site], Tensor | Sequence[Tensor]]] = Table()

@@ -1,0 +1,295 @@
+"""The loop IR as a C++ function. An emitter overrides the few things that its device does differently.
+
+A value gets a name if it is loaded, used twice, or constant over a loop, and is then computed
+in the outermost scope that it can be. Whatever depends on dims alone is left to the host.
+"""
+
+from __future__ import annotations
+
+import abc
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from graphopt.fusion import loops
+from graphopt.fusion.emit.scopes import Scope, Scopes, indented
+from graphopt.fusion.emit.syntax import c_type, on_host, spelled, tight
+from graphopt.fusion.loops import Function, Statement
+from graphopt.fusion.primitives import extent
+from graphopt.ir import scalar as sc
+from graphopt.ir.dtypes import INDEX
+from graphopt.ir.scalar import Expr, text
+
+_LONGEST_INLINE = 72
+
+
+@dataclass(frozen=True)
+class Printed:
+    """A function's source, and the host's expression for each of its arguments."""
+
+    name: str
+    function: Function
+    source: str
+    arguments: Sequence[str]
+
+
+class Span(NamedTuple):
+    """A guard that holds for the lanes `first <= lane < last`, provided that `uniform` does."""
+
+    uniform: Expr
+    first: Expr
+    last: Expr
+
+
+class Printer(abc.ABC):
+    unroll: str
+    index_type: str
+
+    def __init__(self, name: str, function: Function) -> None:
+        self.name, self.function, self.lane = name, function, function.lane
+        self.width = extent(function.lane)
+        self.scopes = Scopes()
+        self.hosted: dict[tuple[Expr, bool], str] = {}  # by value, and whether it is a divisor
+        self._serial = 0
+        roots = [e for line in loops.flatten(function.body) for e in loops.expressions(line)]
+        self._uses = Counter(roots) + Counter(arg for expr in sc.walk(roots) for arg in expr.args)
+
+    @abc.abstractmethod
+    def vector_type(self, expr: Expr) -> str: ...
+
+    @abc.abstractmethod
+    def lanewise(self, expr: Expr, element: str) -> str:
+        """A vector like `expr`, from code for one element in terms of `lane`."""
+
+    @abc.abstractmethod
+    def vector_access(self, buffer: Expr, base: Expr, span: Span, stride: Expr) -> str | None:
+        """What follows the name `load_lanes` or `store_lanes`, up to the value, if they apply."""
+
+    @abc.abstractmethod
+    def frame(self, parameters: list[str]) -> tuple[list[str], list[str]]:
+        """The lines before the function's opening brace, and the first lines after it."""
+
+    def whole_vector(self, expr: Expr) -> str | None:
+        """Code that computes all lanes of `expr` at once, where the device has such operations."""
+        return None
+
+    def operation(self, expr: Expr, operands: list[str]) -> str | None:
+        """The device's own spelling of a scalar operation."""
+        return None
+
+    def body(self) -> None:
+        self.statements(self.function.body)
+
+    def printed(self) -> Printed:
+        self.body()
+        function = self.function
+        pointers = [f"const {c_type(b.dtype)}* __restrict__ {b.name}" for b in function.reads]
+        pointers += [
+            f"{c_type(b.symbol.dtype)}* __restrict__ {b.symbol.name}" for b in function.writes
+        ]
+        arguments = [b.name for b in function.reads] + [b.symbol.name for b in function.writes]
+        hosted = [f"{self._type_of(*key)} {name}" for key, name in self.hosted.items()]
+        head, prologue = self.frame(pointers + hosted)
+        notes = [f"// {line}" for line in (function.schedule, *function.description.splitlines())]
+        lines = [*notes, *head, *indented(prologue + self.scopes.current.lines), "}"]
+        return Printed(
+            self.name, function, "\n".join(lines) + "\n", arguments + self._host_arguments()
+        )
+
+    def _type_of(self, value: Expr, divides: bool) -> str:
+        if value.dtype is not INDEX:
+            return c_type(value.dtype)
+        return f"Divisor<{self.index_type}>" if divides else self.index_type
+
+    def _host_arguments(self) -> list[str]:
+        return [
+            f"{self._type_of(value, divides).replace('Divisor', 'divisor')}({on_host(value)})"
+            for value, divides in self.hosted
+        ]
+
+    def line(self, code: str) -> None:
+        self.scopes.current.lines.append(code)
+
+    def varies(self, expr: Expr) -> bool:
+        return self.lane in expr.free
+
+    # Expressions
+
+    def _from_host(self, value: Expr, divides: bool = False) -> str:
+        name = value.name if sc.is_dim(value) else f"n{len(self.hosted)}"
+        return self.hosted.setdefault((value, divides), f"by_{name}" if divides else name)
+
+    def _divisor(self, value: Expr) -> str:
+        return self._from_host(value, divides=True) if _is_hosted(value) else self.scalar(value)
+
+    def _named(self, expr: Expr, scope: Scope, type: str, code: str) -> str:
+        self._serial += 1
+        name = scope.names[expr] = f"{'v' if self.varies(expr) else 's'}{self._serial}"
+        scope.lines.append(f"const {type} {name} = {code};")
+        return name
+
+    def _deserves_name(self, expr: Expr, code: str) -> bool:
+        if expr.op in ("const", "symbol", "read"):
+            return False
+        if expr.op in ("load", "shuffle", "check") or len(code) > _LONGEST_INLINE:
+            return True
+        return self._uses[expr] > 1 or self.scopes.home(expr) is not self.scopes.current
+
+    def scalar(self, expr: Expr) -> str:
+        """Code for the value; for one that varies, its element in the lane called `lane`."""
+        if _is_hosted(expr):
+            return self._from_host(expr)
+        home = self.scopes.home(expr)
+        if expr not in home.names:
+            if self.varies(expr) and (whole := self._vector_code(expr)) is not None:
+                self._named(expr, home, self.vector_type(expr), whole)
+            else:
+                code = self._element(expr)
+                if not self._deserves_name(expr, code) or (self.varies(expr) and _is_affine(expr)):
+                    return code
+                if self.varies(expr):
+                    self._named(expr, home, self.vector_type(expr), self.lanewise(expr, code))
+                else:
+                    self._named(expr, home, c_type(expr.dtype), code)
+        return home.names[expr] + "[lane]" * self.varies(expr)
+
+    def vector(self, expr: Expr) -> str:
+        """Code for all the lanes of a value."""
+        if not self.varies(expr):
+            return f"{self.vector_type(expr)}({self.scalar(expr)})"
+        if expr.op == "read" and expr.args[2] is self.lane:
+            return f"{expr.args[0].name}[{self.scalar(expr.args[1])}]"
+        home = self.scopes.home(expr)
+        if expr in home.names:
+            return home.names[expr]
+        code = self._vector_code(expr) or self.lanewise(expr, self._element(expr))
+        named = self._deserves_name(expr, code)
+        return self._named(expr, home, self.vector_type(expr), code) if named else code
+
+    def _element(self, expr: Expr) -> str:
+        if expr.op == "read":
+            local, slot, lane = expr.args
+            return f"{local.name}[{self.scalar(slot)}][{self.scalar(lane)}]"
+        if expr.op == "load":
+            buffer, offset, guard = expr.args
+            if guard is sc.TRUE:
+                return f"{buffer.name}[{self.scalar(offset)}]"
+            return f"load_if({self.scalar(guard)}, {buffer.name}, {self.scalar(offset)})"
+        if expr.terms is not None:
+            return self._polynomial(expr)
+        if expr.dtype is not INDEX and expr.args and expr.op not in ("negative", "zero"):
+            operands = {arg: self.scalar(arg) for arg in dict.fromkeys(expr.args)}
+            special = self.operation(expr, [operands[arg] for arg in expr.args])
+            return special or spelled(expr, operands.__getitem__)
+        return spelled(expr, self.scalar, self._divisor)
+
+    def _polynomial(self, expr: Expr) -> str:
+        """By what varies, so that each stride is one argument, multiplied out on the host."""
+        strides: dict[tuple[Expr, ...], list[Expr]] = {}
+        for monomial, coefficient in sc.terms_of(expr).items():
+            fixed = sc.product(atom for atom in monomial if _is_hosted(atom)) * coefficient
+            strides.setdefault(tuple(a for a in monomial if not _is_hosted(a)), []).append(fixed)
+        terms = {}
+        for atoms, parts in strides.items():
+            stride = sc.add_all(parts)
+            terms[atoms if stride.is_const else (*atoms, stride)] = stride.static or 1
+        return text.polynomial(terms, lambda atom: tight(self.scalar(atom)))
+
+    def _vector_code(self, expr: Expr) -> str | None:
+        if expr.op == "load":
+            place = self._place(*expr.args)
+            return place and f"load_lanes{place})"
+        return None if expr.op == "read" and expr.args[2] is self.lane else self.whole_vector(expr)
+
+    def span(self, guard: Expr) -> Span | None:
+        uniform, first, last = sc.TRUE, sc.ZERO, self.width
+        for part in sc.conjuncts(guard):
+            step = sc.coefficient_of(part.args[0], self.lane) if part.op == "negative" else None
+            if not self.varies(part):
+                uniform &= part
+            elif step is sc.ONE:
+                last = sc.minimum(last, self.lane - part.args[0])
+            elif step is sc.const(-1):
+                first = sc.maximum(first, part.args[0] + self.lane + 1)
+            else:
+                return None
+        return Span(uniform, first, last)
+
+    def _place(self, buffer: Expr, offset: Expr, guard: Expr) -> str | None:
+        stride, span = sc.coefficient_of(offset, self.lane), self.span(guard)
+        if stride is None or span is None:
+            return None
+        base = offset - stride * self.lane
+        return self.vector_access(buffer, base, span, stride)
+
+    def span_arguments(self, span: Span) -> str:
+        return f"{self.scalar(span.first)}, {self.scalar(sc.where(span.uniform, span.last, 0))}"
+
+    # Statements
+
+    def statements(self, body: Sequence[Statement]) -> None:
+        for statement in body:
+            match statement:
+                case loops.Loop():
+                    self._loop(statement)
+                case loops.When(condition, inner):
+                    with self.scopes.block(
+                        [f"if ({self.scalar(condition)})"], set(loops.written(inner))
+                    ):
+                        self.statements(inner)
+                case loops.Declare(local, slots):
+                    self.line(f"{self.vector_type(local)} {local.name}[{slots}];")
+                    self.scopes.current.changing.add(local)
+                case loops.Assign():
+                    self._assign(statement)
+                case loops.Store():
+                    self._store(statement)
+                case loops.Barrier():
+                    self.line("__syncthreads();")
+                case loops.Note(note):
+                    self.line(f"// {note}")
+
+    def _loop(self, loop: loops.Loop) -> None:
+        if loop.stop is loop.start:
+            return
+        index, start, stop = loop.index.name, self.scalar(loop.start), self.scalar(loop.stop)
+        header = [self.unroll] * loop.unrolled
+        header.append(f"for (Index {index} = {start}; {index} < {tight(stop)}; ++{index})")
+        with self.scopes.block(header, {loop.index, *loops.written(loop.body)}):
+            self.statements(loop.body)
+
+    def _assign(self, assign: loops.Assign) -> None:
+        codes = [self.vector(value) for value in assign.values]
+        if len(codes) > 1 and not all(value.is_const for value in assign.values):
+            for index, (value, code) in enumerate(zip(assign.values, codes, strict=True)):
+                if not code.isidentifier():
+                    self._serial += 1
+                    codes[index] = f"next{self._serial}"
+                    self.line(f"const {self.vector_type(value)} {codes[index]} = {code};")
+        slot = self.scalar(assign.slot)
+        for local, code in zip(assign.locals, codes, strict=True):
+            self.line(f"{local.name}[{slot}] = {code};")
+            self.scopes.forget(local)
+
+    def _store(self, store: loops.Store) -> None:
+        buffer, offset, guard = store.buffer, store.offset, store.guard
+        by_lane = self.varies(offset) or self.varies(guard)
+        if self.varies(offset) and (place := self._place(buffer, offset, guard)):
+            self.line(f"store_lanes{place}, {self.vector(store.value)});")
+        elif guard is not sc.FALSE:
+            code = f"{buffer.name}[{self.scalar(offset)}] = {self.scalar(store.value)};"
+            code = code if guard is sc.TRUE else f"if ({self.scalar(guard)}) {code}"
+            self.line(f"EACH_LANE({self.width}) {code}" if by_lane else code)
+        self.scopes.forget(buffer)
+
+
+def _is_hosted(expr: Expr) -> bool:
+    """Whether the launcher computes the value: a size, a test of sizes, or a size as a number."""
+    of_sizes = expr.dtype is INDEX or (bool(expr.args) and expr.args[0].dtype is INDEX)
+    return of_sizes and bool(expr.free) and all(map(sc.is_dim, expr.free))
+
+
+def _is_affine(expr: Expr) -> bool:
+    """Cheaper to spell out for a lane than to keep in a vector."""
+    return expr.terms is not None or expr.op == "negative"

@@ -1,0 +1,152 @@
+"""A kernel: a group of nodes cut out of its graph, and planned for any sizes that it may meet."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from graphopt.fusion.decompose import SHAPE_OPERANDS, decompose
+from graphopt.fusion.nest import Nest
+from graphopt.fusion.planning import plan_nests
+from graphopt.fusion.primitives import Program, Refusal
+from graphopt.io.lowering import graph_of
+from graphopt.ir import dtypes
+from graphopt.ir import scalar as sc
+from graphopt.ir.graph import Graph
+from graphopt.ir.hashing import digest, graph_hashes
+from graphopt.ir.node import DeviceData, Node, Value
+from graphopt.ir.operators import VIEWS, known
+from graphopt.ir.scalar import Expr
+from graphopt.ir.types import Type, input_label
+from graphopt.version import generator_digest
+
+_NAMED_OPERATORS = 4
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The loop nests for when each dim in `assumed` has the size given there."""
+
+    program: Program
+    nests: Sequence[Nest]
+    assumed: Mapping[Expr, Expr] = field(default_factory=dict)
+
+    @property
+    def condition(self) -> Expr:
+        return sc.and_(*(sc.eq(dim, size) for dim, size in self.assumed.items()))
+
+
+class Kernel:
+    """`body` has dims of its own, d0, d1, ... `likely` is each in terms of the model's dims."""
+
+    def __init__(self, body: Graph, likely: Mapping[Expr, Expr]) -> None:
+        self.body, self.likely = body, likely
+        first_alike: dict[Expr, Expr] = {}
+        guesses = {d: s if s.is_const else first_alike.setdefault(s, d) for d, s in likely.items()}
+        self.expected = {dim: size for dim, size in guesses.items() if size is not dim}
+        hashes = graph_hashes(body)
+        self.structure = hashes.dag
+        self.key = digest(hashes.shape, str(self.expected), generator_digest())[:16]
+
+    @cached_property
+    def operators(self) -> list[str]:
+        return [node.op.name for node in self.body.operators()]
+
+    @cached_property
+    def name(self) -> str:
+        telling = dict.fromkeys(name for name in self.operators if name not in VIEWS)
+        return f"{''.join(list(telling or self.operators)[:_NAMED_OPERATORS])}_{self.key}"
+
+    @cached_property
+    def general(self) -> Plan:
+        """Right for all sizes, among them operands that turn out to be broadcast."""
+        program = decompose(self.body)
+        return Plan(program, plan_nests(program))
+
+    @cached_property
+    def usual(self) -> Plan:
+        """For the sizes at which no dynamic dim is broadcast: simpler indices, longer runs."""
+        assumed, plan = dict(self.expected), self.general
+        program = plan.program
+        try:
+            while assumed or program.stretched:
+                if assumed:
+                    types = [_substituted(value.type, assumed) for value in self.body.inputs]
+                    program = decompose(self.body.retyped(types, []))
+                if not (more := _equated(program.stretched)):
+                    break
+                assumed = {dim: sc.substitute(size, more) for dim, size in assumed.items()} | more
+        except (Refusal, ZeroDivisionError):
+            return plan  # the guesses contradict the operators
+        return Plan(program, plan_nests(program), assumed) if assumed else plan
+
+
+def _substituted(type: Type, sizes: Mapping[Expr, Expr]) -> Type:
+    rewrite = sc.Rewrite(sizes)
+    values = type.values and tuple(map(rewrite, type.values))
+    return replace(type, shape=tuple(map(rewrite, known(type.shape))), values=values)
+
+
+def _equated(stretched: Sequence[tuple[Expr, Expr]]) -> dict[Expr, Expr]:
+    """Replacements for dims that take the first of these broadcasts away, where one can be."""
+    for size, result in stretched:
+        members = {
+            m for side in (size, result) for m in (side.args if side.op == "broadcast" else (side,))
+        }
+        chosen = min(members, key=lambda member: (sc.is_dim(member), member.rank))
+        if found := {
+            m: chosen for m in sorted(members - chosen.free, key=sc.by_rank) if sc.is_dim(m)
+        }:
+            return found
+    return {}
+
+
+def _likely(size: Expr) -> Expr:
+    """A size of the outer graph, were dims of one name equal, none 0, and none broadcast."""
+
+    def likeliest(expr: Expr) -> Expr:
+        if expr.op == "broadcast":
+            return expr.args[0]
+        return expr.args[2] if expr.op == "where" and expr.args[0].op == "zero" else expr
+
+    named = {symbol: sc.dim(label) for symbol in size.free if (label := input_label(symbol))}
+    try:
+        return sc.Rewrite(named, likeliest)(size)
+    except ZeroDivisionError:
+        return size
+
+
+def is_on_host(value: Value) -> bool:
+    """Shape values reach a kernel as numbers, without a copy to the device."""
+    return value.type.values is not None and value.dtype is not dtypes.BOOL and value.tensor is None
+
+
+def cut_out(nodes: Sequence[Node], outputs: Sequence[Value]) -> tuple[Kernel, list[Value]]:
+    """The kernel for some nodes, given in order, and the values that it takes."""
+    dims: dict[Expr, Expr] = {}
+    inner: dict[Value, Value] = {}
+    parameters: dict[Value, Value] = {}
+
+    def own(size: Expr) -> Expr:
+        if size.lo < 0 and not size.is_const:
+            raise Refusal("a computed size may be negative")
+        return size if size.is_const else dims.setdefault(size, sc.dim(f"d{len(dims)}"))
+
+    def operand(value: Value, gives_shape: bool) -> Value:
+        if value in inner or not value.present or value.item is not None:
+            return inner.get(value, value)
+        if gives_shape and value.tensor is not None:
+            return value
+        if value not in parameters:
+            numbers = tuple(map(own, known(value.type.values))) if is_on_host(value) else None
+            type = Type(value.dtype, tuple(map(own, known(value.shape))), numbers)
+            parameters[value] = DeviceData(type, f"x{len(parameters)}").out
+        return parameters[value]
+
+    for node in nodes:
+        on_host = SHAPE_OPERANDS.get(node.kind, ())
+        copy = node.with_operands([operand(v, i in on_host) for i, v in enumerate(node.operands)])
+        inner.update(zip(node.outputs, copy.outputs, strict=True))
+    body = graph_of(parameters.values(), [inner[value] for value in outputs])
+    return Kernel(body, {dim: _likely(size) for size, dim in dims.items()}), list(parameters)

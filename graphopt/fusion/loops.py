@@ -1,0 +1,116 @@
+"""The loop IR, which the CPU's and the GPU's emitters both print."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from graphopt.fusion.primitives import Buffer
+from graphopt.ir import scalar as sc
+from graphopt.ir.scalar import Expr
+
+
+@dataclass(frozen=True)
+class Loop:
+    index: Expr
+    start: Expr
+    stop: Expr
+    body: Sequence[Statement]
+    unrolled: bool = False
+
+
+@dataclass(frozen=True)
+class When:
+    """All threads of a block agree on the condition."""
+
+    condition: Expr
+    body: Sequence[Statement]
+
+
+@dataclass(frozen=True)
+class Declare:
+    """An array of a thread's own, with a value for each lane in each slot."""
+
+    local: Expr
+    slots: int
+
+
+@dataclass(frozen=True)
+class Assign:
+    """All the values are computed before any local is written."""
+
+    locals: Sequence[Expr]
+    slot: Expr
+    values: Sequence[Expr]
+
+
+@dataclass(frozen=True)
+class Store:
+    buffer: Expr
+    offset: Expr
+    value: Expr
+    guard: Expr
+
+
+@dataclass(frozen=True)
+class Barrier:
+    pass
+
+
+@dataclass(frozen=True)
+class Note:
+    text: str
+
+
+Statement: TypeAlias = Loop | When | Declare | Assign | Store | Barrier | Note
+
+
+def read(local: Expr, slot: Expr, lane: Expr) -> Expr:
+    return sc.call("read", local, slot, lane)
+
+
+def flatten(body: Sequence[Statement]) -> Iterator[Statement]:
+    for statement in body:
+        yield statement
+        if isinstance(statement, Loop | When):
+            yield from flatten(statement.body)
+
+
+def expressions(statement: Statement) -> Sequence[Expr]:
+    match statement:
+        case Loop(_, start, stop):
+            return start, stop
+        case When(condition):
+            return (condition,)
+        case Assign(_, slot, values):
+            return slot, *values
+        case Store(_, offset, value, guard):
+            return offset, value, guard
+    return ()
+
+
+def written(body: Sequence[Statement]) -> frozenset[Expr]:
+    symbols: set[Expr] = set()
+    for statement in flatten(body):
+        if isinstance(statement, Assign):
+            symbols.update(statement.locals)
+        elif isinstance(statement, Store):
+            symbols.add(statement.buffer)
+    return frozenset(symbols)
+
+
+@dataclass(frozen=True)
+class Function:
+    """One launch. `task` ranges over the grid, `threads` over a block and `lane` over a vector."""
+
+    schedule: str
+    description: str
+    body: Sequence[Statement]
+    task: Expr
+    threads: tuple[Expr, Expr, Expr]
+    lane: Expr
+    points: Expr
+    reads: Sequence[Expr]
+    writes: Sequence[Buffer]
+    shared: Sequence[Buffer]

@@ -1,0 +1,147 @@
+"""A loop nest: stages that share their rows, and so share one launch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from graphopt.fusion import reducers
+from graphopt.fusion.primitives import Index, Stage, extent, volume
+from graphopt.ir import scalar as sc
+from graphopt.ir.scalar import Expr
+
+
+@dataclass(frozen=True)
+class Access:
+    buffer: Expr
+    offset: Expr
+
+    def stride(self, axis: Expr) -> Expr | None:
+        return sc.coefficient_of(self.offset, axis)
+
+
+@dataclass(frozen=True)
+class Nest:
+    """Rows are independent. Within one, reductions sweep the columns and later stages use them.
+
+    A stage whose axes include the columns runs at each; the others run once per row. A
+    reduction reaches memory only if it is `exported` to another nest.
+    """
+
+    rows: Index
+    columns: Index
+    stages: tuple[Stage, ...]
+    exported: frozenset[Expr] = frozenset()
+
+    @property
+    def reductions(self) -> list[Stage]:
+        return [stage for stage in self.stages if stage.reducer is not None]
+
+    def sweeps_columns(self, stage: Stage) -> bool:
+        return bool(self.columns) and self.columns[0] in stage.axes
+
+    @cached_property
+    def sweeps(self) -> list[list[Stage]]:
+        """The stages over the columns, grouped so that each group needs only earlier ones."""
+        depth: dict[Stage, int] = {}
+        for stage in filter(self.sweeps_columns, self.stages):
+            needed = (d for other, d in depth.items() if stage.reads(other.target))
+            depth[stage] = max(needed, default=-1) + 1
+        count = max(depth.values(), default=-1) + 1
+        return [[stage for stage, d in depth.items() if d == level] for level in range(count)]
+
+    @cached_property
+    def accesses(self) -> list[Access]:
+        """What the nest reads from memory and writes to it, writes first."""
+        own = {stage.target.symbol for stage in self.reductions}
+        stores = [Access(s.target.symbol, s.offset) for s in self.stages if s.reducer is None]
+        loads = [Access(*load.args[:2]) for stage in self.stages for load in stage.loads()]
+        return list(dict.fromkeys(access for access in stores + loads if access.buffer not in own))
+
+    def expressions(self) -> Iterator[Expr]:
+        return sc.walk(expr for stage in self.stages for expr in (stage.offset, *stage.values))
+
+    @property
+    def points(self) -> Expr:
+        return volume((*self.rows, *self.columns))
+
+    def rewritten(self, rewrite: Callable[[Expr], Expr]) -> Nest:
+        return replace(self, stages=tuple(stage.rewritten(rewrite) for stage in self.stages))
+
+
+def refined(nest: Nest) -> Nest:
+    """Split each axis that the stages divide, so that no division is left in the loops."""
+    for expr in nest.expressions():
+        if expr.op not in ("floordiv", "mod") or expr.args[0] not in (*nest.rows, *nest.columns):
+            continue
+        axis, divisor = expr.args
+        fixed = divisor.lo >= 0 and not any(map(sc.is_position, divisor.free))
+        if fixed and extent(axis) % divisor is sc.ZERO:
+            return refined(_split(nest, axis, divisor))
+    return nest
+
+
+def _split(nest: Nest, axis: Expr, factor: Expr) -> Nest:
+    outer = sc.position(f"{axis.name}a", extent(axis) // factor)
+    inner = sc.position(f"{axis.name}b", factor)
+
+    def spliced(axes: Index) -> Index:
+        parts = (part for old in axes for part in ((outer, inner) if old is axis else (old,)))
+        return tuple(part for part in parts if part is not sc.ZERO)
+
+    stages = nest.rewritten(sc.Rewrite({axis: outer * factor + inner})).stages
+    stages = tuple(replace(s, axes=spliced(s.axes), reduced=spliced(s.reduced)) for s in stages)
+    return Nest(spliced(nest.rows), spliced(nest.columns), stages, nest.exported)
+
+
+def in_fewer_sweeps(nest: Nest) -> Nest:
+    """Use Welford's algorithm and the online softmax, for rows too long to keep at hand."""
+    stages = list(nest.stages)
+    for index, stage in enumerate(stages):
+        if stage.reducer is reducers.SUM and stage.values[0].dtype.is_float:
+            stages[index] = _one_sweep(stage, nest) or stage
+    return replace(nest, stages=tuple(stages))
+
+
+def _one_sweep(stage: Stage, nest: Nest) -> Stage | None:
+    value = stage.values[0]
+    is_square = value.op == "mul" and value.args[0] is value.args[1]
+    if not (is_square or value.op == "exp") or value.args[0].op != "sub":
+        return None
+    x, centre = value.args[0].args
+    count = sc.cast(sc.maximum(volume(nest.columns), 1), x.dtype)
+    for first in nest.reductions:
+        if first.values != (x,):
+            continue
+        for result in (load for load in stage.loads() if load.args[0] is first.target.symbol):
+            if is_square and first.reducer is reducers.SUM and centre is result / count:
+                return replace(stage, reducer=reducers.WELFORD, values=(x,))
+            if not is_square and first.reducer is reducers.MAX and centre is result:
+                return replace(stage, reducer=reducers.ONLINE_SOFTMAX, values=(x,))
+    return None
+
+
+def with_exports(nests: Sequence[Nest], wanted: frozenset[Expr] = frozenset()) -> list[Nest]:
+    """Mark each reduction that another of the nests reads, or that is `wanted` after them."""
+
+    def exported(nest: Nest) -> frozenset[Expr]:
+        others = [stage for other in nests if other is not nest for stage in other.stages]
+        targets = (stage.target for stage in nest.reductions)
+        return frozenset(
+            t.symbol for t in targets if t.symbol in wanted or any(s.reads(t) for s in others)
+        )
+
+    return [replace(nest, exported=exported(nest)) for nest in nests]
+
+
+def cut_between_sweeps(nest: Nest) -> list[Nest]:
+    """A nest for each sweep, so that the blocks which share a row can meet in between."""
+    groups = [[stage for stage in sweep if stage.reducer] for sweep in nest.sweeps]
+    groups = [group for group in groups if group]
+    stores = [stage for stage in nest.stages if stage.reducer is None]
+    groups[-1] += [stage for stage in stores if not nest.sweeps_columns(stage)]
+    nests = [Nest(nest.rows, nest.columns, tuple(group)) for group in groups]
+    if wide := tuple(filter(nest.sweeps_columns, stores)):
+        nests.append(Nest(wide[0].axes, (), wide))
+    return with_exports(nests, nest.exported)

@@ -1,0 +1,106 @@
+"""Sharing a program's stages out among as few loop nests as will hold them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from graphopt.fusion.nest import Nest, refined, with_exports
+from graphopt.fusion.primitives import (
+    Index,
+    Program,
+    Stage,
+    extents,
+    linear,
+    positions,
+    unravel,
+    volume,
+)
+from graphopt.ir import scalar as sc
+from graphopt.ir.scalar import Expr
+
+
+def plan_nests(program: Program) -> list[Nest]:
+    nests: list[Nest] = []
+    for stage in _needed(program.stages):
+        stage = replace(stage, axes=tuple(axis for axis in stage.axes if axis is not sc.ZERO))
+        feeding = [i for i, n in enumerate(nests) if any(stage.reads(s.target) for s in n.stages)]
+        for index in reversed(range(max(feeding, default=0), len(nests))):
+            if (joined := _joined(nests[index], stage)) is not None:
+                nests[index] = joined
+                break
+        else:
+            nests.append(_begun(stage))
+    return with_exports([refined(nest) for nest in nests])
+
+
+def _needed(stages: Sequence[Stage]) -> list[Stage]:
+    kept: list[Stage] = []
+    for stage in reversed(stages):
+        if stage.reducer is None or any(later.reads(stage.target) for later in kept):
+            kept.append(stage)
+    return kept[::-1]
+
+
+def _kept(stage: Stage) -> Index:
+    return tuple(axis for axis in stage.axes if axis not in stage.reduced)
+
+
+def _begun(stage: Stage) -> Nest:
+    rows, columns = positions("r", extents(_kept(stage))), positions("c", extents(stage.reduced))
+    names = dict(zip((*_kept(stage), *stage.reduced), (*rows, *columns), strict=True))
+    axes = tuple(names[axis] for axis in stage.axes)
+    placed = replace(stage.rewritten(sc.Rewrite(names)), axes=axes, reduced=columns)
+    return Nest(rows, columns, (placed,))
+
+
+def _flat(own: Index, theirs: Index) -> dict[Expr, Expr] | None:
+    """One set of axes in terms of another that has as many points, both in row-major order."""
+    if volume(own) is not volume(theirs):
+        return None
+    if extents(own) == extents(theirs):
+        return dict(zip(own, theirs, strict=True))
+    return dict(zip(own, unravel(linear(theirs, extents(theirs)), extents(own)), strict=True))
+
+
+def _placements(nest: Nest, stage: Stage) -> Iterator[tuple[dict[Expr, Expr], Index]]:
+    """Ways to name the stage's axes in the nest's, each with the nest's axes that it covers."""
+    natural = nest.stages[0].axes
+
+    def by_role(kept: Index, swept: Index) -> Iterator[tuple[dict[Expr, Expr], Index]]:
+        rows, columns = _flat(kept, nest.rows), _flat(swept, nest.columns)
+        if rows is not None and columns is not None:
+            yield rows | columns, natural
+
+    if stage.reducer is not None:
+        yield from by_role(_kept(stage), stage.reduced)
+        return
+    for covered in (natural, nest.rows):
+        if (names := _flat(stage.axes, covered)) is not None:
+            yield names, covered
+    # A transposed result: the axes by which it reads a reduction are its rows, slowest first.
+    for load in stage.loads():
+        if any(load.args[0] is other.target.symbol for other in nest.reductions):
+            strides = {axis: sc.coefficient_of(load.args[1], axis) for axis in stage.axes}
+            used = {a: s for a, s in strides.items() if s is not None and s is not sc.ZERO}
+            kept = tuple(sorted(used, key=lambda axis: -used[axis].hi))
+            if (names := _flat(kept, nest.rows)) is not None and len(kept) == len(stage.axes):
+                yield names, nest.rows
+            yield from by_role(kept, tuple(axis for axis in stage.axes if axis not in kept))
+            return
+
+
+def _joined(nest: Nest, stage: Stage) -> Nest | None:
+    """The nest with the stage in it, if the stage needs only its own row's reductions."""
+    row = {other.target.symbol: other.offset for other in nest.reductions}
+    present = {(access.buffer, access.offset) for access in nest.accesses} | set(row.items())
+    for names, covered in _placements(nest, stage):
+        placed = stage.rewritten(sc.Rewrite(names))
+        reads = {(load.args[0], load.args[1]) for load in placed.loads()}
+        # Pieces of one tensor share no element, but they can share a launch.
+        alike = extents(stage.axes) == extents(covered) and not nest.columns
+        shares = reads & present or (alike and dict(reads).keys() & dict(present).keys())
+        if shares and all(row.get(buffer, at) is at for buffer, at in reads):
+            placed = replace(placed, axes=covered, reduced=nest.columns if stage.reducer else ())
+            return replace(nest, stages=(*nest.stages, placed))
+    return None

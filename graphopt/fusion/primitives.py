@@ -1,0 +1,218 @@
+"""The primitives that operators decompose into. A tensor is a function from index to scalar.
+
+Elementwise and movement primitives compose those functions and cost no memory. A reduction ends
+in a buffer, which its readers load from; planning later keeps that buffer in registers if it can.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from graphopt.fusion.reducers import Reducer
+from graphopt.ir import scalar as sc
+from graphopt.ir.dtypes import BOOL, DType
+from graphopt.ir.scalar import Expr
+from graphopt.ir.types import Shape, broadcast_shapes
+
+Index: TypeAlias = tuple[Expr, ...]
+GUARDED = ("load", "check")  # the operations whose last operand says whether they happen
+_MAX_EVALUATIONS = 2000
+
+
+class Refusal(Exception):
+    """Why some nodes cannot be one kernel, or should not be."""
+
+
+@dataclass(frozen=True)
+class Buffer:
+    symbol: Expr
+    size: Expr
+
+
+@dataclass(frozen=True)
+class Stage:
+    """`target[offset] = values[0]` at each point of `axes`, or its reduction over `reduced`."""
+
+    target: Buffer
+    offset: Expr
+    values: tuple[Expr, ...]
+    axes: Index
+    reducer: Reducer | None = None
+    reduced: Index = ()
+
+    def rewritten(self, rewrite: Callable[[Expr], Expr]) -> Stage:
+        return replace(self, offset=rewrite(self.offset), values=tuple(map(rewrite, self.values)))
+
+    def loads(self) -> Iterator[Expr]:
+        return (expr for expr in sc.walk(self.values) if expr.op == "load")
+
+    def reads(self, buffer: Buffer) -> bool:
+        return any(buffer.symbol in value.free for value in self.values)
+
+
+def load(buffer: Expr, offset: Expr, guard: Expr = sc.TRUE) -> Expr:
+    """`buffer[offset]`, or 0 without touching memory where the guard is false."""
+    return (
+        sc.const(0, buffer.dtype) if guard is sc.FALSE else sc.call("load", buffer, offset, guard)
+    )
+
+
+def check(holds: Expr, guard: Expr) -> Expr:
+    """`holds`; where it does not, although the guard does, a CPU kernel reports an error."""
+    return holds if holds is sc.TRUE else sc.call("check", holds, guard, dtype=BOOL)
+
+
+def extent(axis: Expr) -> Expr:
+    return axis.args[0] if sc.is_position(axis) else sc.ONE
+
+
+def extents(axes: Iterable[Expr]) -> Shape:
+    return tuple(map(extent, axes))
+
+
+def volume(axes: Iterable[Expr]) -> Expr:
+    return sc.product(extents(axes))
+
+
+def positions(prefix: str, shape: Iterable[Expr]) -> Index:
+    return tuple(sc.position(f"{prefix}{axis}", size) for axis, size in enumerate(shape))
+
+
+def linear(index: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
+    return sc.add_all(i * sc.product(shape[axis + 1 :]) for axis, i in enumerate(index))
+
+
+def unravel(offset: Expr, shape: Sequence[Expr]) -> Index:
+    """The index of a row-major offset that lies within `shape`."""
+    index, outermost = [], True
+    for axis, size in enumerate(shape):
+        above = offset // sc.product(shape[axis + 1 :])
+        index.append(above if outermost and size is not sc.ONE else above % size)
+        outermost &= size is sc.ONE
+    return tuple(index)
+
+
+class Tensor:
+    """`at(index, guard)` is an element, in the type that `dtype` is computed in."""
+
+    def __init__(
+        self, program: Program, dtype: DType, shape: Shape, element: Callable[[Index, Expr], Expr]
+    ) -> None:
+        if sc.ZERO in shape:
+            raise Refusal("a tensor is always empty")
+        self.program, self.dtype, self.shape, self._element = program, dtype, shape, element
+        self._known: dict[tuple[Index, Expr], Expr] = {}
+
+    def at(self, index: Index, guard: Expr) -> Expr:
+        if guard is sc.FALSE:
+            return sc.const(0, self.dtype.computed_as)
+        if (index, guard) not in self._known:
+            self.program.evaluations += 1
+            if self.program.evaluations > _MAX_EVALUATIONS:
+                raise Refusal("the kernel would be too large")
+            self._known[index, guard] = self._element(index, guard)
+        return self._known[index, guard]
+
+    def moved(self, shape: Shape, source: Callable[[Index], Iterable[Expr]]) -> Tensor:
+        """An index map: a transpose, a slice, a broadcast or a view."""
+        return Tensor(self.program, self.dtype, shape, lambda i, g: self.at(tuple(source(i)), g))
+
+    def view(self, shape: Shape) -> Tensor:
+        self.program.require(
+            sc.eq(sc.product(shape), sc.product(self.shape)), "a Reshape changes the element count"
+        )
+        # Leading axes that stay as they are need no arithmetic.
+        pairs = enumerate(zip(shape, self.shape, strict=False))
+        kept = next(
+            (axis for axis, (a, b) in pairs if a is not b), min(len(shape), len(self.shape))
+        )
+        old, new = self.shape[kept:], shape[kept:]
+        return self.moved(shape, lambda i: (*i[:kept], *unravel(linear(i[kept:], new), old)))
+
+    def broadcast(self, shape: Shape) -> Tensor:
+        if shape == self.shape:
+            return self
+        if len(shape) < len(self.shape):
+            raise Refusal("an operand has too many axes")
+        lead = len(shape) - len(self.shape)
+        steps = [self.program.step(*sizes) for sizes in zip(self.shape, shape[lead:], strict=True)]
+        return self.moved(shape, lambda index: map(sc.mul, index[lead:], steps))
+
+    def map(self, function: Callable[[Expr], Expr], dtype: DType | None = None) -> Tensor:
+        return self.program.pointwise(function, self, dtype=dtype)
+
+    def reduce(self, reducer: Reducer, axes: Sequence[int]) -> Tensor:
+        """The reduced axes stay, with size 1."""
+        shape = tuple(sc.ONE if axis in axes else size for axis, size in enumerate(self.shape))
+        if shape == self.shape:
+            return self
+        index, stages = positions("i", self.shape), self.program.stages
+        symbol = sc.symbol(f"{reducer.name}{len(stages)}", self.dtype.computed_as)
+        kept = [sc.ZERO if axis in axes else i for axis, i in enumerate(index)]
+        target, value = Buffer(symbol, sc.product(shape)), self.at(index, sc.TRUE)
+        reduced = tuple(index[axis] for axis in axes if index[axis] is not sc.ZERO)
+        stages.append(Stage(target, linear(kept, shape), (value,), index, reducer, reduced))
+        return Tensor(
+            self.program, self.dtype, shape, lambda i, g: load(symbol, linear(i, shape), g)
+        )
+
+
+class Program:
+    """The stages of one fusion, and what they need of the sizes."""
+
+    def __init__(self) -> None:
+        self.stages: list[Stage] = []
+        self.inputs: list[Buffer] = []
+        self.requirements: dict[Expr, str] = {}
+        self.stretched: list[tuple[Expr, Expr]] = []  # (size, result): equal, or size is 1
+        self.evaluations = 0
+
+    def require(self, condition: Expr, complaint: str) -> None:
+        if condition is sc.FALSE:
+            raise Refusal(complaint)
+        if condition is not sc.TRUE:
+            self.requirements.setdefault(condition, complaint)
+
+    def step(self, size: Expr, result: Expr) -> Expr:
+        """How far an operand's index moves when the index of its broadcast moves by one."""
+        if size is result or size is sc.ONE:
+            return sc.ONE if size is result else sc.ZERO
+        self.require(sc.eq(size, result) | sc.eq(size, 1), "the shapes do not broadcast")
+        self.stretched.append((size, result))
+        return sc.where(sc.eq(size, 1), 0, 1)
+
+    def input(self, name: str, dtype: DType, shape: Shape) -> Tensor:
+        symbol = sc.symbol(name, dtype)
+        self.inputs.append(Buffer(symbol, sc.product(shape)))
+
+        def element(index: Index, guard: Expr) -> Expr:
+            return sc.cast(load(symbol, linear(index, shape), guard), dtype.computed_as)
+
+        return Tensor(self, dtype, shape, element)
+
+    def full(self, dtype: DType, shape: Shape, value: Expr) -> Tensor:
+        return Tensor(self, dtype, shape, lambda *_: sc.cast(value, dtype.computed_as))
+
+    def pointwise(
+        self,
+        function: Callable[..., Expr],
+        *operands: Tensor,
+        dtype: DType | None = None,
+        guarded: bool = False,
+    ) -> Tensor:
+        """A `guarded` function takes the guard too, as its last argument."""
+        shape = broadcast_shapes([operand.shape for operand in operands])
+        spread = [operand.broadcast(shape) for operand in operands]
+
+        def element(index: Index, guard: Expr) -> Expr:
+            return function(*(operand.at(index, guard) for operand in spread), *[guard] * guarded)
+
+        return Tensor(self, dtype or operands[0].dtype, shape, element)
+
+    def output(self, name: str, tensor: Tensor) -> None:
+        index = positions("i", tensor.shape)
+        target = Buffer(sc.symbol(name, tensor.dtype), sc.product(tensor.shape))
+        value = sc.cast(tensor.at(index, sc.TRUE), tensor.dtype)
+        self.stages.append(Stage(target, linear(index, tensor.shape), (value,), index))

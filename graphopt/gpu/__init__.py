@@ -1,0 +1,1 @@
+"""The GPU back end: CUDA schedules, their emitter, and NVRTC."""

@@ -1,0 +1,89 @@
+"""The loop IR as CUDA C++ on the types of support/device.cuh."""
+
+from __future__ import annotations
+
+from graphopt.fusion.emit.printer import Printed, Printer, Span
+from graphopt.fusion.emit.syntax import c_type, tight
+from graphopt.fusion.loops import Function
+from graphopt.fusion.lower import lower_schedule
+from graphopt.fusion.nest import Nest
+from graphopt.fusion.primitives import volume
+from graphopt.fusion.schedule import Schedule
+from graphopt.gpu.schedules import shared_layout
+from graphopt.ir import scalar as sc
+from graphopt.ir.dtypes import FLOAT32
+from graphopt.ir.scalar import Expr
+
+_MAX_THREADS = 512
+_QUICK = frozenset({"div", "exp"})
+_STEPPED = frozenset({"ceil", "eq", "floor", "floored_mod", "round", "truncated_mod"})
+
+
+def emit(name: str, schedule: Schedule, aligned: bool) -> Printed:
+    """An `aligned` kernel counts on 16-byte pointers and on sizes that fit 32 bits."""
+    function = lower_schedule(schedule, peel=False)
+    return _CudaPrinter(name, function, aligned, _ends_in_16_bits(schedule.nest)).printed()
+
+
+def shared_starts(function: Function) -> list[Expr]:
+    return shared_layout([buffer.size * buffer.symbol.dtype.size for buffer in function.shared])
+
+
+def _ends_in_16_bits(nest: Nest) -> bool:
+    """Whether an error in float32's last bits is lost when the results are rounded."""
+    stores = [stage.target.symbol.dtype for stage in nest.stages if stage.reducer is None]
+    truncates = (
+        e.op == "cast" and e.args[0].dtype.is_float and not e.dtype.is_float
+        for e in nest.expressions()
+    )
+    smooth = not any(truncates) and not any(expr.op in _STEPPED for expr in nest.expressions())
+    return smooth and bool(stores) and all(dtype is not dtype.computed_as for dtype in stores)
+
+
+class _CudaPrinter(Printer):
+    unroll = "#pragma unroll"
+
+    def __init__(self, name: str, function: Function, aligned: bool, quick: bool) -> None:
+        super().__init__(name, function)
+        self.aligned, self.quick = aligned, quick
+        self.index_type = "int32" if aligned else "int64"
+
+    def vector_type(self, expr: Expr) -> str:
+        return f"Vec<{c_type(expr.dtype)}, {self.width}>"
+
+    def lanewise(self, expr: Expr, element: str) -> str:
+        return f"LANEWISE({c_type(expr.dtype)}, {self.width}, {element})"
+
+    def vector_access(self, buffer: Expr, base: Expr, span: Span, stride: Expr) -> str | None:
+        if stride is not sc.ONE:
+            return None
+        start = f"<{self.width}>({buffer.name} + {tight(self.scalar(base))}"
+        whole = (span.first, span.last) == (sc.ZERO, self.width)
+        if self.aligned and whole and base % self.width is sc.ZERO:
+            return f"{start}, {self.scalar(span.uniform)}"
+        return f"{start}, Span<Index>{{{self.span_arguments(span)}}}"
+
+    def operation(self, expr: Expr, operands: list[str]) -> str | None:
+        if expr.op == "check":
+            return operands[0]  # onnxruntime's own CUDA kernels report no such errors either
+        if self.quick and expr.op in _QUICK and expr.dtype is FLOAT32:
+            return f"quick_{expr.op}({', '.join(operands)})"
+        return None
+
+    def body(self) -> None:
+        function = self.function
+        sources = ("blockIdx.x", "threadIdx.x", "threadIdx.y", "threadIdx.z")
+        for index, source in zip((function.task, *function.threads), sources, strict=True):
+            if index is not sc.ZERO:
+                self.line(f"const Index {index.name} = {source};")
+        for buffer, start in zip(function.shared, shared_starts(function), strict=False):
+            type = c_type(buffer.symbol.dtype)
+            self.line(
+                f"{type}* const {buffer.symbol.name} = shared_memory<{type}>({self.scalar(start)});"
+            )
+        super().body()
+
+    def frame(self, parameters: list[str]) -> tuple[list[str], list[str]]:
+        threads = min(volume(self.function.threads).hi, _MAX_THREADS)
+        head = f'extern "C" __global__ void __launch_bounds__({threads}) {self.name}('
+        return [head, f"    {', '.join(parameters)}) {{"], [f"using Index = {self.index_type};"]

@@ -1,0 +1,171 @@
+"""Launchers: host code that checks the real sizes, makes the outputs and picks the schedules."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Iterable, Iterator, Sequence
+
+from graphopt.cpu import emitter as cpu_emitter
+from graphopt.cpu import schedules as cpu_schedules
+from graphopt.fusion.cost import work_per_point
+from graphopt.fusion.emit.printer import Printed
+from graphopt.fusion.emit.scopes import indented
+from graphopt.fusion.emit.syntax import c_type, on_host, tight
+from graphopt.fusion.kernel import Kernel, Plan
+from graphopt.fusion.nest import Nest
+from graphopt.fusion.primitives import Buffer, extent
+from graphopt.fusion.schedule import Choice, Schedule
+from graphopt.gpu import emitter as gpu_emitter
+from graphopt.gpu import schedules as gpu_schedules
+from graphopt.ir import scalar as sc
+from graphopt.ir.operators import known
+from graphopt.ir.scalar import Expr
+
+# Half of what 32 bits hold, since a padded thread's offsets overshoot its tensor.
+NARROW_INDEX_LIMIT = 1 << 30
+
+
+def _require(condition: str, complaint: str) -> str:
+    return f'if (!call.require({condition}, "{complaint}")) return;'
+
+
+def _preamble(kernel: Kernel) -> Iterator[str]:
+    """Read the inputs, refuse sizes that cannot be right, and make the outputs."""
+    seen: set[Expr] = set()
+
+    def bound(sizes: Iterable[Expr], source: str, complaint: str) -> Iterator[str]:
+        checks = []
+        for axis, size in enumerate(sizes):
+            if size.is_const or size in seen:
+                checks.append(f"{source}[{axis}] == {on_host(size)}")
+            else:
+                seen.add(size)
+                yield f"const int64 {size.name} = {source}[{axis}];"
+        yield _require(" && ".join(checks) or "true", complaint)
+
+    for index, value in enumerate(kernel.body.inputs):
+        type, shape = c_type(value.dtype), known(value.shape)
+        yield f"const Input in{index} = call.input({index}, {len(shape)});"
+        yield from bound(shape, f"in{index}.dims", f"input {index} is not {value.type}")
+        yield f"const {type}* const x{index} = static_cast<const {type}*>(in{index}.data);"
+        if value.type.values is not None:
+            yield from bound(value.type.values, f"x{index}", f"input {index} has unexpected sizes")
+    for condition, complaint in kernel.general.program.requirements.items():
+        yield _require(on_host(condition), complaint)
+    for index, value in enumerate(kernel.body.outputs):
+        type, shape = c_type(value.dtype), known(value.shape)
+        yield f"const int64 shape{index}[] = {{{', '.join(map(on_host, shape)) or '1'}}};"
+        made = f"call.output({index}, shape{index}, {len(shape)})"
+        yield f"{type}* const y{index} = static_cast<{type}*>({made});"
+
+
+def _scratch(buffer: Buffer) -> str:
+    type, size = c_type(buffer.symbol.dtype), on_host(buffer.size * buffer.symbol.dtype.size)
+    return f"{type}* const {buffer.symbol.name} = static_cast<{type}*>(call.scratch({size}));"
+
+
+def _branches(cases: Sequence[tuple[str, list[str]]]) -> list[str]:
+    """The first case whose condition holds. The last has none."""
+    lines: list[str] = []
+    for position, (condition, body) in enumerate(cases):
+        test = f"if ({condition}) " if position < len(cases) - 1 else ""
+        lines += [f"{'} else ' if position else ''}{test}{{", *indented(body)]
+    return [*lines, "}"]
+
+
+class Launcher(abc.ABC):
+    """`lines` is the launcher's body, and `functions` are the kernels that it may start."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.functions: list[Printed] = []
+        cases = []
+        if (condition := self.usual_condition()) is not None:
+            cases.append((condition, self._plan(kernel.usual, usual=True)))
+        if condition != "true":
+            cases.append(("", self._plan(kernel.general, usual=False)))
+        self.lines = [*_preamble(kernel), *_branches(cases)]
+
+    @abc.abstractmethod
+    def usual_condition(self) -> str | None:
+        """When the tuned schedules apply, if they ever can."""
+
+    @abc.abstractmethod
+    def choose(self, nest: Nest, usual: bool) -> Choice: ...
+
+    @abc.abstractmethod
+    def start(self, name: str, schedule: Schedule, usual: bool) -> list[str]:
+        """Add the schedule's function, and return the lines that start it."""
+
+    def _plan(self, plan: Plan, usual: bool) -> list[str]:
+        exported = [
+            s.target for n in plan.nests for s in n.reductions if s.target.symbol in n.exported
+        ]
+        lines = list(map(_scratch, exported))
+        existing = {s.target.symbol for s in plan.program.stages if s.reducer is None}
+        existing |= {buffer.symbol for buffer in exported}
+        for nest in plan.nests:
+            options = self.choose(nest, usual).options
+            lines += _branches([(on_host(c), self._steps(s, usual, existing)) for c, s in options])
+        return lines
+
+    def _steps(self, schedules: Sequence[Schedule], usual: bool, existing: set[Expr]) -> list[str]:
+        lines: list[str] = []
+        for schedule in schedules:
+            label = schedule.name.replace(" ", "_").replace("-", "_")
+            starting = self.start(
+                f"{label}_{len(self.functions)}_{self.kernel.key}", schedule, usual
+            )
+            written = self.functions[-1].function.writes
+            lines += [*(_scratch(b) for b in written if b.symbol not in existing), *starting]
+        return lines
+
+
+class CpuLauncher(Launcher):
+    def usual_condition(self) -> str:
+        return on_host(self.kernel.usual.condition)
+
+    def choose(self, nest: Nest, usual: bool) -> Choice:
+        return cpu_schedules.choose(nest, thorough=usual)
+
+    def start(self, name: str, schedule: Schedule, usual: bool) -> list[str]:
+        printed = cpu_emitter.emit(name, schedule)
+        self.functions.append(printed)
+        tasks, work = (
+            extent(printed.function.task),
+            schedule.nest.points * work_per_point(schedule.nest),
+        )
+        arguments = [f"const auto a{i} = {code};" for i, code in enumerate(printed.arguments)]
+        names = "".join(f", a{i}" for i in range(len(arguments)))
+        run = [
+            f"call.run({on_host(tasks)}, {on_host(work)}, [&](int64 begin, int64 end, Fault& fault) {{",
+            f"  {name}(begin, end, fault{names});",
+            "});",
+        ]
+        return ["{", *indented(arguments + run), "}"]
+
+
+class CudaLauncher(Launcher):
+    def usual_condition(self) -> str | None:
+        plan = self.kernel.usual
+        buffers = (*plan.program.inputs, *(stage.target for stage in plan.program.stages))
+        sizes = (*(buffer.size for buffer in buffers), *(nest.points for nest in plan.nests))
+        condition = sc.and_(plan.condition, *(size < NARROW_INDEX_LIMIT for size in sizes))
+        return None if condition is sc.FALSE else f"call.aligned() && {tight(on_host(condition))}"
+
+    def choose(self, nest: Nest, usual: bool) -> Choice:
+        return gpu_schedules.choose(nest, thorough=usual)
+
+    def start(self, name: str, schedule: Schedule, usual: bool) -> list[str]:
+        printed = gpu_emitter.emit(name, schedule, aligned=usual)
+        function = printed.function
+        shared = gpu_emitter.shared_starts(function)[-1]
+        geometry = ", ".join(
+            map(on_host, (*map(extent, (function.task, *function.threads)), shared))
+        )
+        self.functions.append(printed)
+        number = len(self.functions) - 1
+        return [
+            f"call.launch({number}, {{{geometry}}},  // {name}",
+            f"    {', '.join(printed.arguments)});",
+        ]

@@ -1,0 +1,88 @@
+"""The source files of a kernel library."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from graphopt.fusion.emit.scopes import indented
+from graphopt.fusion.kernel import Kernel
+from graphopt.ir.node import Value
+from graphopt.library.launchers import CpuLauncher, CudaLauncher
+
+_PACKAGE = Path(__file__).parent.parent
+SUPPORT_FOLDERS = tuple(_PACKAGE / part / "support" for part in ("fusion", "cpu", "gpu", "library"))
+INSTRUCTION_SETS = ("baseline", "avx2", "avx512")  # in the order of table.h
+
+
+def _file(header: str, *parts: str) -> str:
+    return "\n".join(
+        [f'#include "{header}"', "", "namespace graphopt {", *parts, "}  // namespace graphopt", ""]
+    )
+
+
+def _launcher(space: str, name: str, lines: list[str]) -> str:
+    body = "\n".join(indented(lines))
+    return f"namespace {space} {{\nvoid {name}(Call& call) {{\n{body}\n}}\n}}  // namespace {space}"
+
+
+def cpu_source(kernel: Kernel) -> str:
+    """It is compiled once for each instruction set, which GRAPHOPT_ISA names."""
+    launcher = CpuLauncher(kernel)
+    functions = (printed.source for printed in launcher.functions)
+    entry = _launcher("GRAPHOPT_ISA", kernel.name, launcher.lines)
+    return _file("vector_math.h", "namespace {\n", *functions, "}  // namespace\n", entry)
+
+
+def cuda_sources(kernel: Kernel) -> tuple[str, str]:
+    """The device code, and the host code that launches it."""
+    launcher = CudaLauncher(kernel)
+    names = ", ".join(f'"{printed.name}"' for printed in launcher.functions)
+    table = f"const char* const {kernel.name}_functions[] = {{{names}}};\n"
+    lines = ["using Index = int64;", "const int64 shared_limit = call.shared_limit();"]
+    host = _file("call.h", "", table, _launcher("cuda", kernel.name, lines + launcher.lines))
+    return _file("device.cuh", "", *(printed.source for printed in launcher.functions)), host
+
+
+def _operands(name: str, values: Sequence[Value]) -> str:
+    items = (
+        f"{{{v.dtype.code}, {str(name.endswith('inputs') and v.type.values is not None).lower()}}}"
+        for v in values
+    )
+    return f"const Operand {name}[] = {{{', '.join(items)}}};"
+
+
+def library_source(
+    domain: str,
+    kernels: Sequence[Kernel],
+    instruction_sets: Sequence[str],
+    images: Mapping[str, int],
+) -> str:
+    """The table of ops. `images` gives the architecture of each kernel's device code by suffix."""
+    head, lines, entries = ['#include "table.h"'], [], []
+    for kernel in kernels:
+        name = kernel.name
+        lines += [f"namespace {isa} {{ void {name}(Call&); }}" for isa in instruction_sets]
+        lines += [_operands(f"{name}_inputs", kernel.body.inputs)]
+        lines += [_operands(f"{name}_outputs", kernel.body.outputs)]
+        cpu = ", ".join(f"{isa}::{name}" for isa in instruction_sets)
+        entry = f'"{name}", LIST({name}_inputs), LIST({name}_outputs), {{{cpu}}}'
+        if images:
+            head.append(f'#include "{name}.launch.cc"')
+            found = []
+            for suffix, architecture in images.items():
+                symbol = f"{name}_{suffix.replace('.', '_')}"
+                lines.append(f'EMBED({symbol}, "{name}.{suffix}");')
+                found.append(f"{{{architecture}, {str(suffix.endswith('ptx')).lower()}, {symbol}}}")
+            lines.append(f"const Image {name}_images[] = {{{', '.join(found)}}};")
+            entry += f", cuda::{name}, LIST({name}_functions), LIST({name}_images)"
+        entries.append(f"    {{{entry}}},")
+        lines.append("")
+    tail = [
+        *("const Operator operators[] = {", *entries, "};"),
+        "const List<Operator> kOperators = LIST(operators);",
+        f'const char kDomain[] = "{domain}";',
+    ]
+    return "\n".join(
+        [*head, "", "namespace graphopt {", "", *lines, *tail, "", "}  // namespace graphopt", ""]
+    )

@@ -1,0 +1,111 @@
+#include <stdio.h>
+
+#include "kernel.h"
+
+namespace graphopt {
+namespace {
+
+// Waking a thread takes about as long as this much work does.
+constexpr int64 kWorkPerPiece = 1 << 16;
+constexpr int64 kMaxPieces = 256;
+
+}  // namespace
+
+OrtStatus* error_status(const OrtApi* api, int code, const char* op, const char* complaint) {
+  char text[512];
+  snprintf(text, sizeof text, "graphopt %s: %s", op, complaint);
+  return ort::CreateStatus(api, code, text);
+}
+
+bool Call::succeeded(OrtStatus* status) {
+  status_ = status;
+  return !status;
+}
+
+bool Call::require(bool condition, const char* complaint) {
+  if (!condition && !failed())
+    status_ = error_status(kernel_.api, ort::kInvalidArgument, kernel_.op->name, complaint);
+  return !failed();
+}
+
+Input Call::input(int index, int rank) {
+  const OrtApi* api = kernel_.api;
+  Input input = {};
+  OrtValue* value;
+  ort::Shape shape;
+  if (failed() || !succeeded(ort::KernelContext_GetInput(api, context_, index, &value)) ||
+      !succeeded(ort::GetTensorTypeAndShape(api, value, &shape)))
+    return input;
+  size_t found;
+  void* data;
+  if (succeeded(ort::GetDimensionsCount(api, shape, &found)) &&
+      require(found == size_t(rank), "an input has the wrong rank") &&
+      succeeded(ort::GetDimensions(api, shape, reinterpret_cast<int64_t*>(input.dims), rank)) &&
+      succeeded(ort::GetTensorMutableData(api, value, &data))) {
+    input.data = data;
+    if (!kernel_.op->inputs.items[index].on_host) address_bits_ |= reinterpret_cast<uint64>(data);
+  }
+  ort::ReleaseTensorTypeAndShapeInfo(api, shape);
+  return input;
+}
+
+void* Call::output(int index, const int64* dims, int rank) {
+  OrtValue* value;
+  void* data = nullptr;
+  const auto* sizes = reinterpret_cast<const int64_t*>(dims);
+  if (!failed() &&
+      succeeded(ort::KernelContext_GetOutput(kernel_.api, context_, index, sizes, rank, &value)))
+    succeeded(ort::GetTensorMutableData(kernel_.api, value, &data));
+  address_bits_ |= reinterpret_cast<uint64>(data);
+  return data;
+}
+
+void* Call::scratch(int64 bytes) {
+  if (bytes == 0 || !require(scratch_count_ < kMaxScratch, "too many scratch buffers"))
+    return nullptr;
+  OrtAllocator* allocator = kernel_.allocator;
+  void* data = nullptr;
+  // On a GPU, the buffer must belong to the stream: it is freed before the kernels have run.
+  succeeded(kernel_.device ? ort::KernelContext_GetScratchBuffer(
+                                 kernel_.api, context_, allocator->Info(allocator), bytes, &data)
+                           : ort::AllocatorAlloc(kernel_.api, allocator, bytes, &data));
+  if (require(data, "out of memory")) scratch_[scratch_count_++] = data;
+  return data;
+}
+
+void Call::run_ranges(int64 tasks, int64 work, Range range, const void* closure) {
+  if (failed() || tasks == 0) return;
+  struct Job {
+    Range range;
+    const void* closure;
+    int64 tasks, pieces;
+    Fault fault;
+  } job = {range, closure, tasks, minimum(minimum(tasks, kMaxPieces), work / kWorkPerPiece), {}};
+  const auto run_piece = [](void* data, size_t piece) {
+    Job& job = *static_cast<Job*>(data);
+    const int64 begin = job.tasks * piece / job.pieces, end = job.tasks * (piece + 1) / job.pieces;
+    job.range(job.closure, begin, end, job.fault);
+  };
+  if (job.pieces < 2) range(closure, 0, tasks, job.fault);
+  else succeeded(ort::KernelContext_ParallelFor(kernel_.api, context_, run_piece, job.pieces, 0, &job));
+  require(!job.fault.raised, "an index is out of range, or an integer is divided by zero");
+}
+
+int64 Call::shared_limit() const { return kernel_.device->shared_limit; }
+
+void Call::launch_packed(int function, const Geometry& geometry, void** arguments) {
+  void* stream;
+  if (failed() || geometry.blocks == 0 ||
+      !succeeded(ort::KernelContext_GetGPUComputeStream(kernel_.api, context_, &stream)))
+    return;
+  void* kernel = kernel_.device->functions[function];
+  if (const char* error = launch_kernel(kernel, geometry, stream, arguments))
+    status_ = error_status(kernel_.api, ort::kFail, kernel_.op->name, error);
+}
+
+OrtStatus* Call::finish() {
+  while (scratch_count_) kernel_.allocator->Free(kernel_.allocator, scratch_[--scratch_count_]);
+  return status_;
+}
+
+}  // namespace graphopt

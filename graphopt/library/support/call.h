@@ -1,0 +1,82 @@
+// One run of a custom op, as a generated launcher sees it.
+#pragma once
+
+#include "scalar.h"
+
+struct OrtKernelContext;
+struct OrtStatus;
+
+namespace graphopt {
+
+struct Kernel;
+
+constexpr int kMaxRank = 12;
+
+struct Input {
+  const void* data;
+  int64 dims[kMaxRank];
+};
+
+// A CPU kernel's way to report a value that onnxruntime's own operator would have refused.
+struct Fault {
+  bool raised;
+};
+
+// After the first failure, every member does nothing and `failed` says so.
+class Call {
+ public:
+  Call(const Kernel& kernel, OrtKernelContext* context) : kernel_(kernel), context_(context) {}
+  OrtStatus* finish();
+
+  bool failed() const { return status_ != nullptr; }
+  bool require(bool condition, const char* complaint);
+
+  Input input(int index, int rank);
+  void* output(int index, const int64* dims, int rank);
+  void* scratch(int64 bytes);
+
+  // Runs `body(begin, end, fault)` over all the tasks. `work` is about one per element.
+  template <class Body> GRAPHOPT_INLINE void run(int64 tasks, int64 work, const Body& body) {
+    const auto range = [](const void* closure, int64 begin, int64 end, Fault& fault) {
+      (*static_cast<const Body*>(closure))(begin, end, fault);
+    };
+    run_ranges(tasks, work, range, &body);
+  }
+
+  struct Geometry {
+    int64 blocks, x, y, z, shared_bytes;
+  };
+
+  template <class... Arguments>
+  GRAPHOPT_INLINE void launch(int function, const Geometry& geometry, Arguments... arguments) {
+    void* pointers[] = {&arguments...};
+    launch_packed(function, geometry, pointers);
+  }
+
+  int64 shared_limit() const;
+  bool aligned() const { return address_bits_ % 16 == 0; }  // is every tensor on the device so far
+
+ private:
+  using Range = void (*)(const void*, int64, int64, Fault&);
+  void run_ranges(int64 tasks, int64 work, Range range, const void* closure);
+  void launch_packed(int function, const Geometry& geometry, void** arguments);
+  bool succeeded(OrtStatus* status);
+
+  static constexpr int kMaxScratch = 512;
+  const Kernel& kernel_;
+  OrtKernelContext* context_;
+  OrtStatus* status_ = nullptr;
+  uint64 address_bits_ = 0;
+  int scratch_count_ = 0;
+  void* scratch_[kMaxScratch];
+};
+
+template <class Index> GRAPHOPT_INLINE Divisor<Index> divisor(int64 size) {
+  if (size < 2) return {1, 1, 0};  // nothing is ever divided by 0 but padding
+  const int shift = 64 - __builtin_clzll(size - 1);
+  const uint64 excess = (uint64(1) << shift) - size;
+  if constexpr (sizeof(Index) == 4) return {Index(size), uint32((excess << 32) / size + 1), shift};
+  else return {size, uint64((static_cast<unsigned __int128>(excess) << 64) / size + 1), shift};
+}
+
+}  // namespace graphopt

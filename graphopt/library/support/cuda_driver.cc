@@ -1,0 +1,131 @@
+#include "cuda_driver.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdlib.h>
+
+namespace graphopt {
+namespace {
+
+constexpr int kComputeMajor = 75, kComputeMinor = 76, kSharedPerBlockOptIn = 97;  // of a device
+constexpr int kMaxDynamicShared = 8;                                              // of a kernel
+
+struct Driver {
+  int (*cuInit)(unsigned);
+  int (*cuGetErrorString)(int, const char**);
+  int (*cuDeviceGet)(int*, int);
+  int (*cuDeviceGetAttribute)(int*, int, int);
+  int (*cuLibraryLoadData)(void**, const void*, void*, void*, unsigned, void*, void*, unsigned);
+  int (*cuLibraryGetKernel)(void**, void*, const char*);
+  int (*cuKernelSetAttribute)(int, int, void*, int);
+  int (*cuLaunchKernel)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                        unsigned, void*, void**, void**);
+} driver;
+
+struct Loaded {
+  const Operator* op;
+  int device;
+  DeviceKernels kernels;
+  Loaded* next;
+};
+
+pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
+Loaded* loaded;
+
+const char* message(int result) {
+  const char* text = nullptr;
+  if (result != 0 && driver.cuGetErrorString(result, &text) != 0) text = "unknown CUDA error";
+  return text;
+}
+
+#define CHECK(call) \
+  if (const char* error = message(driver.call)) return error
+
+const char* open_driver() {
+  if (driver.cuLaunchKernel) return nullptr;
+  void* handle = dlopen("libcuda.so.1", RTLD_NOW);
+  if (!handle) return "the NVIDIA driver, libcuda.so.1, is not installed";
+#define FIND(name)                                                              \
+  if (!(driver.name = reinterpret_cast<decltype(driver.name)>(dlsym(handle, #name)))) \
+  return "the NVIDIA driver is too old: it lacks " #name
+  FIND(cuInit);
+  FIND(cuGetErrorString);
+  FIND(cuDeviceGet);
+  FIND(cuDeviceGetAttribute);
+  FIND(cuLibraryLoadData);
+  FIND(cuLibraryGetKernel);
+  FIND(cuKernelSetAttribute);
+  FIND(cuLaunchKernel);
+#undef FIND
+  return nullptr;
+}
+
+// Machine code runs within its own major version; PTX runs on anything as new or newer.
+const Image* best_image(const Operator& op, int architecture) {
+  const Image* best = nullptr;
+  for (const Image& image : op.images) {
+    const bool runs = image.architecture <= architecture &&
+                      (image.is_ptx || image.architecture / 10 == architecture / 10);
+    const bool better = !best || (best->is_ptx != image.is_ptx
+                                      ? best->is_ptx
+                                      : image.architecture > best->architecture);
+    if (runs && better) best = &image;
+  }
+  return best;
+}
+
+const char* load(const Operator& op, int ordinal, DeviceKernels& kernels) {
+  if (const char* error = open_driver()) return error;
+  int device, major, minor;
+  CHECK(cuInit(0));
+  CHECK(cuDeviceGet(&device, ordinal));
+  CHECK(cuDeviceGetAttribute(&major, kComputeMajor, device));
+  CHECK(cuDeviceGetAttribute(&minor, kComputeMinor, device));
+  CHECK(cuDeviceGetAttribute(&kernels.shared_limit, kSharedPerBlockOptIn, device));
+  const Image* image = best_image(op, major * 10 + minor);
+  if (!image) return "the library was built for newer GPUs: optimise again with --arch";
+  void* library;
+  CHECK(cuLibraryLoadData(&library, image->code, nullptr, nullptr, 0, nullptr, nullptr, 0));
+  void** function = kernels.functions;
+  for (const char* name : op.functions) {
+    CHECK(cuLibraryGetKernel(function, library, name));
+    CHECK(cuKernelSetAttribute(kMaxDynamicShared, kernels.shared_limit, *function++, device));
+  }
+  return nullptr;
+}
+
+const char* find_or_load(const Operator& op, int device, const DeviceKernels** kernels) {
+  Loaded* entry = loaded;
+  while (entry && (entry->op != &op || entry->device != device)) entry = entry->next;
+  if (!entry) {
+    entry = static_cast<Loaded*>(malloc(sizeof(Loaded) + op.functions.count * sizeof(void*)));
+    if (!entry) return "out of memory";
+    *entry = {&op, device, {reinterpret_cast<void**>(entry + 1), 0}, loaded};
+    if (const char* error = load(op, device, entry->kernels)) {
+      free(entry);
+      return error;
+    }
+    loaded = entry;
+  }
+  *kernels = &entry->kernels;
+  return nullptr;
+}
+
+}  // namespace
+
+const char* load_kernels(const Operator& op, int device, const DeviceKernels** kernels) {
+  pthread_mutex_lock(&loading);
+  const char* error = find_or_load(op, device, kernels);
+  pthread_mutex_unlock(&loading);
+  return error;
+}
+
+const char* launch_kernel(void* function, const Call::Geometry& geometry, void* stream,
+                          void** arguments) {
+  if (geometry.blocks > 0x7fffffff) return "the tensor needs more blocks than a grid has";
+  return message(driver.cuLaunchKernel(function, geometry.blocks, 1, 1, geometry.x, geometry.y,
+                                       geometry.z, geometry.shared_bytes, stream, arguments,
+                                       nullptr));
+}
+
+}  // namespace graphopt

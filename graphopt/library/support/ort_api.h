@@ -1,0 +1,97 @@
+// The few parts of onnxruntime's C API that a kernel library needs. The wheels ship no headers,
+// and none are required: OrtApi is a table of function pointers that only ever grows.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+struct OrtCustomOpDomain;
+struct OrtKernelContext;
+struct OrtKernelInfo;
+struct OrtMemoryInfo;
+struct OrtSessionOptions;
+struct OrtStatus;
+struct OrtTensorTypeAndShapeInfo;
+struct OrtValue;
+
+struct OrtApi {
+  void* slots[279];
+};
+
+struct OrtApiBase {
+  const OrtApi* (*GetApi)(uint32_t version);
+  const char* (*GetVersionString)();
+};
+
+struct OrtAllocator {
+  uint32_t version;
+  void* (*Alloc)(OrtAllocator*, size_t);
+  void (*Free)(OrtAllocator*, void*);
+  const OrtMemoryInfo* (*Info)(const OrtAllocator*);
+};
+
+struct OrtCustomOp {
+  uint32_t version;
+  void* CreateKernel;
+  const char* (*GetName)(const OrtCustomOp*);
+  const char* (*GetExecutionProviderType)(const OrtCustomOp*);
+  int (*GetInputType)(const OrtCustomOp*, size_t);
+  size_t (*GetInputTypeCount)(const OrtCustomOp*);
+  int (*GetOutputType)(const OrtCustomOp*, size_t);
+  size_t (*GetOutputTypeCount)(const OrtCustomOp*);
+  void* KernelCompute;
+  void (*KernelDestroy)(void*);
+  int (*GetInputCharacteristic)(const OrtCustomOp*, size_t);
+  int (*GetOutputCharacteristic)(const OrtCustomOp*, size_t);
+  int (*GetInputMemoryType)(const OrtCustomOp*, size_t);
+  void* variadic[4];
+  OrtStatus* (*CreateKernelV2)(const OrtCustomOp*, const OrtApi*, const OrtKernelInfo*, void**);
+  OrtStatus* (*KernelComputeV2)(void*, OrtKernelContext*);
+  void* InferOutputShapeFn;
+  int (*GetStartVersion)(const OrtCustomOp*);
+  int (*GetEndVersion)(const OrtCustomOp*);
+  void* aliasing[4];
+};
+
+namespace ort {
+
+constexpr uint32_t kVersion = 18;
+constexpr int kFail = 1, kInvalidArgument = 2;
+constexpr int kMemoryDefault = 0, kMemoryHostInput = -2;
+constexpr int kRequired = 0;
+
+template <int Index, class Result, class... Parameters> struct Slot {
+  static constexpr int index = Index;
+  Result operator()(const OrtApi* api, Parameters... arguments) const {
+    return reinterpret_cast<Result (*)(Parameters...)>(api->slots[Index])(arguments...);
+  }
+};
+
+using Status = OrtStatus*;
+using Shape = OrtTensorTypeAndShapeInfo*;
+using Context = OrtKernelContext*;
+
+constexpr Slot<0, Status, int, const char*> CreateStatus;
+constexpr Slot<26, Status, const char*, OrtCustomOpDomain**> CreateCustomOpDomain;
+constexpr Slot<27, Status, OrtCustomOpDomain*, const OrtCustomOp*> CustomOpDomain_Add;
+constexpr Slot<28, Status, OrtSessionOptions*, OrtCustomOpDomain*> AddCustomOpDomain;
+constexpr Slot<51, Status, OrtValue*, void**> GetTensorMutableData;
+constexpr Slot<61, Status, Shape, size_t*> GetDimensionsCount;
+constexpr Slot<62, Status, Shape, int64_t*, size_t> GetDimensions;
+constexpr Slot<65, Status, OrtValue*, Shape*> GetTensorTypeAndShape;
+constexpr Slot<72, Status, const OrtMemoryInfo*, int*> MemoryInfoGetId;
+constexpr Slot<75, Status, OrtAllocator*, size_t, void**> AllocatorAlloc;
+constexpr Slot<90, Status, Context, size_t, OrtValue**> KernelContext_GetInput;
+constexpr Slot<91, Status, Context, size_t, const int64_t*, size_t, OrtValue**>
+    KernelContext_GetOutput;
+constexpr Slot<99, void, Shape> ReleaseTensorTypeAndShapeInfo;
+constexpr Slot<101, void, OrtCustomOpDomain*> ReleaseCustomOpDomain;
+constexpr Slot<132, void, OrtAllocator*> ReleaseAllocator;
+constexpr Slot<193, Status, Context, void**> KernelContext_GetGPUComputeStream;
+constexpr Slot<274, Status, Context, void (*)(void*, size_t), size_t, size_t, void*>
+    KernelContext_ParallelFor;
+constexpr Slot<277, Status, Context, const OrtMemoryInfo*, size_t, void**>
+    KernelContext_GetScratchBuffer;
+constexpr Slot<278, Status, const OrtKernelInfo*, int, OrtAllocator**> KernelInfoGetAllocator;
+
+}  // namespace ort

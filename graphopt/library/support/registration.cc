@@ -1,0 +1,133 @@
+// The library's entry point: each operator becomes a custom op for the CPU, and one for CUDA.
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "kernel.h"
+
+namespace graphopt {
+namespace {
+
+struct CustomOp : OrtCustomOp {
+  const Operator* op;
+  bool on_gpu;
+};
+
+const CustomOp& self(const OrtCustomOp* op) { return *static_cast<const CustomOp*>(op); }
+
+// GRAPHOPT_MAX_ISA=baseline or avx2 caps the choice, for machines that must agree to the bit.
+InstructionSet instruction_set() {
+#ifdef __x86_64__
+  const char* cap = getenv("GRAPHOPT_MAX_ISA");
+  __builtin_cpu_init();
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // and so F16C
+  if (!avx2 || (cap && !strcmp(cap, "baseline"))) return kBaseline;
+  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
+  return !avx512 || (cap && !strcmp(cap, "avx2")) ? kAvx2 : kAvx512;
+#else
+  return kBaseline;
+#endif
+}
+
+void destroy_kernel(void* state) {
+  Kernel* kernel = static_cast<Kernel*>(state);
+  if (kernel && kernel->allocator) ort::ReleaseAllocator(kernel->api, kernel->allocator);
+  free(kernel);
+}
+
+// Device code is loaded here, with the session, and so never while a CUDA graph is captured.
+OrtStatus* prepare(Kernel& kernel, const OrtKernelInfo* info, bool on_gpu) {
+  const OrtApi* api = kernel.api;
+  OrtStatus* status = ort::KernelInfoGetAllocator(api, info, ort::kMemoryDefault, &kernel.allocator);
+  if (status || !on_gpu) return status;
+  int device;
+  if ((status = ort::MemoryInfoGetId(api, kernel.allocator->Info(kernel.allocator), &device)))
+    return status;
+  const char* error = load_kernels(*kernel.op, device, &kernel.device);
+  return error ? error_status(api, ort::kFail, kernel.op->name, error) : nullptr;
+}
+
+OrtStatus* create_kernel(const OrtCustomOp* custom, const OrtApi* api, const OrtKernelInfo* info,
+                         void** state) {
+  const Operator& op = *self(custom).op;
+  const bool on_gpu = self(custom).on_gpu;
+  Kernel* kernel = static_cast<Kernel*>(malloc(sizeof(Kernel)));
+  if (!kernel) return error_status(api, ort::kFail, op.name, "out of memory");
+  *kernel = {api, &op, on_gpu ? op.cuda : op.cpu[instruction_set()], nullptr, nullptr};
+  OrtStatus* status = prepare(*kernel, info, on_gpu);
+  if (status) destroy_kernel(kernel);
+  *state = status ? nullptr : kernel;
+  return status;
+}
+
+OrtStatus* compute(void* state, OrtKernelContext* context) {
+  const Kernel& kernel = *static_cast<const Kernel*>(state);
+  Call call(kernel, context);
+  kernel.launcher(call);
+  return call.finish();
+}
+
+CustomOp custom_op(const Operator& op, bool on_gpu) {
+  using Op = const OrtCustomOp*;
+  CustomOp made = {};
+  made.version = ort::kVersion;
+  made.op = &op;
+  made.on_gpu = on_gpu;
+  made.GetName = [](Op o) { return self(o).op->name; };
+  made.GetExecutionProviderType = [](Op o) {
+    return self(o).on_gpu ? "CUDAExecutionProvider" : "CPUExecutionProvider";
+  };
+  made.GetInputTypeCount = [](Op o) { return size_t(self(o).op->inputs.count); };
+  made.GetOutputTypeCount = [](Op o) { return size_t(self(o).op->outputs.count); };
+  made.GetInputType = [](Op o, size_t i) { return self(o).op->inputs.items[i].type; };
+  made.GetOutputType = [](Op o, size_t i) { return self(o).op->outputs.items[i].type; };
+  made.GetInputCharacteristic = made.GetOutputCharacteristic = [](Op, size_t) {
+    return ort::kRequired;
+  };
+  made.GetInputMemoryType = [](Op o, size_t i) {
+    const bool on_host = self(o).on_gpu && self(o).op->inputs.items[i].on_host;
+    return on_host ? ort::kMemoryHostInput : ort::kMemoryDefault;
+  };
+  made.CreateKernelV2 = create_kernel;
+  made.KernelComputeV2 = compute;
+  made.KernelDestroy = destroy_kernel;
+  return made;
+}
+
+// Sessions keep pointers to the domain and its ops, so there is one of each, and it is never
+// freed. The library is linked so that it is never unloaded.
+pthread_mutex_t registering = PTHREAD_MUTEX_INITIALIZER;
+OrtCustomOpDomain* domain;
+
+OrtStatus* create_domain(const OrtApi* api) {
+  auto* next = static_cast<CustomOp*>(malloc(2 * kOperators.count * sizeof(CustomOp)));
+  if (!next) return error_status(api, ort::kFail, kDomain, "out of memory");
+  OrtCustomOpDomain* made;
+  if (OrtStatus* status = ort::CreateCustomOpDomain(api, kDomain, &made)) return status;
+  for (const Operator& op : kOperators) {
+    for (int on_gpu = 0; on_gpu < (op.cuda ? 2 : 1); ++on_gpu) {
+      *next = custom_op(op, on_gpu);
+      if (OrtStatus* status = ort::CustomOpDomain_Add(api, made, next++)) {
+        ort::ReleaseCustomOpDomain(api, made);
+        return status;
+      }
+    }
+  }
+  domain = made;
+  return nullptr;
+}
+
+}  // namespace
+}  // namespace graphopt
+
+extern "C" __attribute__((visibility("default"))) OrtStatus* RegisterCustomOps(
+    OrtSessionOptions* options, const OrtApiBase* base) {
+  using namespace graphopt;
+  const OrtApi* api = base->GetApi(ort::kVersion);
+  if (!api) return error_status(base->GetApi(1), ort::kFail, kDomain, "needs onnxruntime 1.18");
+  pthread_mutex_lock(&registering);
+  OrtStatus* status = domain ? nullptr : create_domain(api);
+  pthread_mutex_unlock(&registering);
+  return status ? status : ort::AddCustomOpDomain(api, options, domain);
+}

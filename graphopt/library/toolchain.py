@@ -1,0 +1,71 @@
+"""The system's C++ compiler."""
+
+from __future__ import annotations
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from graphopt.errors import BuildError
+from graphopt.library.sources import SUPPORT_FOLDERS
+
+# Contraction is off so that a value computed twice has the same bits both times. The two -fno
+# maths flags drop errno and exception flags, and change no result.
+_FLAGS = (
+    *("-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti"),
+    *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-w", "-pipe"),
+)
+_AVX2 = ("-mavx2", "-mfma", "-mf16c")
+_X86_SETS = {
+    "avx2": _AVX2,
+    "avx512": (*_AVX2, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"),
+}
+_LINK_FLAGS = ("-shared", "-s", "-Wl,--as-needed,-z,nodelete,-z,defs", "-ldl", "-lpthread", "-lm")
+_SHOWN_ERROR_LINES = 20
+
+
+def instruction_sets() -> dict[str, tuple[str, ...]]:
+    """Every set that the library may be served on, whatever this machine has."""
+    return {"baseline": (), **(_X86_SETS if platform.machine() == "x86_64" else {})}
+
+
+@dataclass(frozen=True)
+class Compiler:
+    command: tuple[str, ...]
+    identity: str
+
+    @staticmethod
+    def find() -> Compiler | None:
+        """$CXX, which may carry flags, or else the first of the usual names."""
+        named = [shlex.split(os.environ["CXX"])] if os.environ.get("CXX") else None
+        for command in named or (["c++"], ["g++"], ["clang++"]):
+            if sys.platform == "linux" and shutil.which(command[0]):
+                found = Compiler(tuple(command), "")
+                return Compiler(
+                    found.command, f"{command}{found.run(['--version'])}{platform.machine()}"
+                )
+        return None
+
+    def run(self, arguments: Sequence[str | Path], folder: Path | None = None) -> str:
+        command = [*self.command, *map(str, arguments)]
+        done = subprocess.run(
+            command, cwd=folder, capture_output=True, text=True, errors="replace", check=False
+        )
+        if done.returncode:
+            complaint = "\n".join(done.stderr.strip().splitlines()[:_SHOWN_ERROR_LINES])
+            raise BuildError(f"{self.command[0]} failed (exit {done.returncode}):\n{complaint}")
+        return done.stdout
+
+    def compile(self, source: Path, target: Path, flags: Sequence[str] = ()) -> None:
+        """From the source's own folder, so that no path of this machine ends up in the code."""
+        includes = [f"-I{folder}" for folder in SUPPORT_FOLDERS]
+        self.run([*_FLAGS, *flags, *includes, "-c", source.name, "-o", target], source.parent)
+
+    def link(self, objects: Sequence[Path], target: Path) -> None:
+        self.run([*objects, *_LINK_FLAGS, "-o", target])

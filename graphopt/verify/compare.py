@@ -1,0 +1,99 @@
+"""Comparing outputs, and telling a wrong result from one that rounding explains."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphopt.ir import dtypes
+from graphopt.ir.graph import Graph
+
+_RTOL = {"float64": 1e-9, "float32": 1e-3, "float16": 1e-2, "bfloat16": 6e-2}
+_QUANTISED_RTOL = 5e-2  # a last-bit difference becomes a whole step
+_NOISE_MARGIN = 4
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """`|got - want| <= atol + rtol * |want|`. Without `atol`, it is rtol times a typical `|want|`."""
+
+    rtol: float
+    atol: float | None = None
+    extra_nans: bool = False
+
+    @staticmethod
+    def of(graph: Graph, rtol: float | None = None, atol: float | None = None) -> Tolerance:
+        nodes = [node for inner in graph.all_graphs() for node in inner.nodes]
+        kinds = {node.kind for node in nodes}
+        if rtol is None:
+            rtol = max(
+                (_RTOL.get(t.dtype.name, 0) for node in nodes for t in node.types), default=0
+            )
+            if kinds & {"DynamicQuantizeLinear", "QuantizeLinear"}:
+                rtol = max(rtol, _QUANTISED_RTOL)
+        # A NaN comes through these in a kernel, as ONNX says; onnxruntime drops some.
+        return Tolerance(rtol, atol, bool(kinds & {"GlobalMaxPool", "ReduceMax", "ReduceMin"}))
+
+
+@dataclass(frozen=True)
+class Comparison:
+    misses: float = 0  # elements out of tolerance; infinite if types or shapes differ
+    error: float = 0  # the largest absolute difference
+    where: str = ""
+
+    def __add__(self, other: Comparison) -> Comparison:
+        error = max(self.error, other.error)
+        return Comparison(self.misses + other.misses, error, self.where or other.where)
+
+
+def compare(
+    got: Sequence[Any], want: Sequence[Any], names: Iterable[str], tolerance: Tolerance
+) -> Comparison:
+    parts = (_compare(a, b, repr(n), tolerance) for a, b, n in zip(got, want, names, strict=True))
+    return sum(parts, Comparison())
+
+
+def _compare(got: Any, want: Any, name: str, tolerance: Tolerance) -> Comparison:
+    if isinstance(want, dict) and isinstance(got, dict) and got.keys() == want.keys():
+        got, want = (np.array([side[key] for key in want]) for side in (got, want))
+    if isinstance(want, list) and isinstance(got, list) and len(got) == len(want):
+        items = enumerate(zip(got, want, strict=True))
+        return sum((_compare(a, b, f"{name}[{i}]", tolerance) for i, (a, b) in items), Comparison())
+    if want is None and got is None:
+        return Comparison()
+    if not isinstance(want, np.ndarray) or _described(got) != _described(want):
+        return Comparison(np.inf, np.inf, f"{name} is {_described(got)}, not {_described(want)}")
+    wrong, error = got != want, 0.0
+    if want.dtype.kind in "fV" and want.size:
+        a, b = (
+            side.astype(np.promote_types(want.dtype if want.dtype.kind == "f" else "f4", "f4"))
+            for side in (got, want)
+        )
+        with np.errstate(all="ignore"):
+            gap = np.abs(a - b)
+            sample = np.abs(b.ravel()[:: max(1, b.size >> 16)])
+            sample = sample[np.isfinite(sample) & (sample > 0)]
+            typical = float(np.median(sample)) if sample.size else 1e-3
+            atol = tolerance.rtol * typical if tolerance.atol is None else tolerance.atol
+            close = np.isfinite(b) & (gap <= atol + tolerance.rtol * np.abs(b))
+        wrong = ~((a == b) | close | (np.isnan(a) & (np.isnan(b) | tolerance.extra_nans)))
+        error = float(np.max(gap, initial=0, where=np.isfinite(gap)))
+    if not np.any(wrong):
+        return Comparison(0, error)
+    at = np.unravel_index(np.argmax(wrong), want.shape)
+    where = f"{name}{list(map(int, at))} is {got[at]!s}, not {want[at]!s}"
+    return Comparison(int(np.sum(wrong)), error, where)
+
+
+def _described(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return f"{dtypes.from_numpy(value.dtype)}{list(value.shape)}"
+    return f"a sequence of {len(value)}" if isinstance(value, list) else type(value).__name__
+
+
+def within_noise(found: Comparison, noise: Iterable[Callable[[], Comparison]]) -> bool:
+    """Whether the original itself strays about as far when its rounding is disturbed."""
+    return any(found.misses <= _NOISE_MARGIN * disturbed().misses for disturbed in noise)
