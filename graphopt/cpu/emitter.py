@@ -43,16 +43,14 @@ class _CpuPrinter(Printer):
         if stride is not sc.ONE:
             arguments.append(f"Stride{{{self.scalar(stride)}}}")
         if span != (sc.TRUE, sc.ZERO, self.width):
-            arguments.append(f"Span{{{self.span_arguments(span)}}}")
+            arguments.append(self.lanes(span))
         return f"({', '.join(arguments)}"
 
     def whole_vector(self, expr: Expr) -> str | None:
         op, args = expr.op, expr.args
         if op == "read" and args[2].op == "xor" and expr.dtype is FLOAT32:
             distance = args[2].args[1]
-            return f"swap_lanes<{distance}>({args[0].name}[{self.scalar(args[1])}])"
-        if op == "negative" and (span := self.span(expr)) is not None:
-            return f"mask_of(Span{{{self.span_arguments(span)}}})"
+            return f"swap_lanes<{distance}>({self.local(*args[:2])})"
         if op == "cast" and (args[0].dtype, expr.dtype) in _VECTOR_CASTS:
             return f"convert_lanes<{c_type(expr.dtype)}>({self.vector(args[0])})"
         if op == "where" and expr.dtype is FLOAT32 and not self.varies(args[0]):

@@ -20,7 +20,7 @@ class Accumulator:
         self.reducer, self.slot, self.lane = stage.reducer, slot, lane
         name, dtype = stage.target.symbol.name, stage.target.symbol.dtype
         self.identity = self.reducer.identity(dtype)
-        self.parts = [sc.symbol(f"{name}_state{k}", dtype) for k in range(len(self.identity))]
+        self.parts = [sc.symbol(f"{name}_part{k}", dtype) for k in range(len(self.identity))]
 
     def declare(self, slots: int) -> list[Statement]:
         return [Declare(part, slots) for part in self.parts]

@@ -7,6 +7,7 @@ from collections import Counter
 from graphopt.fusion.kernel import Plan
 from graphopt.fusion.nest import Nest
 from graphopt.fusion.primitives import volume
+from graphopt.fusion.schedule import reduces_outer_axis
 from graphopt.ir import scalar as sc
 from graphopt.ir.dtypes import INDEX
 from graphopt.ir.scalar import Expr
@@ -49,10 +50,10 @@ def _nest_cost(nest: Nest, sizes: dict[Expr, int]) -> float:
     traffic = sum(
         min(count, sizes[buffer]) * buffer.dtype.size for buffer, count in touched.items()
     )
-    # What varies in the innermost loop is computed at every point, however often it repeats.
-    innermost = (*nest.rows, *nest.columns)[-1:]
+    # What varies along the vector is computed at every point, however often it repeats.
+    along = (nest.rows if not nest.columns or reduces_outer_axis(nest) else nest.columns)[-1:]
     work = sum(
-        weight * (reach(expr) if expr.free.isdisjoint(innermost) else points)
+        weight * (reach(expr) if expr.free.isdisjoint(along) else points)
         for expr in nest.expressions()
         if (weight := _arithmetic(expr))
     )

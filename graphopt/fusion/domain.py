@@ -62,6 +62,8 @@ class Domain:
         self.leaves = list(self.root)
         self.history: list[Transform] = []
         self.bindings: dict[Axis, Binding] = {}
+        # An index past the end of one of these breaks a bound that is already there.
+        self._fenced: frozenset[Axis] = frozenset()
 
     def clone(self) -> Domain:
         """A copy with the same axes under the same names, to be scheduled in another way."""
@@ -87,9 +89,10 @@ class Domain:
     def reduced(self) -> list[Axis]:
         return list(filter(self.is_reduced, self.leaves))
 
-    def _new(self, name: str, size: Expr, kind: Kind) -> Axis:
+    def _new(self, name: str, size: Expr, kind: Kind, abbreviated: bool = False) -> Axis:
         taken = {axis.name for axis in self.kinds}
-        axis = Axis(name if name not in taken else f"{name}{len(taken)}", size)
+        name = name if name not in taken else f"{name}{len(taken)}"
+        axis = Axis(name, sc.named(f"{name}_count", size) if abbreviated else size)
         self.kinds[axis] = kind
         return axis
 
@@ -105,14 +108,16 @@ class Domain:
     ) -> tuple[Axis, Axis]:
         """`factor` is the extent of the inner axis, or with `outer`, of the outer one."""
         given = sc.add(factor, None)
-        sizes = (sc.ceil_div(axis.extent, given), given)[:: -1 if outer else 1]
+        sizes = [sc.ceil_div(axis.extent, given), given][:: -1 if outer else 1]
+        even = sc.product(sizes) is axis.extent
         high, low = (
-            self._new(name, size, self.kinds[axis])
+            self._new(name, size, self.kinds[axis], abbreviated=not even)
             for name, size in zip(names.split(), sizes, strict=True)
         )
         index = high.index * low.extent + low.index
-        even = high.extent * low.extent is axis.extent
-        bound = sc.TRUE if even else index < axis.extent
+        bound = sc.TRUE if even or axis in self._fenced else index < axis.extent
+        if bound is not sc.TRUE or axis in self._fenced:
+            self._fenced |= {high}
         self._apply(Transform("split", (axis,), (high, low), (index,), bound))
         return high, low
 
@@ -127,6 +132,7 @@ class Domain:
                 raise ValueError("a reduction axis cannot merge with an iteration axis")
             both = self._new(name, slower.extent * merged.extent, self.kinds[merged])
             formulas = (both.index // merged.extent, both.index % merged.extent)
+            self._fenced |= {both} if slower in self._fenced else set()
             self._apply(Transform("merge", (slower, merged), (both,), formulas))
             merged = both
         return merged
@@ -136,6 +142,7 @@ class Domain:
         moved = self._new("shifted", axis.extent + slack, self.kinds[axis])
         index = moved.index - self.express(amount)
         bound = (index >= 0) & (index < axis.extent)
+        self._fenced |= {moved}
         self._apply(Transform("shift", (axis,), (moved,), (index,), bound))
         return moved
 
@@ -204,6 +211,8 @@ class Domain:
         for step in self.history:
             sources, results = (", ".join(a.name for a in s) for s in (step.sources, step.results))
             lines.append(f"{step.label:9}{sources} -> {results}")
+        sizes = sc.walk(leaf.extent for leaf in self.leaves)
+        lines += [f"let      {size} = {size.args[0]}" for size in sizes if size.op == "named"]
         if self.rfactor_domain is not None:
             lines.append(f"rfactor  {self._show(self.rfactor_domain)}")
         return "\n".join([*lines, f"leaves   {self._show(self.leaves)}"])

@@ -61,7 +61,7 @@ class _CudaPrinter(Printer):
         whole = (span.first, span.last) == (sc.ZERO, self.width)
         if self.aligned and whole and base % self.width is sc.ZERO:
             return f"{start}, {self.scalar(span.uniform)}"
-        return f"{start}, Span<Index>{{{self.span_arguments(span)}}}"
+        return f"{start}, {self.lanes(span)}"
 
     def operation(self, expr: Expr, operands: list[str]) -> str | None:
         if expr.op == "check":

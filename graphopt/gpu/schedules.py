@@ -55,7 +55,7 @@ def _vectorised(
     if streams and length % width is not sc.ZERO:
         start = sc.substitute(streams[0].offset, dict.fromkeys(run, sc.ZERO))
         if start % width is not sc.ZERO and start.lo >= 0 and start.free.isdisjoint(_buffers(nest)):
-            ragged = sc.where(sc.eq(length % width, 0), 0, 1)
+            ragged = sc.named("ragged", sc.where(sc.eq(length % width, 0), 0, 1))
             merged = domain.shift(merged, start % width * ragged, ragged * (width - 1))
     vectors, lane = domain.split(merged, width, "vector lane")
     domain.bind(Binding.VECTOR, lane)
@@ -120,7 +120,7 @@ def _row_domain(nest: Nest) -> tuple[Domain, Axis]:
 
 def _across_threads(domain: Domain, nest: Nest, threads: Axis) -> None:
     """A row's threads as lanes of a warp and warps of a block. Short rows share a block."""
-    in_warp = _power_of_two(threads.extent, WARP)
+    in_warp = sc.named("thread_x_count", _power_of_two(threads.extent, WARP))
     warps = _onto(domain, threads, Binding.THREAD_X, in_warp, "thread_y")
     domain.bind(Binding.THREAD_Y, warps)
     together = sc.clamp(128 // (in_warp * warps.extent), 1, 64)

@@ -131,18 +131,16 @@ class CpuLauncher(Launcher):
     def start(self, name: str, schedule: Schedule, usual: bool) -> list[str]:
         printed = cpu_emitter.emit(name, schedule)
         self.functions.append(printed)
-        tasks, work = (
-            extent(printed.function.task),
-            schedule.nest.points * work_per_point(schedule.nest),
-        )
+        tasks = printed.host(extent(printed.function.task))
+        work = on_host(schedule.nest.points * work_per_point(schedule.nest))
         arguments = [f"const auto a{i} = {code};" for i, code in enumerate(printed.arguments)]
         names = "".join(f", a{i}" for i in range(len(arguments)))
         run = [
-            f"call.run({on_host(tasks)}, {on_host(work)}, [&](int64 begin, int64 end, Fault& fault) {{",
+            f"call.run({tasks}, {work}, [&](int64 begin, int64 end, Fault& fault) {{",
             f"  {name}(begin, end, fault{names});",
             "});",
         ]
-        return ["{", *indented(arguments + run), "}"]
+        return ["{", *indented([*printed.host.declarations, *arguments, *run]), "}"]
 
 
 class CudaLauncher(Launcher):
@@ -159,13 +157,12 @@ class CudaLauncher(Launcher):
     def start(self, name: str, schedule: Schedule, usual: bool) -> list[str]:
         printed = gpu_emitter.emit(name, schedule, aligned=usual)
         function = printed.function
-        shared = gpu_emitter.shared_starts(function)[-1]
-        geometry = ", ".join(
-            map(on_host, (*map(extent, (function.task, *function.threads)), shared))
-        )
-        self.functions.append(printed)
-        number = len(self.functions) - 1
-        return [
-            f"call.launch({number}, {{{geometry}}},  // {name}",
+        shape = map(extent, (function.task, *function.threads))
+        sizes = (*shape, gpu_emitter.shared_starts(function)[-1])
+        geometry = ", ".join(map(printed.host, sizes))
+        launch = [
+            f"call.launch({len(self.functions)}, {{{geometry}}},  // {name}",
             f"    {', '.join(printed.arguments)});",
         ]
+        self.functions.append(printed)
+        return ["{", *indented([*printed.host.declarations, *launch]), "}"]

@@ -117,7 +117,7 @@ def _scaled_product(value: Value, factor: float, rw: Rewriter, moves: int = 0) -
     node = rw.sole(value, "MatMul", "Add", "Transpose", *ops.VIEWS)
     need(moves < _MAX_MOVES)
     operands = list(node.operands)
-    if node.kind == "MatMul":
+    if node.kind == "MatMul" and operands[1].tensor is not None:
         operands[1] = _scaled(operands[1], np.array(factor), rw)
     else:
         inner = int(node.kind == "Add" and operands[0].tensor is not None)

@@ -14,11 +14,11 @@ from typing import NamedTuple
 
 from graphopt.fusion import loops
 from graphopt.fusion.emit.scopes import Scope, Scopes, indented
-from graphopt.fusion.emit.syntax import c_type, on_host, spelled, tight
+from graphopt.fusion.emit.syntax import HostCode, c_type, distinct, spelled, tight
 from graphopt.fusion.loops import Function, Statement
 from graphopt.fusion.primitives import extent
 from graphopt.ir import scalar as sc
-from graphopt.ir.dtypes import INDEX
+from graphopt.ir.dtypes import BOOL, INDEX
 from graphopt.ir.scalar import Expr, text
 
 _LONGEST_INLINE = 72
@@ -32,6 +32,7 @@ class Printed:
     function: Function
     source: str
     arguments: Sequence[str]
+    host: HostCode
 
 
 class Span(NamedTuple):
@@ -93,20 +94,16 @@ class Printer(abc.ABC):
         head, prologue = self.frame(pointers + hosted)
         notes = [f"// {line}" for line in (function.schedule, *function.description.splitlines())]
         lines = [*notes, *head, *indented(prologue + self.scopes.current.lines), "}"]
-        return Printed(
-            self.name, function, "\n".join(lines) + "\n", arguments + self._host_arguments()
-        )
+        host = HostCode()
+        for value, divides in self.hosted:
+            made_by = self._type_of(value, divides).replace("Divisor", "divisor")
+            arguments.append(f"{made_by}({host(value)})")
+        return Printed(self.name, function, "\n".join(lines) + "\n", arguments, host)
 
     def _type_of(self, value: Expr, divides: bool) -> str:
         if value.dtype is not INDEX:
             return c_type(value.dtype)
         return f"Divisor<{self.index_type}>" if divides else self.index_type
-
-    def _host_arguments(self) -> list[str]:
-        return [
-            f"{self._type_of(value, divides).replace('Divisor', 'divisor')}({on_host(value)})"
-            for value, divides in self.hosted
-        ]
 
     def line(self, code: str) -> None:
         self.scopes.current.lines.append(code)
@@ -117,8 +114,9 @@ class Printer(abc.ABC):
     # Expressions
 
     def _from_host(self, value: Expr, divides: bool = False) -> str:
-        name = value.name if sc.is_dim(value) else f"n{len(self.hosted)}"
-        return self.hosted.setdefault((value, divides), f"by_{name}" if divides else name)
+        name = str(value) if value.op in ("symbol", "named") else f"n{len(self.hosted)}"
+        name = distinct(f"by_{name}" if divides else name, self.hosted.values())
+        return self.hosted.setdefault((value, divides), name)
 
     def _divisor(self, value: Expr) -> str:
         return self._from_host(value, divides=True) if _is_hosted(value) else self.scalar(value)
@@ -159,7 +157,7 @@ class Printer(abc.ABC):
         if not self.varies(expr):
             return f"{self.vector_type(expr)}({self.scalar(expr)})"
         if expr.op == "read" and expr.args[2] is self.lane:
-            return f"{expr.args[0].name}[{self.scalar(expr.args[1])}]"
+            return self.local(*expr.args[:2])
         home = self.scopes.home(expr)
         if expr in home.names:
             return home.names[expr]
@@ -167,10 +165,13 @@ class Printer(abc.ABC):
         named = self._deserves_name(expr, code)
         return self._named(expr, home, self.vector_type(expr), code) if named else code
 
+    def local(self, local: Expr, slot: Expr) -> str:
+        return local.name if slot is sc.ZERO else f"{local.name}[{self.scalar(slot)}]"
+
     def _element(self, expr: Expr) -> str:
         if expr.op == "read":
             local, slot, lane = expr.args
-            return f"{local.name}[{self.scalar(slot)}][{self.scalar(lane)}]"
+            return f"{self.local(local, slot)}[{self.scalar(lane)}]"
         if expr.op == "load":
             buffer, offset, guard = expr.args
             if guard is sc.TRUE:
@@ -186,8 +187,12 @@ class Printer(abc.ABC):
 
     def _polynomial(self, expr: Expr) -> str:
         """By what varies, so that each stride is one argument, multiplied out on the host."""
+        fixed_part = self._invariant_part(expr)
         strides: dict[tuple[Expr, ...], list[Expr]] = {}
-        for monomial, coefficient in sc.terms_of(expr).items():
+        if fixed_part is not sc.ZERO:
+            self._uses[fixed_part] += 2
+            strides[fixed_part,] = [sc.ONE]
+        for monomial, coefficient in sc.terms_of(expr - fixed_part).items():
             fixed = sc.product(atom for atom in monomial if _is_hosted(atom)) * coefficient
             strides.setdefault(tuple(a for a in monomial if not _is_hosted(a)), []).append(fixed)
         terms = {}
@@ -196,10 +201,25 @@ class Printer(abc.ABC):
             terms[atoms if stride.is_const else (*atoms, stride)] = stride.static or 1
         return text.polynomial(terms, lambda atom: tight(self.scalar(atom)))
 
+    def _invariant_part(self, expr: Expr) -> Expr:
+        """The terms that can be summed outside the loop in hand, if that saves anything."""
+        home = self.scopes.home(expr)
+        outer = {
+            monomial: coefficient
+            for monomial, coefficient in sc.terms_of(expr).items()
+            if all(
+                self.scopes.home(atom) is not home and not self.varies(atom) for atom in monomial
+            )
+        }
+        part = sc.from_terms(outer)
+        return part if len(outer.keys() - {()}) > 1 and part is not expr else sc.ZERO
+
     def _vector_code(self, expr: Expr) -> str | None:
         if expr.op == "load":
             place = self._place(*expr.args)
             return place and f"load_lanes{place})"
+        if expr.dtype is BOOL and (span := self.span(expr)) is not None:
+            return f"mask_of<{self.width}>({self.lanes(span)})"
         return None if expr.op == "read" and expr.args[2] is self.lane else self.whole_vector(expr)
 
     def span(self, guard: Expr) -> Span | None:
@@ -223,8 +243,17 @@ class Printer(abc.ABC):
         base = offset - stride * self.lane
         return self.vector_access(buffer, base, span, stride)
 
-    def span_arguments(self, span: Span) -> str:
-        return f"{self.scalar(span.first)}, {self.scalar(sc.where(span.uniform, span.last, 0))}"
+    def lanes(self, span: Span) -> str:
+        """A span as a value of the support code's."""
+        bounds = sc.call("span", span.first, span.last)
+        home = self.scopes.home(bounds)
+        if bounds not in home.names:
+            code = (
+                f"span_of<{self.width}, Index>({self.scalar(span.first)}, {self.scalar(span.last)})"
+            )
+            self._named(bounds, home, "Span", code)
+        name = home.names[bounds]
+        return name if span.uniform is sc.TRUE else f"only_if({self.scalar(span.uniform)}, {name})"
 
     # Statements
 
@@ -239,7 +268,9 @@ class Printer(abc.ABC):
                     ):
                         self.statements(inner)
                 case loops.Declare(local, slots):
-                    self.line(f"{self.vector_type(local)} {local.name}[{slots}];")
+                    self.line(
+                        f"{self.vector_type(local)} {local.name}{f'[{slots}]' * (slots > 1)};"
+                    )
                     self.scopes.current.changing.add(local)
                 case loops.Assign():
                     self._assign(statement)
@@ -267,9 +298,8 @@ class Printer(abc.ABC):
                     self._serial += 1
                     codes[index] = f"next{self._serial}"
                     self.line(f"const {self.vector_type(value)} {codes[index]} = {code};")
-        slot = self.scalar(assign.slot)
         for local, code in zip(assign.locals, codes, strict=True):
-            self.line(f"{local.name}[{slot}] = {code};")
+            self.line(f"{self.local(local, assign.slot)} = {code};")
             self.scopes.forget(local)
 
     def _store(self, store: loops.Store) -> None:
@@ -292,4 +322,4 @@ def _is_hosted(expr: Expr) -> bool:
 
 def _is_affine(expr: Expr) -> bool:
     """Cheaper to spell out for a lane than to keep in a vector."""
-    return expr.terms is not None or expr.op == "negative"
+    return expr.terms is not None or expr.op in ("negative", "xor")

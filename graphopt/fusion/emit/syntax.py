@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import numpy as np
 
@@ -88,6 +88,27 @@ def spelled(expr: Expr, show: Show, divisor: Show | None = None) -> str:
     return f"{name}{'<Index>' * (expr.dtype is INDEX)}({', '.join(map(show, args))})"
 
 
+def distinct(name: str, taken: Collection[str]) -> str:
+    return f"{name}{len(taken)}" if name in taken else name
+
+
+class HostCode:
+    """Expressions of dims, for a launcher. `declarations` go before any code that it returns."""
+
+    def __init__(self) -> None:
+        self.declarations: list[str] = []
+        self._names: dict[Expr, str] = {}
+
+    def __call__(self, expr: Expr) -> str:
+        if expr.op != "named":
+            return spelled(expr, self)
+        if expr not in self._names:
+            code = self(expr.args[0])
+            self._names[expr] = distinct(str(expr), self._names.values())
+            self.declarations.append(f"const int64 {self._names[expr]} = {code};")
+        return self._names[expr]
+
+
 def on_host(expr: Expr) -> str:
-    """An expression of dims, for a launcher."""
-    return spelled(expr, on_host)
+    """An expression of dims that needs no declarations."""
+    return on_host(expr.args[0]) if expr.op == "named" else spelled(expr, on_host)

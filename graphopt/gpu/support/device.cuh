@@ -62,29 +62,38 @@ template <int N, class T> GRAPHOPT_INLINE void store_lanes(T* data, bool guard, 
   if (guard) EACH_LANE(P::kCount) reinterpret_cast<typename P::Access*>(data)[lane] = packed.accesses[lane];
 }
 
-template <class Index> struct Span {
-  Index first, last;  // the lanes that are real; the others load as 0
-  GRAPHOPT_INLINE bool holds(int lane) const { return first <= lane && lane < last; }
+// The lanes that are real, a bit for each. The others load as 0.
+struct Span {
+  uint32 bits;
+  GRAPHOPT_INLINE bool holds(int lane) const { return bits >> lane & 1; }
 };
 
-template <int N, class T, class Index> GRAPHOPT_INLINE bool is_whole(const T* data, Span<Index> span) {
-  const bool aligned = reinterpret_cast<uint64>(data) % sizeof(typename Packed<T, N>::Access) == 0;
-  return aligned && span.first <= 0 && span.last >= N;
+template <int N, class Index> GRAPHOPT_INLINE Span span_of(Index first, Index last) {
+  return {first < last ? (1u << int(last)) - (1u << int(first)) : 0};
 }
 
-template <int N, class T, class Index>
-GRAPHOPT_INLINE Vec<T, N> load_lanes(const T* data, Span<Index> span) {
+GRAPHOPT_INLINE Span only_if(bool condition, Span span) { return {condition ? span.bits : 0}; }
+
+template <int N> GRAPHOPT_INLINE Vec<bool, N> mask_of(Span span) {
+  return LANEWISE(bool, N, span.holds(lane));
+}
+
+template <int N, class T> GRAPHOPT_INLINE bool is_whole(const T* data, Span span) {
+  const bool aligned = reinterpret_cast<uint64>(data) % sizeof(typename Packed<T, N>::Access) == 0;
+  return aligned && span.bits == (1u << N) - 1;
+}
+
+template <int N, class T> GRAPHOPT_INLINE Vec<T, N> load_lanes(const T* data, Span span) {
   Packed<T, N> packed = {};
   if (is_whole<N>(data, span)) packed = load_packed<T, N>(data);
-  else if (span.first < span.last)
+  else if (span.bits)
     packed = bit_cast<Packed<T, N>>(LANEWISE(T, N, load_if(span.holds(lane), data, lane)));
   return bit_cast<Vec<T, N>>(packed);
 }
 
-template <int N, class T, class Index>
-GRAPHOPT_INLINE void store_lanes(T* data, Span<Index> span, Vec<T, N> value) {
+template <int N, class T> GRAPHOPT_INLINE void store_lanes(T* data, Span span, Vec<T, N> value) {
   if (is_whole<N>(data, span)) store_lanes<N>(data, true, value);
-  else EACH_LANE(N) if (span.holds(lane)) data[lane] = value[lane];
+  else if (span.bits) EACH_LANE(N) if (span.holds(lane)) data[lane] = value[lane];
 }
 
 // The value of the thread whose number differs from this one's by the bit `distance`.

@@ -256,6 +256,13 @@ def product(factors: Iterable[Expr]) -> Expr:
     return reduce(indexing.mul, factors, ONE)
 
 
+def named(name: str, size: Expr) -> Expr:
+    """`size` as one atom, which is shown by its name and computed once."""
+    if size.size <= 2 or size.op == "named":
+        return size
+    return intern("named", INDEX, (size,), name, (size.lo, size.hi))
+
+
 def pow2(exponent: Expr) -> Expr:
     if exponent.is_const:
         return const(1 << exponent.lo)
@@ -264,6 +271,8 @@ def pow2(exponent: Expr) -> Expr:
 
 def ceil_log2(size: Expr) -> Expr:
     """The least `k >= 0` with `2**k >= size`."""
+    if size.op == "named" and size.args[0].op == "pow2":
+        size = size.args[0]
     lowest, highest = (max(bound - 1, 0).bit_length() for bound in (size.lo, size.hi))
     if size.op == "pow2" or lowest == highest:
         return size.args[0] if size.op == "pow2" else const(lowest)

@@ -43,6 +43,8 @@ def rebuild(expr: Expr, args: Sequence[Expr]) -> Expr:
         *scales, offset = expr.value
         parts = [arg * scale for arg, scale in zip(args, scales, strict=True)]
         return indexing.add_all([*parts, const(offset)])
+    if expr.op == "named":
+        return builder.named(str(expr.value), args[0])
     if expr.op == "cast":
         return builder.cast(args[0], expr.dtype)
     if expr.op in _BUILDERS:

@@ -29,7 +29,7 @@ def polynomial(terms: Terms, factor: Callable[[Expr], str]) -> str:
 
 
 def show(expr: Expr) -> str:
-    if expr.op in ("const", "symbol"):
+    if expr.op in ("const", "symbol", "named"):
         return str(expr.value)
     if expr.terms is not None:
         return polynomial(expr.terms, _operand)

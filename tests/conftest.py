@@ -1,0 +1,43 @@
+import os
+from functools import cache
+
+import pytest
+from hypothesis import settings
+
+import graphopt
+from graphopt.io import runtime
+from tests.helpers import parse
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """The tests have a build cache of their own, which lasts from run to run."""
+    os.environ.setdefault("GRAPHOPT_CACHE_DIR", str(config.rootpath / ".pytest_cache" / "kernels"))
+
+
+@cache
+def has_gpu():
+    if runtime.CUDA not in runtime.providers():
+        return False
+    model = parse("(float[1] x) => (float[1] y) { y = Relu(x) }").SerializeToString()
+    return runtime.Session(model, provider=runtime.CUDA).provider == runtime.CUDA
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("no GPU, or no CUDA provider")
+
+
+@pytest.fixture
+def compiled(tmp_path):
+    """Optimises a model, with every fusion that is possible, and returns where it was saved."""
+
+    def compile(model, **options):
+        options = {"fuse": "always", "verify": False, "arch": "sm_80", **options}
+        path = tmp_path / "model.onnx"
+        graphopt.optimize(model, **options).save(path)
+        return path
+
+    return compile

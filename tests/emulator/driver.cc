@@ -1,0 +1,186 @@
+// A libcuda.so.1 that runs each block's threads as fibers, which meet at barriers and shuffles.
+#include <setjmp.h>
+#include <stdlib.h>
+#include <ucontext.h>
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "cuda.h"
+#include "memory.h"
+
+namespace emulator {
+namespace {
+
+constexpr int kWarp = 32, kMaxThreads = 1024, kStackBytes = 1 << 17;
+constexpr int kSharedByDefault = 48 << 10, kSharedLimit = 163 << 10;  // an A100's
+
+struct Kernel {
+  const char* name;
+  Entry entry;
+  unsigned max_threads, max_shared;
+};
+
+enum State { kReady, kAtShuffle, kAtBarrier, kDone };
+
+struct Fiber {
+  jmp_buf resume;
+  bool started;
+  State state;
+  uint3 index;
+  unsigned long long offered, received;
+  int distance;
+};
+
+std::map<std::string, Kernel> kernels;
+std::string failure, launched;
+Fiber fibers[kMaxThreads];
+Fiber* current;
+jmp_buf scheduler, abandon;
+uint3 block;
+const Kernel* running;
+void** arguments;
+
+void yield(State state) {
+  current->state = state;
+  if (!_setjmp(current->resume)) _longjmp(scheduler, 1);
+}
+
+void fiber_main() {
+  for (;;) {
+    running->entry(arguments);
+    yield(kDone);
+  }
+}
+
+// A fiber is made with ucontext, once, and switched with _longjmp, which makes no system call.
+void resume(int thread) {
+  static char* const stacks = static_cast<char*>(malloc(size_t(kMaxThreads) * kStackBytes));
+  current = &fibers[thread];
+  switch_to(thread);
+  if (_setjmp(scheduler)) return;
+  if (current->started) _longjmp(current->resume, 1);
+  current->started = true;
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {stacks + size_t(thread) * kStackBytes, 0, kStackBytes};
+  makecontext(&context, fiber_main, 0);
+  setcontext(&context);
+}
+
+// Runs a warp until all of it is done or at a barrier. Other warps are as far behind as can be.
+void run_warp(int first, int count) {
+  for (;;) {
+    int shuffling = 0;
+    for (int thread = first; thread < first + count; ++thread) {
+      if (fibers[thread].state == kReady) resume(thread);
+      shuffling += fibers[thread].state == kAtShuffle;
+    }
+    if (!shuffling) return;
+    if (shuffling != kWarp) fail("a shuffle that part of the warp does not reach");
+    for (int lane = 0; lane < kWarp; ++lane) {
+      Fiber& fiber = fibers[first + lane];
+      if (fiber.distance >= kWarp) fail("a shuffle beyond the warp");
+      fiber.received = fibers[first + (lane ^ fiber.distance)].offered;
+      fiber.state = kReady;
+    }
+  }
+}
+
+void run_block(int threads) {
+  for (int waiting = threads; waiting;) {
+    for (int thread = 0; thread < threads; ++thread) fibers[thread].state = kReady;
+    for (int first = 0; first < threads; first += kWarp)
+      run_warp(first, std::min(kWarp, threads - first));
+    waiting = 0;
+    for (int thread = 0; thread < threads; ++thread) waiting += fibers[thread].state == kAtBarrier;
+    if (waiting && waiting != threads) fail("a barrier that part of the block does not reach");
+    pass_barrier();
+  }
+}
+
+}  // namespace
+
+void add_kernel(const char* name, Entry entry, int max_threads) {
+  kernels[name] = {name, entry, unsigned(max_threads), kSharedByDefault};
+}
+
+uint3 thread_index() { return current->index; }
+uint3 block_index() { return block; }
+void barrier() { yield(kAtBarrier); }
+
+unsigned long long exchange(unsigned long long bits, int distance) {
+  current->offered = bits;
+  current->distance = distance;
+  yield(kAtShuffle);
+  return current->received;
+}
+
+void fail(const char* what) {
+  failure = std::string(what) + " in " + running->name;
+  _longjmp(abandon, 1);
+}
+
+}  // namespace emulator
+
+using namespace emulator;
+
+extern "C" {
+
+// The names of the kernels launched since it was last called.
+const char* take_launches() {
+  static std::string taken;
+  taken = launched;
+  launched.clear();
+  return taken.c_str();
+}
+
+int cuInit(unsigned) { return 0; }
+int cuGetErrorString(int, const char** text) { return *text = failure.c_str(), 0; }
+int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, 0; }
+
+int cuDeviceGetAttribute(int* value, int attribute, int) {
+  static const std::map<int, int> attributes = {{75, 8}, {76, 6}, {97, kSharedLimit}};
+  return *value = attributes.at(attribute), 0;
+}
+
+int cuLibraryLoadData(void** library, const char* code, void*, void*, unsigned, void*, void*, unsigned) {
+  *library = nullptr;
+  failure = "the image is neither a cubin nor PTX";
+  return memcmp(code, "\177ELF", 4) && !strstr(code, ".version");
+}
+
+int cuLibraryGetKernel(Kernel** kernel, void*, const char* name) {
+  failure = std::string("no kernel is named ") + name;
+  return kernels.count(name) ? (*kernel = &kernels[name], 0) : 1;
+}
+
+int cuKernelSetAttribute(int attribute, int value, Kernel* kernel, int) {
+  failure = "an invalid kernel attribute";
+  return attribute == 8 && value <= kSharedLimit ? (kernel->max_shared = value, 0) : 1;
+}
+
+int cuLaunchKernel(const Kernel* kernel, unsigned blocks, unsigned, unsigned, unsigned x, unsigned y,
+                   unsigned z, unsigned shared_bytes, void*, void** parameters, void**) {
+  running = kernel;
+  arguments = parameters;
+  launched += std::string(kernel->name) + " ";
+  if (_setjmp(abandon)) {
+    for (Fiber& fiber : fibers) fiber.started = false;
+    end_launch();
+    return 1;
+  }
+  const unsigned threads = x * y * z;
+  if (!blocks || !threads || threads > kernel->max_threads || z > 64) fail("an invalid block shape");
+  if (shared_bytes > kernel->max_shared) fail("too much shared memory");
+  for (unsigned t = 0; t < threads; ++t) fibers[t].index = {t % x, t / x % y, t / x / y};
+  begin_launch();
+  for (block.x = blocks; block.x-- > 0;) {  // backwards: blocks run in no promised order
+    begin_block(shared_bytes);
+    run_block(threads);
+  }
+  end_launch();
+  return 0;
+}
+}
