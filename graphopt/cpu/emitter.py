@@ -42,8 +42,12 @@ class _CpuPrinter(Printer):
         arguments = [f"{buffer.name} + {tight(self.scalar(base))}"]
         if stride is not sc.ONE:
             arguments.append(f"Stride{{{self.scalar(stride)}}}")
-        if span != (sc.TRUE, sc.ZERO, self.width):
+        if span[1:] != (sc.ZERO, self.width) or (
+            span.uniform is not sc.TRUE and len(arguments) > 1
+        ):
             arguments.append(self.lanes(span))
+        elif span.uniform is not sc.TRUE:
+            arguments.append(f"bool({self.scalar(span.uniform)})")
         return f"({', '.join(arguments)}"
 
     def whole_vector(self, expr: Expr) -> str | None:

@@ -37,15 +37,41 @@ GRAPHOPT_INLINE Ints lane_numbers() {
   return result;
 }
 
+// Hides where a mask came from: GCC would turn an `and` with it into a slower blend.
+GRAPHOPT_INLINE Ints opaque(Ints mask) {
+#ifdef __AVX2__
+  asm("" : "+v"(mask));
+#endif
+  return mask;
+}
+
 GRAPHOPT_INLINE bool any(Ints mask) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  int bits;
+  asm("vmovmskps %1, %0" : "=r"(bits) : "x"(mask));
+#else
   using Pairs = uint64 __attribute__((vector_size(4 * kWidth)));
   uint64 bits = 0;
 #pragma GCC unroll 8
   for (int i = 0; i < kWidth / 2; ++i) bits |= Pairs(mask)[i];
+#endif
   return bits != 0;
 }
 
 #ifdef __AVX2__
+
+constexpr bool kHasMaskedLoad = true;
+
+// These two give `x` if either operand is NaN.
+GRAPHOPT_INLINE Floats at_least(Floats x, Floats limit) {
+  asm("vmaxps %1, %2, %0" : "=v"(x) : "v"(x), "v"(limit));
+  return x;
+}
+
+GRAPHOPT_INLINE Floats at_most(Floats x, Floats limit) {
+  asm("vminps %1, %2, %0" : "=v"(x) : "v"(x), "v"(limit));
+  return x;
+}
 
 GRAPHOPT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   asm("vfmadd213ps %2, %1, %0" : "+v"(a) : "v"(b), "vm"(c));
@@ -71,6 +97,10 @@ GRAPHOPT_INLINE Shorts to_halves(Floats x) {
 
 #else
 
+constexpr bool kHasMaskedLoad = false;
+
+GRAPHOPT_INLINE Floats at_least(Floats x, Floats limit) { return limit > x ? limit : x; }
+GRAPHOPT_INLINE Floats at_most(Floats x, Floats limit) { return limit < x ? limit : x; }
 GRAPHOPT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 
 GRAPHOPT_INLINE Floats square_root(Floats x) {
@@ -97,6 +127,9 @@ GRAPHOPT_INLINE Shorts to_halves(Floats x) {
 
 #endif
 
+GRAPHOPT_INLINE Floats at_least(Floats x, float limit) { return at_least(x, splat(limit)); }
+GRAPHOPT_INLINE Floats at_most(Floats x, float limit) { return at_most(x, splat(limit)); }
+
 // Memory is not touched where the mask is clear.
 GRAPHOPT_INLINE Floats load_masked(const float* data, Ints mask) {
   Floats x = {};
@@ -105,9 +138,6 @@ GRAPHOPT_INLINE Floats load_masked(const float* data, Ints mask) {
                : "=v"(x) : "r"(data), "v"(mask) : "k1", "memory");
 #elif defined(__AVX2__)
   asm volatile("vmaskmovps (%1), %2, %0" : "=x"(x) : "r"(data), "x"(mask) : "memory");
-#else
-  for (int i = 0; i < kWidth; ++i)
-    if (mask[i]) x[i] = data[i];
 #endif
   return x;
 }

@@ -24,31 +24,59 @@ template <class T> struct Vec {
   GRAPHOPT_INLINE T operator[](Index lane) const { return lanes[lane]; }
 };
 
-template <> struct Vec<float> {
-  Floats part[kParts];
-  Vec() = default;
-  GRAPHOPT_INLINE Vec(float x) { EACH_PART part[p] = splat(x); }
-  GRAPHOPT_INLINE float operator[](uint64 lane) const { return part[lane / kWidth][lane % kWidth]; }
+// Copies are spelled out by register, or GCC makes them through memory.
+template <class Part> struct Registers {
+  Part part[kParts];
+  Registers() = default;
+  GRAPHOPT_INLINE Registers(const Registers& other) { *this = other; }
+  GRAPHOPT_INLINE void operator=(const Registers& other) { EACH_PART part[p] = other.part[p]; }
+  GRAPHOPT_INLINE auto at(uint64 lane) const { return part[lane / kWidth][lane % kWidth]; }
 };
 
-template <> struct Vec<bool> {
-  Ints part[kParts];
+template <> struct Vec<float> : Registers<Floats> {
+  Vec() = default;
+  GRAPHOPT_INLINE Vec(float x) { EACH_PART part[p] = splat(x); }
+  GRAPHOPT_INLINE float operator[](Index lane) const { return at(lane); }
+};
+
+template <> struct Vec<bool> : Registers<Ints> {
   Vec() = default;
   GRAPHOPT_INLINE explicit Vec(bool x) { EACH_PART part[p] = Ints{} - int32(x); }
-  GRAPHOPT_INLINE bool operator[](uint64 lane) const { return part[lane / kWidth][lane % kWidth]; }
+  GRAPHOPT_INLINE bool operator[](Index lane) const { return at(lane); }
 };
+
+template <class T> struct Narrow : Registers<Shorts> {
+  Narrow() = default;
+  GRAPHOPT_INLINE explicit Narrow(T x) { EACH_PART part[p] = Shorts{} + x.bits; }
+  GRAPHOPT_INLINE T operator[](Index lane) const { return {at(lane)}; }
+};
+template <> struct Vec<Half> : Narrow<Half> { using Narrow::Narrow; };
+template <> struct Vec<BFloat16> : Narrow<BFloat16> { using Narrow::Narrow; };
 
 using Real = Vec<float>;
 using Mask = Vec<bool>;
+
+template <class T> constexpr bool is_narrow = is_same<T, Half> || is_same<T, BFloat16>;
+template <class T> constexpr bool in_registers = is_same<T, float> || is_narrow<T>;
+
+template <class Part> struct __attribute__((packed, may_alias)) Unaligned { Part part; };
+
+template <class Part> GRAPHOPT_INLINE void load_part(Part& part, const void* data) {
+  part = static_cast<const Unaligned<Part>*>(data)->part;
+}
+
+template <class Part> GRAPHOPT_INLINE void store_part(void* data, Part part) {
+  static_cast<Unaligned<Part>*>(data)->part = part;
+}
 
 template <class T> GRAPHOPT_INLINE Vec<T> load_lanes(const T* data) {
   Vec<T> result;
   if constexpr (is_same<T, bool>) {
     int32 wide[kLanes];
-    for (int lane = 0; lane < kLanes; ++lane) wide[lane] = -(reinterpret_cast<const uint8*>(data)[lane] != 0);
-    __builtin_memcpy(&result, wide, sizeof result);
-  } else if constexpr (is_same<T, float>) {
-    EACH_PART __builtin_memcpy(&result.part[p], data + p * kWidth, sizeof(Floats));
+    EACH_LANE(kLanes) wide[lane] = -(reinterpret_cast<const uint8*>(data)[lane] != 0);
+    EACH_PART load_part(result.part[p], wide + p * kWidth);
+  } else if constexpr (in_registers<T>) {
+    EACH_PART load_part(result.part[p], data + p * kWidth);
   } else {
     __builtin_memcpy(result.lanes, data, sizeof result);
   }
@@ -58,13 +86,10 @@ template <class T> GRAPHOPT_INLINE Vec<T> load_lanes(const T* data) {
 template <class T> GRAPHOPT_INLINE void store_lanes(T* data, const Vec<T>& value) {
   if constexpr (is_same<T, bool>) {
     int32 wide[kLanes];
-    __builtin_memcpy(wide, &value, sizeof wide);
-    for (int lane = 0; lane < kLanes; ++lane) reinterpret_cast<uint8*>(data)[lane] = wide[lane] & 1;
-  } else if constexpr (is_same<T, float>) {
-    EACH_PART {
-      const Floats part = value.part[p];
-      __builtin_memcpy(data + p * kWidth, &part, sizeof part);
-    }
+    EACH_PART store_part(wide + p * kWidth, value.part[p]);
+    EACH_LANE(kLanes) reinterpret_cast<uint8*>(data)[lane] = wide[lane] & 1;
+  } else if constexpr (in_registers<T>) {
+    EACH_PART store_part(data + p * kWidth, value.part[p]);
   } else {
     __builtin_memcpy(data, value.lanes, sizeof value);
   }
@@ -94,11 +119,25 @@ template <int = kLanes> GRAPHOPT_INLINE Mask mask_of(Span span) {
   return mask;
 }
 
+// Two overlapping moves cover any length, and touch nothing beyond it.
+template <int Bytes> GRAPHOPT_INLINE void copy_up_to(char* to, const char* from, Index bytes) {
+  if (bytes >= Bytes) {
+    __builtin_memcpy(to, from, Bytes);
+    __builtin_memcpy(to + bytes - Bytes, from + bytes - Bytes, Bytes);
+  } else if constexpr (Bytes > 1) {
+    copy_up_to<Bytes / 2>(to, from, bytes);
+  }
+}
+
 // Out of line: a row has one ragged end, and its code should not crowd the rest.
 template <class T>
 __attribute__((noinline)) void copy_lanes(T* to, Index to_step, const T* from, Index from_step,
                                           Span span) {
-  for (Index lane = span.first; lane < span.last; ++lane) to[lane * to_step] = from[lane * from_step];
+  if (to_step == 1 && from_step == 1)
+    return copy_up_to<8 * sizeof(T)>(reinterpret_cast<char*>(to + span.first),
+                                     reinterpret_cast<const char*>(from + span.first),
+                                     (span.last - span.first) * sizeof(T));
+  for (Index i = span.first; i < span.last; ++i) to[i * to_step] = from[i * from_step];
 }
 
 template <class T> GRAPHOPT_INLINE Vec<T> load_some(const T* data, Index step, Span span) {
@@ -108,31 +147,42 @@ template <class T> GRAPHOPT_INLINE Vec<T> load_some(const T* data, Index step, S
 }
 
 template <class T> GRAPHOPT_INLINE Vec<T> load_lanes(const T* data, Span span) {
-  if (is_whole(span)) return load_lanes(data);
-  if constexpr (is_same<T, float>) {
+  if constexpr (is_same<T, float> && kHasMaskedLoad) {
+    if (is_whole(span)) return load_lanes(data);
     Real result(0.0f);
     if (span.first >= span.last) return result;
     const Mask mask = mask_of(span);
     EACH_PART result.part[p] = load_masked(data + p * kWidth, mask.part[p]);
     return result;
   } else {
-    return load_some(data, 1, span);
+    return is_whole(span) ? load_lanes(data) : load_some(data, 1, span);
   }
+}
+
+// All lanes or none. Choosing the address needs no branch in the loop.
+template <class T> GRAPHOPT_INLINE Vec<T> load_lanes(const T* data, bool guard) {
+  static constexpr T zeros[kLanes] = {};
+  return load_lanes(guard ? data : zeros);
 }
 
 template <class T> GRAPHOPT_INLINE Vec<T> load_lanes(const T* data, Stride stride) {
   if (stride.step == 1) return load_lanes(data);
   if (stride.step == 0) return Vec<T>(*data);
-  if constexpr (is_same<T, float>) {
-    Real result(0.0f);
+  if constexpr (in_registers<T>) {
+    Vec<T> result;
+    EACH_PART {
+      auto part = decltype(+result.part[p]){};
 #pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) result.part[i / kWidth][i % kWidth] = data[i * stride.step];
+      for (int i = 0; i < kWidth; ++i) {
+        const T element = data[(p * kWidth + i) * stride.step];
+        if constexpr (is_narrow<T>) part[i] = element.bits;
+        else part[i] = element;
+      }
+      result.part[p] = part;
+    }
     return result;
   } else {
-    T lanes[kLanes];
-#pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) lanes[i] = data[i * stride.step];
-    return load_lanes(lanes);
+    return LANEWISE(T, data[lane * stride.step]);
   }
 }
 
@@ -152,11 +202,13 @@ template <class T> GRAPHOPT_INLINE void store_lanes(T* data, Span span, const Ve
   else store_lanes(data, Stride{1}, span, value);
 }
 
+template <class T> GRAPHOPT_INLINE void store_lanes(T* data, bool guard, const Vec<T>& value) {
+  if (guard) store_lanes(data, value);
+}
+
 template <class T> GRAPHOPT_INLINE void store_lanes(T* data, Stride stride, const Vec<T>& value) {
   store_lanes(data, stride, Span{0, kLanes}, value);
 }
-
-using graphopt::choose, graphopt::maximum, graphopt::minimum;
 
 // `element` computes the register numbered `p`.
 #define GRAPHOPT_BY_PART(Result, signature, element) \
@@ -165,6 +217,8 @@ using graphopt::choose, graphopt::maximum, graphopt::minimum;
     EACH_PART result.part[p] = element;              \
     return result;                                   \
   }
+
+using graphopt::choose, graphopt::maximum, graphopt::minimum;
 
 GRAPHOPT_BY_PART(Real, operator+(const Real& a, const Real& b), a.part[p] + b.part[p])
 GRAPHOPT_BY_PART(Real, operator-(const Real& a, const Real& b), a.part[p] - b.part[p])
@@ -180,12 +234,14 @@ GRAPHOPT_BY_PART(Mask, operator!(const Mask& a), ~a.part[p])
 GRAPHOPT_BY_PART(Real, choose(const Mask& c, const Real& a, const Real& b),
                  c.part[p] < 0 ? a.part[p] : b.part[p])
 
-// All ones is a NaN, so a NaN in `b` comes through by an `or`, and one in `a` by the comparison.
+GRAPHOPT_BY_PART(Real, choose(bool c, const Real& a, const Real& b), c ? a.part[p] : b.part[p])
+
+// All ones is a NaN, so one in `b` comes through by an `or`.
 GRAPHOPT_INLINE Floats with_nan_of(Floats b, Floats x) { return Floats(Ints(x) | (b != b)); }
 GRAPHOPT_BY_PART(Real, maximum(const Real& a, const Real& b),
-                 with_nan_of(b.part[p], b.part[p] > a.part[p] ? b.part[p] : a.part[p]))
+                 with_nan_of(b.part[p], at_least(a.part[p], b.part[p])))
 GRAPHOPT_BY_PART(Real, minimum(const Real& a, const Real& b),
-                 with_nan_of(b.part[p], b.part[p] < a.part[p] ? b.part[p] : a.part[p]))
+                 with_nan_of(b.part[p], at_most(a.part[p], b.part[p])))
 
 // Lane i takes the value of lane i ^ Distance.
 template <int Distance> GRAPHOPT_INLINE Real swap_lanes(const Real& x) {
@@ -204,18 +260,17 @@ template <int Distance> GRAPHOPT_INLINE Real swap_lanes(const Real& x) {
 template <class To, class From> GRAPHOPT_INLINE Vec<To> convert_lanes(const Vec<From>& x) {
   Vec<To> result;
   EACH_PART {
-    Shorts narrow;
     if constexpr (is_same<From, bool>) {
       result.part[p] = Floats(x.part[p] & Ints(splat(1.0f)));
-    } else if constexpr (is_same<To, float>) {
-      __builtin_memcpy(&narrow, x.lanes + p * kWidth, sizeof narrow);
-      if constexpr (is_same<From, Half>) result.part[p] = from_halves(narrow);
-      else result.part[p] = Floats(__builtin_convertvector(narrow, Uints) << 16);
+    } else if constexpr (is_same<From, Half>) {
+      result.part[p] = from_halves(x.part[p]);
+    } else if constexpr (is_same<From, BFloat16>) {
+      result.part[p] = Floats(__builtin_convertvector(x.part[p], Uints) << 16);
+    } else if constexpr (is_same<To, Half>) {
+      result.part[p] = to_halves(x.part[p]);
     } else {
       const Uints bits = Uints(x.part[p]), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-      if constexpr (is_same<To, Half>) narrow = to_halves(x.part[p]);
-      else narrow = __builtin_convertvector(rounded | Uints(x.part[p] != x.part[p]), Shorts);
-      __builtin_memcpy(result.lanes + p * kWidth, &narrow, sizeof narrow);
+      result.part[p] = __builtin_convertvector(rounded | Uints(x.part[p] != x.part[p]), Shorts);
     }
   }
   return result;

@@ -23,8 +23,6 @@ GRAPHOPT_INLINE Floats signed_as(Floats x, Floats magnitude) {
   return Floats(Uints(magnitude) | (Uints(x) & 0x80000000));
 }
 
-GRAPHOPT_INLINE Floats at_most(Floats x, float limit) { return x > limit ? splat(limit) : x; }
-
 GRAPHOPT_INLINE Floats round_even(Floats x) {
   return abs(x) < 0x1p23f ? signed_as(x, abs(x) + 0x1p23f - 0x1p23f) : x;
 }
@@ -42,22 +40,23 @@ struct Exponential {
 };
 
 GRAPHOPT_INLINE Exponential reduce_exponential(Floats x) {
-  const Floats shifted = multiply_add(x, splat(1.442695f), splat(kRounder)), n = shifted - kRounder;
+  constexpr float kBiased = kRounder + 2 * 127;
+  const Floats shifted = multiply_add(x, splat(1.442695f), splat(kBiased)), n = shifted - kBiased;
   const Floats r = multiply_add(n, splat(-0x1.0bfbe8p-15f), multiply_add(n, splat(-0x1.62ep-1f), x));
   const Floats tail = horner(r, 0.49999997f, 0.16666543f, 0.0416672f, 0.008366519f, 0.0013882521f);
-  const Uints biased = Uints(shifted) - Uints(splat(kRounder)) + 254, half = biased >> 1;
-  return {multiply_add(r * r, tail, r), Floats(half << 23), Floats((biased - half) << 23)};
+  const Uints low = Uints(shifted) >> 1 << 23, high = (Uints(shifted) << 23) - low;
+  return {multiply_add(r * r, tail, r), Floats(low), Floats(high)};
 }
 
 GRAPHOPT_INLINE Floats exp(Floats x) {
   // Masked scores are set aside, since multiplying into an underflow is very slow on some CPUs.
-  const Ints vanishes = x < -104.0f;
-  const Exponential e = reduce_exponential(Floats(Ints(at_most(x, 89.0f)) & ~vanishes));
-  return Floats(Ints(multiply_add(e.rest, e.low, e.low) * e.high) & ~vanishes);
+  const Ints counts = opaque(~(x < -104.0f));
+  Exponential e = reduce_exponential(Floats(Ints(at_most(x, 89.0f)) & counts));
+  return Floats(Ints(multiply_add(e.rest, e.low, e.low) * e.high) & counts);
 }
 
 GRAPHOPT_INLINE Floats expm1(Floats x) {
-  const Exponential e = reduce_exponential(at_most(-at_most(-x, 20.0f), 89.0f));
+  Exponential e = reduce_exponential(at_most(at_least(x, -20.0f), 89.0f));
   const Floats power = e.low * e.high, large = multiply_add(e.rest, e.low, e.low) * e.high;
   return x == 0.0f ? x : x > 20.0f ? large : multiply_add(e.rest, power, power - 1.0f);
 }

@@ -124,7 +124,8 @@ class Printer(abc.ABC):
     def _named(self, expr: Expr, scope: Scope, type: str, code: str) -> str:
         self._serial += 1
         name = scope.names[expr] = f"{'v' if self.varies(expr) else 's'}{self._serial}"
-        scope.lines.append(f"const {type} {name} = {code};")
+        # GCC keeps a const struct in memory.
+        scope.lines.append(f"{'const ' * (type == c_type(expr.dtype))}{type} {name} = {code};")
         return name
 
     def _deserves_name(self, expr: Expr, code: str) -> bool:
@@ -297,7 +298,7 @@ class Printer(abc.ABC):
                 if not code.isidentifier():
                     self._serial += 1
                     codes[index] = f"next{self._serial}"
-                    self.line(f"const {self.vector_type(value)} {codes[index]} = {code};")
+                    self.line(f"{self.vector_type(value)} {codes[index]} = {code};")
         for local, code in zip(assign.locals, codes, strict=True):
             self.line(f"{self.local(local, assign.slot)} = {code};")
             self.scopes.forget(local)
