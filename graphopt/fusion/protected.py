@@ -5,7 +5,7 @@ from __future__ import annotations
 from graphopt.ir import dtypes
 from graphopt.ir import operators as ops
 from graphopt.ir.graph import Graph
-from graphopt.ir.node import Node, Value
+from graphopt.ir.node import Node, Value, upstream
 
 _ACTIVATIONS = frozenset({"Clip", "HardSigmoid", "LeakyRelu", "Relu", "Sigmoid", "Tanh"})
 _GEMM_ACTIVATIONS = _ACTIVATIONS - {"Clip"} | {"Elu", "Selu", "Softplus", "Softsign"}
@@ -19,6 +19,7 @@ _KEEP_BLOCKED = (
 CONV_EPILOGUE = "onnxruntime fuses it into the Conv before it"
 BLOCKED_LAYOUT = "onnxruntime keeps it in the blocked layout of the Convs around it"
 QUANTISED = "onnxruntime fuses it into a quantised operator"
+CHAOTIC = "dynamic quantisation later on would turn a last-bit difference into a whole step"
 
 
 def _variables(node: Node) -> list[Value]:
@@ -31,7 +32,8 @@ def _only_reader(graph: Graph, value: Value) -> Node | None:
 
 def left_to_runtime(graph: Graph, for_cpu: bool) -> dict[Node, str]:
     """The nodes that no fusion may take, and why."""
-    reasons: dict[Node, str] = {}
+    quantisers = [node for node in graph.nodes if node.kind == "DynamicQuantizeLinear"]
+    reasons = dict.fromkeys(upstream(quantisers, lambda _: True), CHAOTIC)
     blocked: set[Node] = set()
 
     def follow(node: Node | None, reason: str, *steps: frozenset[str] | set[str]) -> None:

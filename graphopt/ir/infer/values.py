@@ -43,13 +43,13 @@ def with_values(node: Node, types: Sequence[Type]) -> tuple[Type, ...]:
 
 def _holding(type: Type, array: Array) -> Type:
     values: tuple[Expr, ...] = tuple(array.flat)
+    if any(bounded(value) is not value for value in values):
+        raise NotKnown
     lowest, highest = type.dtype.limits
-    for value in values:
+    for value in values if type.dtype.is_integer else ():
         # Sizes are taken to fit their type; a constant that does not fit wraps at run time.
-        offset = 0 if type.dtype is dtypes.BOOL else int(sc.terms_of(value).get((), 0))
+        offset = sc.terms_of(value).get((), 0)
         if not lowest <= offset <= highest or (value.free and abs(offset) >= highest // 2):
-            raise NotKnown
-        if bounded(value) is not value:
             raise NotKnown
     return replace(type, values=values)
 

@@ -1,0 +1,90 @@
+"""Inferred shapes and values, against what onnxruntime really produces."""
+
+import itertools
+
+import pytest
+
+from graphopt.io.importing import import_model
+from graphopt.io.reading import Source
+from graphopt.io.runtime import RuntimeFailure
+from graphopt.ir import scalar as sc
+from tests.helpers import draw, parse, run
+
+CONSTANTS = """<int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2}, int64[1] back = {-1},
+    int64[1] back2 = {-2}, int64[1] end = {9223372036854775807}, int64 s0 = {0}, int64 s2 = {2},
+    int64[1] start = {-9223372036854775808}, int64[4] pads = {1, -1, 0, 2}, int64[2] twice = {1, 2},
+    int64[2] keep_rest = {0, -1}, int64[3] deeper = {0, 0, 1}, float[1,1,3] w = {1, 2, 3}>"""
+CASES = [
+    "y = Add(x, z)",
+    "t = Transpose(z) y = MatMul(x, t)",
+    "y = Concat<axis = 0>(x, z)",
+    "y = Slice(x, one, back, one)",
+    "y = Slice(x, back2, end, zero, two)",
+    "y = Slice(x, back, start, one, back2)",
+    "y = Slice(x, two, zero, one, back)",
+    "y = Slice(x, back2, end, one, back)",
+    "y = Pad(x, pads)",
+    "y = Tile(x, twice)",
+    "y = Flatten<axis = 0>(x)",
+    "y = Reshape(x, keep_rest)",
+    "y = Reshape(x, deeper)",
+    "s = Shape(z) y = Reshape(x, s)",
+    "s = Shape(z) y = Expand(x, s)",
+    "u, y = Split<axis = 1, num_outputs = 2>(x)",
+    "y = ReduceSum<keepdims = 0>(x, back)",
+    "u = Unsqueeze(x, one) y = Conv<strides = [2], pads = [1, 1]>(u, w)",
+    "s = Shape(x) n = Gather(s, s0) r = Range(s0, n, s2) y = Cast<to = 1>(r)",
+    "s = Shape(x) d = Div(s, two) r = Mod(s, two) t = Add(d, r) y = ConstantOfShape(t)",
+    "s = Shape(x) e = Equal(s, one) t = Where(e, two, s) y = ConstantOfShape(t)",
+    "s = Shape(x) t = ReduceProd(s) y = Reshape(x, t)",
+]
+
+
+@pytest.mark.parametrize("body", CASES)
+def test_inferred_shapes_are_the_real_ones(body):
+    model = parse(f"(float[A,B] x, float[C,D] z) => (float[] y) {CONSTANTS} {{ {body} }}")
+    graph = import_model(Source(model)).graph
+    symbols = [size for value in graph.inputs for size in value.shape]
+    compared = 0
+    for sizes in itertools.product((0, 1, 4), (0, 1, 5), (1, 4), (0, 5)):
+        try:
+            (y,) = run(model, draw(model, x=sizes[:2], z=sizes[2:]))
+        except RuntimeFailure:
+            continue
+        if "Concat" in body and sizes[1] != sizes[3]:
+            continue  # invalid, although onnxruntime lets an empty operand get away with it
+        values = dict(zip(symbols, sizes, strict=True))
+        assert [sc.evaluate(size, values) for size in graph.outputs[0].shape] == list(y.shape), (
+            sizes
+        )
+        compared += 1
+    assert compared >= 4
+
+
+def shapes(text):
+    return [value.shape for value in import_model(Source(parse(text))).graph.outputs]
+
+
+def test_dims_of_one_name_are_not_taken_to_be_equal():
+    a, b = shapes("(float[N] x, float[N] z) => (float[N] a, float[N] b) { a = Abs(x) b = Abs(z) }")
+    assert a != b
+
+
+def test_each_data_dependent_dim_is_a_symbol_of_its_own():
+    a, b = shapes("""(float[4] x, float[4] z) => (int64[?,?] a, int64[?,?] b) {
+        a = NonZero(x) b = NonZero(z) }""")
+    assert a[0] is b[0] is sc.ONE
+    assert a[1] is not b[1]
+
+
+def test_value_info_is_not_trusted():
+    (y,) = shapes("(float[2,3] x) => (float[?,?] y) <float[9,9] t> { t = Abs(x) y = Neg(t) }")
+    assert y == (sc.const(2), sc.const(3))
+
+
+def test_a_loop_keeps_the_dims_that_no_trip_changes():
+    (y,) = shapes("""(float[2,3] x, int64 n) => (float[?,?] y) {
+        y = Loop(n, "", x) <body = b (int64 i, bool c, float[2,3] s) => (bool c, float[?,?] t) {
+            t = Concat<axis = 0>(s, x) }> }""")
+    assert not y[0].is_const
+    assert y[1] is sc.const(3)

@@ -1,0 +1,112 @@
+"""What is fused and what is refused. Nothing here is compiled."""
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+from onnx import numpy_helper
+
+from graphopt.fusion.segmenter import Segmenter
+from graphopt.io.importing import import_model
+from graphopt.io.reading import Source
+from graphopt.ir.model import Call
+from tests.helpers import operators, parse
+
+
+def segment(model, **options):
+    segmenter = Segmenter(**options)
+    graph = segmenter.run(import_model(Source(model)).graph)
+    groups = [
+        " ".join(segmenter.kernels[node.op.name].operators)
+        if isinstance(node, Call)
+        else node.op.name
+        for node in graph.operators()
+    ]
+    return groups, segmenter
+
+
+def test_a_value_that_escapes_is_another_output_and_makes_no_cycle():
+    groups, segmenter = segment(parse("""(float[N,64] x, float[64,64] w) => (float[N,64] inner, float[N,64] y) {
+        t = Tanh(x) inner = Mul(t, x) m = MatMul(inner, w) j = Add(inner, m) y = Sigmoid(j) }"""))  # fmt: skip
+    assert groups == ["Tanh Mul", "MatMul", "Add Sigmoid"]
+    assert any("cycle" in reason for reason in segmenter.refusals.values())
+
+
+def test_equal_layers_share_a_kernel_but_other_constants_or_orders_do_not():
+    layer = "a{0} = Sub({1}) b{0} = Mul(a{0}, {2}) h{0} = MatMul(b{0}, w)"
+    layers = [("x, u", "two"), ("h0, v", "two"), ("h1, u", "three"), ("u, h2", "two")]
+    body = " ".join(layer.format(i, *each) for i, each in enumerate(layers))
+    groups, segmenter = segment(parse(f"""(float[N,64] x, float[64] u, float[64] v, float[64,64] w) => (float[N,64] h3)
+        <float two = {{2}}, float three = {{3}}> {{ {body} }}"""))  # fmt: skip
+    assert groups.count("Sub Mul") == 4
+    assert len(segmenter.kernels) == 3
+
+
+def test_keep_leaves_a_node_out():
+    model = parse(
+        '(float[N,64] x) => (float[N,64] y) { a = Exp(x) b = Abs(a) ["head/log"] y = Log(b) }'
+    )
+    assert segment(model, keep=["head/*"])[0] == ["Exp Abs", "Log"]
+
+
+def test_a_lone_operator_is_fused_only_on_demand():
+    model = parse("(float[N,64] x) => (float[N,64] y) { y = Exp(x) }")
+    assert not segment(model)[1].kernels
+    assert segment(model, always=True)[1].kernels
+
+
+def test_a_costly_table_is_not_recomputed_for_every_row():
+    groups, _ = segment(parse("""(float[B,N,512] x, float[512] t) => (float[B,N,512] y) {
+        a = Atan(t) m = Mul(x, a) y = Add(m, x) }"""))  # fmt: skip
+    assert groups == ["Atan", "Mul Add"]
+
+
+def test_shape_arithmetic_and_data_dependent_shapes_stay_outside():
+    groups, segmenter = segment(
+        parse("""(float[N,64] x, int64[2] target) => (float[?,?] y, int64[2] s) <int64 two = {2}> {
+        e = Exp(x) r = Reshape(e, target) y = Abs(r) n = Shape(x) d = Mul(n, two) s = Add(d, two) }"""),
+        always=True,
+    )
+    assert groups == ["Exp", "Reshape", "Abs", "Shape", "Mul", "Add"]
+    assert set(segmenter.refusals.values()) >= {
+        "it is shape arithmetic",
+        "the shape of Reshape depends on data",
+    }
+
+
+IMAGE = "(float[1,16,8,8] x) => (float[?,?,?,?] y)"
+PROTECTED = {
+    "a Conv's epilogue": f"{IMAGE} {{ c = Conv(x, w) a = Add(c, x) r = Relu(a) y = Conv(r, w) }}",
+    "a blocked layout": f"""{IMAGE} {{ c = Conv(x, w) d = Conv(c, w) s = Add(c, d) m = Mul(s, c) r = Relu(m)
+        y = Conv(r, w) }}""",
+    "a scaled product": """(float[B,8,8] x) => (float[?,?,?] y) <float k = {3}> {
+        t = Transpose<perm = [0, 2, 1]>(x) a = Mul(t, k) y = MatMul(x, a) }""",
+    "dynamic quantisation": """(float[N,2] x) => (float[?,?] y) <int8[2,2] q = {1, 2, 3, 4}, float k = {0.1},
+        float[2] b = {1, 2}> { a, s, z = DynamicQuantizeLinear(x) m = MatMulInteger(a, q, z) f = Cast<to = 1>(m)
+        both = Mul(s, k) p = Mul(f, both) y = Add(p, b) }""",
+    "QDQ": """(uint8[N,64] a, uint8[N,64] b) => (uint8[?,?] y) <float s = {0.1}, uint8 z = {0}> {
+        p = DequantizeLinear(a, s, z) q = DequantizeLinear(b, s, z) t = Add(p, q) r = Relu(t) y = QuantizeLinear(r, s, z) }""",
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("text", PROTECTED.values(), ids=list(PROTECTED))
+def test_what_the_runtime_fuses_is_left_to_it(text, tmp_path):
+    model = parse(text)
+    model.graph.initializer.append(
+        numpy_helper.from_array(np.ones((16, 16, 1, 1), np.float32), "w")
+    )
+    options = ort.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "saved.onnx"), 3
+    ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    assert any(
+        node.domain.startswith("com.microsoft")
+        for node in onnx.load(tmp_path / "saved.onnx").graph.node
+    )
+    assert sorted(segment(model)[0]) == sorted(operators(model).elements())
+    assert segment(model, always=True)[1].kernels
+
+
+def test_rounding_is_left_alone_ahead_of_dynamic_quantisation():
+    groups, _ = segment(parse("""(float[N,64] x) => (uint8[N,64] y) {
+        e = Exp(x) m = Mul(e, x) y, s, z = DynamicQuantizeLinear(m) }"""))  # fmt: skip
+    assert groups == ["Exp", "Mul", "DynamicQuantizeLinear"]
