@@ -128,7 +128,7 @@ def test_local_functions_are_inlined_with_each_calls_attributes():
 
 def test_operators_of_other_domains_are_carried_through_and_never_merged():
     model = parse(
-        """(float[N] x) => (float[N] y) {
+        """(float[N] x) => (float[N] y) <float[N] a> {
             a = com.microsoft.QuickGelu<alpha = 2.0>(x)
             b = com.microsoft.QuickGelu<alpha = 2.0>(x)
             y = Add(a, b) }""",
@@ -184,6 +184,11 @@ def _replaced_by(text):
         (_replaced_by("(float x) => (float y) { t = Add(x, y) y = Neg(t) }"), "cycle"),
         (_replaced_by("(float x) => (float y) { y = Add(x, z) }"), "'z'.* is not defined"),
         (_replaced_by("(float x) => (float y) { y = Add(x) }"), "cannot take 1 inputs"),
+        (_replaced_by("(float x) => (float y) { y = Cast<to = 1.0>(x) }"), "not of the type INT"),
+        (
+            lambda path: path.write_bytes(path.read_bytes().replace(b"MatMul", b"MatMu\xff")),
+            "UTF-8",
+        ),
         (_replaced_by("(float x) => (float y) { y = Cast(x) }"), "lacks the attribute 'to'"),
     ],
 )

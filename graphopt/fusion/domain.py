@@ -116,7 +116,7 @@ class Domain:
         )
         index = high.index * low.extent + low.index
         bound = sc.TRUE if even or axis in self._fenced else index < axis.extent
-        if bound is not sc.TRUE or axis in self._fenced:
+        if high.index in bound.free or (axis in self._fenced and high.extent is not sc.ONE):
             self._fenced |= {high}
         self._apply(Transform("split", (axis,), (high, low), (index,), bound))
         return high, low
@@ -142,7 +142,7 @@ class Domain:
         moved = self._new("shifted", axis.extent + slack, self.kinds[axis])
         index = moved.index - self.express(amount)
         bound = (index >= 0) & (index < axis.extent)
-        self._fenced |= {moved}
+        self._fenced |= {moved} if moved.index in bound.free else set()
         self._apply(Transform("shift", (axis,), (moved,), (index,), bound))
         return moved
 

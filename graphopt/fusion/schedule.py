@@ -70,7 +70,8 @@ class Schedule:
 
     @property
     def spans_grid(self) -> bool:
-        return any(self.domain.binding(leaf) is Binding.GRID for leaf in self.domain.reduced)
+        shares = filter(self.domain.is_reduced, self.domain.bound_to(Binding.GRID))
+        return any(leaf.extent is not sc.ONE for leaf in shares)
 
     def partials(self, stage: Stage) -> tuple[list[Buffer], Expr]:
         """Where each block leaves its share of a reduction that spans the grid, by state part."""
@@ -128,7 +129,9 @@ def across_grid(
     for piece in cut_between_sweeps(in_fewer_sweeps(nest)):
         if piece.columns:
             producer = produce(piece)
-            schedules += [producer, consume(producer.consumer())]
+            schedules += (
+                [producer, consume(producer.consumer())] if producer.spans_grid else [producer]
+            )
         else:
             schedules.append(pointwise(piece))
     return schedules

@@ -200,8 +200,6 @@ def outer_reduction(nest: Nest, split: bool = False) -> Schedule:
 
 
 def _whole_reduction(nest: Nest) -> Schedule:
-    if not nest.columns:  # there was only one share
-        return pointwise(nest)
     return outer_reduction(nest) if reduces_outer_axis(nest) else inner_reduction(nest)
 
 

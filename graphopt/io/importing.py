@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,7 +19,13 @@ from graphopt.ir.graph import Graph
 from graphopt.ir.infer.schemas import from_type_proto
 from graphopt.ir.model import Model
 from graphopt.ir.node import ABSENT, DeviceData, Node, Origin, Value, constant, tensor_list
-from graphopt.ir.operators import operator, required_attributes, schema
+from graphopt.ir.operators import (
+    attribute_types,
+    is_understood,
+    operator,
+    required_attributes,
+    schema,
+)
 from graphopt.ir.tensor import Tensor
 from graphopt.ir.types import Type, input_dim
 
@@ -52,6 +58,7 @@ class _Scope:
     parent: _Scope | None = None
     captures: dict[Value, Value] = field(default_factory=dict)  # outer value to parameter
     arguments: Mapping[str, AttributeProto] = field(default_factory=dict)
+    declared: Mapping[str, onnx.TypeProto] = field(default_factory=dict)
     prefix: str = ""
     depth: int = 0
 
@@ -110,6 +117,9 @@ class _Importer:
         shell = _without(self.proto, "graph", "functions", "opset_import", "training_info")
         if any(domain in _RUNTIME_DOMAINS for domain, _, _ in self.functions):
             shell.functions.extend(self.proto.functions)
+        _check_text(*self.opsets)
+        if any(not 0 <= version < 2**31 for version in self.opsets.values()):
+            raise InputError(f"the model is damaged: it imports the opsets {self.opsets}")
         graph = self._graph(self.proto.graph, _Scope())
         return Model(graph, shell, self.opsets, self.defaults)
 
@@ -120,6 +130,7 @@ class _Importer:
         # Before IR version 4, every weight had to be listed as an input.
         overridable = self.proto.ir_version >= 4
         declared = [info for info in proto.input if overridable or info.name not in weights]
+        _check_text(*weights, *(info.name for info in proto.input))
         if is_main:
             self.defaults = {v.name: weights[v.name] for v in declared if v.name in weights}
         numbers = itertools.count()
@@ -129,6 +140,7 @@ class _Importer:
         )
         scope.values = {name: constant(tensor, name) for name, tensor in weights.items()}
         scope.values |= {value.name: value for value in inputs}
+        scope.declared = {info.name: info.type for info in proto.value_info}
         self._nodes(proto.node, scope)
         outputs = tuple(
             self._value(info.name, scope, "the graph's outputs") for info in proto.output
@@ -156,6 +168,8 @@ class _Importer:
 
     def _node(self, proto: onnx.NodeProto, scope: _Scope) -> Sequence[Value]:
         label = f"the {proto.op_type} node {proto.name or next(iter(proto.output), '')!r}"
+        _check_text(proto.op_type, proto.name, proto.domain, *proto.output)
+        _check_text(proto.doc_string, *(attribute.name for attribute in proto.attribute))
         operands = [self._value(name, scope, label) for name in proto.input]
         given = {
             a.name: scope.arguments[a.ref_attr_name] if a.ref_attr_name else a
@@ -193,7 +207,7 @@ class _Importer:
         bodies = {name: self._graph(graph, replace(inner)) for name, graph in graphs.items()}
         while operands and not operands[-1].present and not bodies:
             operands.pop()
-        return Node(
+        node = Node(
             op,
             [*operands, *captures],
             attributes,
@@ -203,7 +217,11 @@ class _Importer:
                 k: replace(body, captures=tuple(captures.values())) for k, body in bodies.items()
             },
             omitted=frozenset(slot for slot, name in enumerate(proto.output) if not name),
-        ).outputs
+        )
+        if not is_understood(node):
+            named = enumerate(proto.output)
+            node.declared = {i: scope.declared[name] for i, name in named if name in scope.declared}
+        return node.outputs
 
     def _inline(
         self,
@@ -250,8 +268,20 @@ class _Importer:
         return Tensor.of(dense)
 
 
+def _check_text(*names: str | bytes) -> None:
+    """Protobuf hands over as bytes any string that is not UTF-8."""
+    for name in names:
+        if isinstance(name, bytes):
+            raise InputError(f"the model is damaged: {name!r} is not UTF-8")
+
+
 def _check_form(
-    name: str, domain: str, version: int, operands: list[Value], given: Iterable[str], label: str
+    name: str,
+    domain: str,
+    version: int,
+    operands: list[Value],
+    given: Mapping[str, AttributeProto],
+    label: str,
 ) -> None:
     """Rules count on a node's having the operands and attributes that its schema demands."""
     if (found := schema(name, domain, version)) is None:
@@ -260,6 +290,11 @@ def _check_form(
         raise InputError(f"{label} cannot take {len(operands)} inputs in opset {version}")
     if missing := required_attributes(name, domain, version).difference(given):
         raise InputError(f"{label} lacks the attribute {min(missing)!r}")
+    expected = attribute_types(name, domain, version)
+    for key, attribute in given.items():
+        if expected.get(key, attribute.type) != attribute.type:
+            kind = AttributeProto.AttributeType.Name(expected[key])
+            raise InputError(f"the attribute {key!r} of {label} is not of the type {kind}")
 
 
 def _input_type(info: onnx.ValueInfoProto, numbers: Iterator[int] | None) -> Type:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import onnx
 from onnx import helper
 
@@ -14,12 +15,13 @@ from graphopt.ir.attributes import to_attribute
 from graphopt.ir.graph import Graph
 from graphopt.ir.infer.schemas import type_proto
 from graphopt.ir.model import Call, Model
-from graphopt.ir.node import ABSENT, Node, Value
+from graphopt.ir.node import ABSENT, Node, Value, constant
 from graphopt.ir.tensor import Tensor
 from graphopt.ir.types import Type
 
 _IR_WITH_FUNCTIONS = 8
 _IR_WITH_PLAIN_INITIALIZERS = 4
+_IDENTITY_ON_SEQUENCES = 14  # an opset
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,7 @@ class _Context:
         self._nodes(graph, names, proto)
         for name, value in dict(zip(wanted, graph.outputs, strict=True)).items():
             if self._name(value, names) != name:
-                proto.node.append(helper.make_node("Identity", [self._name(value, names)], [name]))
+                self._copy(value, names, name, proto)
         annotations = [a for a in proto.quantization_annotation if a.tensor_name in names.values()]
         proto.ClearField("quantization_annotation")
         proto.quantization_annotation.extend(annotations)
@@ -106,12 +108,25 @@ class _Context:
         returned: set[Value] = set()
         for value, info in zip(graph.outputs, proto.output, strict=True):
             name = self._name(value, names)
-            if value.node.is_leaf or value in returned:  # each output needs a node of its own
-                copy = self.value_names.claim(info.name)
-                proto.node.append(helper.make_node("Identity", [name], [copy]))
-                name = copy
+            # Each output needs a node of its own, but Identity once took nothing but tensors.
+            passes_through = value in graph.inputs and not info.type.HasField("tensor_type")
+            if value in returned or (value.node.is_leaf and not passes_through):
+                name = self.value_names.claim(info.name)
+                self._copy(value, names, name, proto)
             info.name = name
             returned.add(value)
+
+    def _copy(
+        self, value: Value, names: dict[Value, str], name: str, into: onnx.GraphProto
+    ) -> None:
+        source = self._name(value, names)
+        if not value.type.is_sequence or self.model.opsets.get("", 1) >= _IDENTITY_ON_SEQUENCES:
+            into.node.append(helper.make_node("Identity", [source], [name]))
+            return
+        filler = self._name(constant(np.zeros(0, value.dtype.numpy)), names)
+        longer = self.value_names.claim(name)
+        into.node.append(helper.make_node("SequenceInsert", [source, filler], [longer]))
+        into.node.append(helper.make_node("SequenceErase", [longer], [name]))
 
     def _name(self, value: Value, names: dict[Value, str]) -> str:
         if value in names or value is ABSENT:
@@ -138,6 +153,9 @@ class _Context:
             for name, body in node.bodies.items():
                 attribute = proto.attribute.add(name=name, type=onnx.AttributeProto.GRAPH)
                 self._nested_graph(body, captured, attribute.g)
+            for slot, type in node.declared.items():
+                if Value(node, slot) not in graph.output_set:
+                    into.value_info.add(name=names[Value(node, slot)], type=type)
             if isinstance(node, Call):
                 if node.op.name not in self.functions:
                     self.functions[node.op.name] = self._function(node)

@@ -36,6 +36,10 @@ def with_fixed_shapes(
         )
         return replace(type, shape=_overlaid(name, shape, given[name]) if name in given else shape)
 
+    for value in graph.inputs:
+        default, shape = model.defaults.get(value.name), fixed(value.name, value.type).shape
+        if default is not None:
+            _overlaid(value.name, shape, default.shape)
     graph = graph.retyped([fixed(value.name, value.type) for value in graph.inputs], [])
     shell = onnx.GraphProto()
     shell.CopyFrom(graph.shell)

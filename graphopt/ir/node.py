@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+from onnx import TypeProto
 
 from graphopt.ir import dtypes
 from graphopt.ir import scalar as sc
@@ -113,6 +116,9 @@ class Node:
     """
 
     tensor: Tensor | None = None
+    declared: Mapping[int, TypeProto] = MappingProxyType(
+        {}
+    )  # of an operator that is not understood
 
     def __init__(
         self,

@@ -56,6 +56,12 @@ def required_attributes(name: str, domain: str, version: int) -> frozenset[str]:
 
 
 @cache
+def attribute_types(name: str, domain: str, version: int) -> dict[str, int]:
+    attributes = known(schema(name, domain, version)).attributes
+    return {key: attribute.type.value for key, attribute in attributes.items()}
+
+
+@cache
 def operator(name: str, domain: str, version: int) -> Op:
     standard = not domain and OLDEST_OPSET <= version <= onnx.defs.onnx_opset_version()
     found = schema(name, domain, version) if standard else None
@@ -133,7 +139,7 @@ def softmax_axes(node: Node) -> tuple[int, ...]:
 
 def permutation(node: Node) -> tuple[int, ...]:
     order = tuple(node.attribute("perm") or reversed(range(len(dims(node)))))
-    if sorted(order) != list(range(len(order))):
+    if sorted(order) != list(range(node.operand(0).type.rank or len(order))):
         raise NotKnown
     return order
 
@@ -162,7 +168,9 @@ def slice_runs(node: Node) -> tuple[Run, ...]:
     for axis, (start, end, step) in slice_bounds(node).items():
         size = runs[axis].length
         if end.static in (2**31 - 1, 2**63 - 1):  # onnxruntime reads these as "to the far end"
-            end = size if step > 0 else sc.const(-(2**63))
+            if step < 0:
+                raise NotKnown  # and onnx does not
+            end = size
         start, end = (sc.where(bound < 0, bound + size, bound) for bound in (start, end))
         if step > 0:
             start, end = sc.clamp(start, 0, size), sc.clamp(end, 0, size)

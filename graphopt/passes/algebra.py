@@ -19,7 +19,12 @@ RULES = Rules()
 rule = RULES.on
 _MAX_SCANNED_ELEMENTS = 1 << 16
 _SIGNIFICAND_BITS = {"float16": 11, "bfloat16": 8, "float32": 24, "float64": 53}
-_BROADCASTING = (ops.BROADCASTING | ops.COMPARISONS | {"Where"}) - {"PRelu", "SwiGLU", "GeGLU"}
+_BROADCASTING = (ops.BROADCASTING | ops.COMPARISONS | {"Where"}) - {
+    "Pow",
+    "PRelu",
+    "SwiGLU",
+    "GeGLU",
+}
 
 
 def uniform(value: Value) -> Number | None:

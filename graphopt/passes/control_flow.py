@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from graphopt.ir import dtypes
+from graphopt.ir.infer.control import declared_rank
 from graphopt.ir.node import Node, Value
 from graphopt.ir.operators import is_pure, known
 from graphopt.passes.context import Pass
@@ -40,10 +41,9 @@ def _unroll(node: Node, rw: Rewriter) -> Replacement:
             # obeys it. Such a loop stays as it is.
             need(condition.present)
             break
-        # onnxruntime gives these two the ranks that the body declares.
-        ranks = [len(info.type.tensor_type.shape.dim) for info in body.shell.input[:2]]
-        counter = rw.literal([trip] if ranks[0] else trip)
-        flag = rw.literal([True] if ranks[1] else True, dtypes.BOOL) if trip == 0 else going
+        counter = rw.literal([trip] if declared_rank(body, 0) else trip)
+        first = rw.literal([True] if declared_rank(body, 1) else True, dtypes.BOOL)
+        flag = going if trip else first
         going, *results = body.apply([counter, flag, *states], node.captured)
         states, scanned = results[: len(states)], results[len(states) :]
         collected.append(scanned)

@@ -18,6 +18,8 @@ def _merge(graph: Graph, context: Context) -> Graph:
         # onnxruntime finds a quantised operator by the DequantizeLinear that it has to itself.
         if new.is_leaf or not is_pure(new) or new.kind == "DequantizeLinear":
             return None
+        if new.kind == "Optional":
+            return None  # before opset 16, no operator can copy one to a second output
         first = seen.setdefault(cse_key(new), new)
         if first is new:
             return None

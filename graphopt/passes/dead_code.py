@@ -16,7 +16,7 @@ RULES = Rules()
 rule = RULES.on
 
 
-@rule("Dropout LayerNormalization MaxPool", "an optional output that nothing reads is not computed")
+@rule("Dropout LayerNormalization", "an optional output that nothing reads is not computed")
 def _optional_outputs(node: Node, rw: Rewriter) -> Replacement:
     need(node.output_count > 1 and not any(map(rw.uses, node.outputs[1:])))
     return rw.like(node, *node.operands)
@@ -54,6 +54,7 @@ def _loop_outputs(node: Node, rw: Rewriter) -> Replacement:
     body, carried = node.bodies["body"], len(node.inputs) - 2
     need(len(body.inputs) == len(node.inputs) and len(body.outputs) == node.output_count + 1)
     live = {value.slot for value in node.outputs if rw.uses(value)}
+    live |= {0} if rw.opset < 11 else set()  # such a Loop must carry something
     while True:  # a carried value is needed if a needed one is computed from it
         reached = set(_keeping(body, [], [0, *(slot + 1 for slot in live)]).nodes)
         needed = {slot for slot in range(carried) if body.inputs[slot + 2].node in reached}

@@ -25,6 +25,7 @@ from graphopt.passes.rewriter import Replacement, Rewriter, need
 MAX_FOLDED_BYTES = 128 << 20
 _FREE_BYTES = 256  # about what the node and its names take up
 _WIDENING_BYTES = 64
+_MAX_RANGE = 1 << 20
 
 
 def _fold(graph: Graph, context: Context) -> Graph:
@@ -52,7 +53,7 @@ def _folded(node: Node, rw: Rewriter) -> Sequence[Value]:
     allowed = freed + max(rw.context.growth_left, _FREE_BYTES)
     shapes = [type.static_shape for type in node.types]
     sizes = [math.prod(s or ()) * t.dtype.size for s, t in zip(shapes, node.types, strict=True)]
-    need(sum(sizes) <= allowed)
+    need(sum(sizes) <= allowed and (None not in shapes or _is_modest(node)))
     source = known(node.operand(0).tensor)
     if node.kind == "Cast" and source.dtype.bits <= 8 and node.out.dtype.is_float:
         need(source.dtype is dtypes.BOOL or source.nbytes <= _WIDENING_BYTES)  # a quantised weight
@@ -70,6 +71,14 @@ def _folded(node: Node, rw: Rewriter) -> Sequence[Value]:
     growth = sum(known(value.tensor).nbytes for value in results) - freed
     rw.context.growth_left -= growth if growth > _FREE_BYTES else 0
     return results
+
+
+def _is_modest(node: Node) -> bool:
+    """Whether a result of unknown size is sure to be small enough to compute and then measure."""
+    if node.kind == "Range":
+        start, limit, delta = (float(known(value.item)) for value in node.operands)
+        return abs(limit - start) <= abs(delta) * _MAX_RANGE
+    return node.kind not in ("ConstantOfShape", "Expand", "Tile", "Resize", "Upsample", "Pad")
 
 
 def _evaluated(node: Node, context: Context, allowed: int) -> list[Value]:

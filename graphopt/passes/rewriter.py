@@ -63,8 +63,7 @@ class Rewriter:
 
     def sole(self, value: Value, *kinds: str) -> Node:
         """The node behind a value that nothing else needs; raises NotKnown otherwise."""
-        shared = sum(map(self.uses, value.node.outputs)) > 1
-        if shared or value.kind not in kinds:
+        if value.kind not in kinds or sum(map(self.uses, value.node.outputs)) > 1:
             raise NotKnown
         return value.node
 

@@ -26,6 +26,7 @@ rule = RULES.on
 _LINEAR = ("Conv", "ConvTranspose", "Gemm")
 _SMALL_COPY_BYTES = 4096
 _MAX_MOVES = 8
+_MAX_FACTOR = 2.0**32  # beyond it, as for a mask's -3e38, a weight may leave float's range
 
 
 def _wide(value: Value) -> Array:
@@ -35,7 +36,9 @@ def _wide(value: Value) -> Array:
 def _scaled(weight: Value, factor: Array, rw: Rewriter, grouped: tuple[int, ...] = ()) -> Value:
     """`weight * factor`, with the weight seen in the shape `grouped`."""
     tensor = known(weight.tensor)
-    need(tensor.dtype.is_float and np.isfinite(factor).all())
+    magnitudes = np.abs(factor[factor != 0])
+    need(tensor.dtype.is_float and tensor.size)
+    need(((magnitudes > 1 / _MAX_FACTOR) & (magnitudes < _MAX_FACTOR)).all())
     need(rw.uses(weight) == 1 or tensor.nbytes <= _SMALL_COPY_BYTES)
     wide = factor.astype(tensor.dtype.computed_as.numpy)
 
@@ -56,7 +59,9 @@ def _absorb(linear: Node, scale: Array | None, shift: Array, rw: Rewriter) -> Va
     """`linear * scale + shift`, by channel, as one node."""
     x, weight, bias = (linear.operand(i) for i in range(3))
     shape, count = known(weight.tensor).shape, _channels(linear)
-    need(linear.out.dtype.is_float and (linear.kind != "Gemm" or linear.out.type.rank == 2))
+    need(
+        count and linear.out.dtype.is_float and (linear.kind != "Gemm" or linear.out.type.rank == 2)
+    )
     start = _wide(bias) * linear.attribute("beta", 1.0) if bias.present else np.full(count, -0.0)
     need(linear.attribute("beta", 1.0) != 0 and start.size in (1, count))
     need(start.ndim < 2 or start.shape[0] == 1)

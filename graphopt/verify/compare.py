@@ -22,7 +22,6 @@ class Tolerance:
 
     rtol: float
     atol: float | None = None
-    extra_nans: bool = False
 
     @staticmethod
     def of(graph: Graph, rtol: float | None = None, atol: float | None = None) -> Tolerance:
@@ -34,8 +33,7 @@ class Tolerance:
             )
             if kinds & {"DynamicQuantizeLinear", "QuantizeLinear"}:
                 rtol = max(rtol, _QUANTISED_RTOL)
-        # A NaN comes through these in a kernel, as ONNX says; onnxruntime drops some.
-        return Tolerance(rtol, atol, bool(kinds & {"GlobalMaxPool", "ReduceMax", "ReduceMin"}))
+        return Tolerance(rtol, atol)
 
 
 @dataclass(frozen=True)
@@ -43,10 +41,17 @@ class Comparison:
     misses: float = 0  # elements out of tolerance; infinite if types or shapes differ
     error: float = 0  # the largest absolute difference
     where: str = ""
+    nans: int = 0  # of the misses, those that are NaN
 
     def __add__(self, other: Comparison) -> Comparison:
         error = max(self.error, other.error)
-        return Comparison(self.misses + other.misses, error, self.where or other.where)
+        where = self.where or other.where
+        return Comparison(self.misses + other.misses, error, where, self.nans + other.nans)
+
+    def is_down_to_dropped_nans(self, graph: Graph) -> bool:
+        """A NaN comes through a kernel's maximum, as ONNX says; onnxruntime drops some."""
+        extremes = ("GlobalMaxPool", "ReduceMax", "ReduceMin")
+        return self.misses == self.nans and any(n.kind in extremes for n in graph.operators())
 
 
 def compare(
@@ -79,13 +84,13 @@ def _compare(got: Any, want: Any, name: str, tolerance: Tolerance) -> Comparison
             typical = float(np.median(sample)) if sample.size else 1e-3
             atol = tolerance.rtol * typical if tolerance.atol is None else tolerance.atol
             close = np.isfinite(b) & (gap <= atol + tolerance.rtol * np.abs(b))
-        wrong = ~((a == b) | close | (np.isnan(a) & (np.isnan(b) | tolerance.extra_nans)))
+        wrong = ~((a == b) | close | (np.isnan(a) & np.isnan(b)))
         error = float(np.max(gap, initial=0, where=np.isfinite(gap)))
     if not np.any(wrong):
         return Comparison(0, error)
     at = np.unravel_index(np.argmax(wrong), want.shape)
     where = f"{name}{list(map(int, at))} is {got[at]!s}, not {want[at]!s}"
-    return Comparison(int(np.sum(wrong)), error, where)
+    return Comparison(int(np.sum(wrong)), error, where, int(np.sum(wrong & (got != got))))
 
 
 def _described(value: Any) -> str:

@@ -17,11 +17,11 @@ from graphopt.io.lowering import graph_of, lower
 from graphopt.io.runtime import RuntimeFailure, Session
 from graphopt.ir import scalar as sc
 from graphopt.ir.model import Call, Model
-from graphopt.ir.operators import known
+from graphopt.ir.operators import REDUCTIONS, known
 from graphopt.verify.compare import Comparison, Tolerance, compare, within_noise
 from graphopt.verify.feeds import INTEGER_RANGES, Feeds, draw, nudged
 
-_SIZES = ((3, 37, 5, 19), (1, 1), (2, 131, 67), (17, 17))
+_SIZES = ((3, 37, 5, 19), (1, 1), (2, 131, 67), (17, 17), (1, 40009), (4099, 1))
 _MAX_ELEMENTS = 1 << 20
 _NOISE_RUNS = 4
 
@@ -46,14 +46,25 @@ def _sizes(kernel: Kernel) -> Iterator[dict[sc.Expr, int]]:
         if own not in seen and (largest <= _MAX_ELEMENTS or max(sizes) == 1):
             seen.append(own)
             yield own
+    # The general schedules: one operand is broadcast at run time.
+    yield from ({**own, dim: 1} for own in seen[:1] for dim in list(kernel.usual.assumed)[-1:])
+
+
+def _needs_tame_inputs(kernel: Kernel) -> bool:
+    """Whether ONNX leaves the result open for some inputs: on overflow, or on a cast out of range."""
+    return any(
+        node.out.dtype.is_integer and (node.kind in ("Cast", "Pow") or node.kind in REDUCTIONS)
+        for node in kernel.body.operators()
+    )
 
 
 def _feeds(kernel: Kernel, sizes: dict[sc.Expr, int], integers: tuple[int, int]) -> Feeds:
-    feeds = {}
+    feeds, tame = {}, _needs_tame_inputs(kernel)
     for index, value in enumerate(kernel.body.inputs):
         shape = [sc.evaluate(d, sizes) for d in known(value.shape)]
         if value.type.values is None:
-            feeds[f"x{index}"] = draw(value.dtype, shape, integers, index)
+            array = draw(value.dtype, shape, integers, index)
+            feeds[f"x{index}"] = np.asarray(abs(array)) if tame and value.dtype.is_float else array
         else:
             numbers = [sc.evaluate(item, sizes) for item in value.type.values]
             feeds[f"x{index}"] = np.array(numbers, value.dtype.numpy).reshape(shape)
@@ -71,7 +82,7 @@ def alone(kernel: Kernel, model: Model) -> bytes:
 def check_kernel(
     kernel: Kernel, model: Model, library: Path, providers: Sequence[str]
 ) -> Comparison | None:
-    """None if onnxruntime could not run the body, for want of a kernel or of valid inputs."""
+    """None if onnxruntime could not run the body, or cannot serve as its reference."""
     proto, tolerance, result = alone(kernel, model), Tolerance.of(kernel.body), None
     names = [f"{kernel.name} y{index}" for index in range(len(kernel.body.outputs))]
     try:
@@ -87,7 +98,7 @@ def check_kernel(
             return Comparison()
 
     for sizes in _sizes(kernel):
-        for integers in INTEGER_RANGES:
+        for integers in INTEGER_RANGES[_needs_tame_inputs(kernel) :]:
             feeds = _feeds(kernel, sizes, integers)
             try:
                 want = body.run(feeds)
@@ -96,6 +107,8 @@ def check_kernel(
             for session in sessions:
                 found = compare(session.run(feeds), want, names, tolerance)
                 noise = (partial(disturbed, feeds, want, seed) for seed in range(_NOISE_RUNS))
+                if found.misses and found.is_down_to_dropped_nans(kernel.body):
+                    return None
                 if found.misses and not within_noise(found, noise):
                     return found
             result = Comparison()

@@ -163,14 +163,24 @@ class _ModelCheck:
         (feeds, on_cpu), library = run, self.subject.library
         error, doubt = 0.0, "" if self.given is not None else self._triviality(on_cpu)
         for provider, kernels in [(CPU, None), *((p, library) for p in providers if library)]:
-            want = on_cpu if provider == CPU else Session(self.before, provider=provider).run(feeds)
+            try:
+                want = (
+                    on_cpu
+                    if provider == CPU
+                    else Session(self.before, provider=provider).run(feeds)
+                )
+            except RuntimeFailure as failure:
+                doubt = f"the original does not run on {provider}: {failure}"
+                continue
             got = Session(self.after, kernels, provider).run(feeds)
             found = compare(got, want, self.names, self.tolerance)
             error = max(error, found.error)
-            if found.misses and not within_noise(found, self._noise(feeds, want, provider)):
+            if found.misses and kernels and found.is_down_to_dropped_nans(self.graph):
+                doubt = "a NaN reaches a maximum or a minimum, where onnxruntime may drop it"
+            elif found.misses and not within_noise(found, self._noise(feeds, want, provider)):
                 how = f"with the library on {provider}" if kernels else "without a library"
                 return Verdict("failed", f"{how}, {found.where}", error if error < np.inf else None)
-            if found.misses:
+            elif found.misses:
                 doubt = "the outputs differ, but the original's are as sensitive to rounding"
         status: Status = "inconclusive" if doubt else "passed"
         detail = f"{doubt}; {_HINT}" if doubt and self.given is None else doubt

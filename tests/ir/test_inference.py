@@ -22,7 +22,7 @@ CASES = [
     "y = Slice(x, back2, end, zero, two)",
     "y = Slice(x, back, start, one, back2)",
     "y = Slice(x, two, zero, one, back)",
-    "y = Slice(x, back2, end, one, back)",
+    'y = Einsum<equation = "ij,ij->ji">(x, z)',
     "y = Pad(x, pads)",
     "y = Tile(x, twice)",
     "y = Flatten<axis = 0>(x)",

@@ -34,7 +34,7 @@ def agree(device, compiled, model, *feeds, tolerance=None):
 
 
 def test_every_pointwise_and_reduce_operator_decomposes():
-    assert ops.UNARY | ops.BROADCASTING | ops.COMPARISONS | ops.REDUCTIONS <= set(DECOMPOSITIONS)
+    assert set(DECOMPOSITIONS) >= ops.UNARY | ops.BROADCASTING | ops.COMPARISONS | ops.REDUCTIONS
 
 
 @pytest.mark.parametrize("device", DEVICES)

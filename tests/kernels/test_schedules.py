@@ -73,6 +73,17 @@ CASES = {
         "T[N,3] a", "1", "e = Abs(a) y0 = ReduceMean<keepdims = 0>(e, first)",
         [{"N": 1}, {"N": 50}, {"N": 23000}], "outer_reduction split_outer_reduction",
     ),
+    "static rows of two or three shares": Case(
+        "T[1,32768] a", "1", "e = Abs(a) y0 = ReduceMean<keepdims = 0>(e, last)", [{}], "split_inner_reduction",
+    ),
+    "static columns of one share": Case(
+        "T[512,3] a", "1", "e = Abs(a) y0 = ReduceMean<keepdims = 0>(e, first)", [{}], "split_outer_reduction",
+    ),
+    "less than one vector": Case("T[3] a", "1", "e = Abs(a) y0 = Tanh(e)", [{}], "pointwise"),
+    "a row of at most one element": Case(
+        "T[N,M] a", "2", "s = Slice(a, first, second, last) m = ReduceSum(s, last) e = Sub(s, m) y0 = ReduceSum(e, last)",
+        grid((3, 0), (3, 1), (3, 5)), "inner_reduction",
+    ),
     "transpose": Case(
         "T[2,N,M] a, T[2,M,N] b", "3", "t = Transpose<perm = [0, 2, 1]>(a) y0 = Add(t, b)",
         grid((64, 64), (70, 131), (1, 1), (3, 40), (40, 3), (0, 20)), "transpose pointwise",

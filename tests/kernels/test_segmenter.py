@@ -33,12 +33,12 @@ def test_a_value_that_escapes_is_another_output_and_makes_no_cycle():
 
 
 def test_equal_layers_share_a_kernel_but_other_constants_or_orders_do_not():
-    layer = "a{0} = Sub({1}) b{0} = Mul(a{0}, {2}) h{0} = MatMul(b{0}, w)"
+    layer = "a{0} = Sub({1}) b{0} = Add(a{0}, {2}) h{0} = MatMul(b{0}, w)"
     layers = [("x, u", "two"), ("h0, v", "two"), ("h1, u", "three"), ("u, h2", "two")]
     body = " ".join(layer.format(i, *each) for i, each in enumerate(layers))
     groups, segmenter = segment(parse(f"""(float[N,64] x, float[64] u, float[64] v, float[64,64] w) => (float[N,64] h3)
         <float two = {{2}}, float three = {{3}}> {{ {body} }}"""))  # fmt: skip
-    assert groups.count("Sub Mul") == 4
+    assert groups.count("Sub Add") == 4
     assert len(segmenter.kernels) == 3
 
 

@@ -51,10 +51,10 @@ STEP = "body = b (int64 i, bool c, float[?] s) => (bool go, float[?] t) { go = I
         "Scan Neg Mul",
     ),
     "captured values follow a rename, two graphs down": (
-        f"""(float[N] x, bool f, int64 n) => (float[N] y) {{ same = Identity(x) t1 = Tanh(x) t2 = Tanh(same)
-        y = Loop(n, "", t1) <body = b (int64 i, bool c, float[N] s) => (bool go, float[N] r) {{ go = Identity(c)
-            r = If(f) <then_branch = p () => (float[N] u) {{ u = Add(s, same) }},
-                       else_branch = q () => (float[N] v) {{ v = Identity(t2) }}> }}> }}""",
+        """(float[N] x, bool f, int64 n) => (float[N] y) { same = Identity(x) t1 = Tanh(x) t2 = Tanh(same)
+        y = Loop(n, "", t1) <body = b (int64 i, bool c, float[N] s) => (bool go, float[N] r) { go = Identity(c)
+            r = If(f) <then_branch = p () => (float[N] u) { u = Add(s, same) },
+                       else_branch = q () => (float[N] v) { v = Identity(t2) }> }> }""",
         "Tanh Loop Identity If Add Identity",
     ),
 })  # fmt: skip
@@ -68,3 +68,28 @@ def test_a_loop_that_draws_random_numbers_draws_afresh_each_trip():
     result = graphopt.optimize(model, verify=False).model
     assert "Loop" in operators(result)
     assert len(np.unique(run(result, {})[0])) == 12
+
+
+@table({
+    "a counter may be declared with one axis": (
+        """(float[9,3] x, uint8 m) => (float[?,?] y) <int64[1] flat = {3}, int64 one = {1}> { k = Cast<to = 7>(m)
+        n = Max(k, one) y = Loop(n, "") <body = b (int64[1] i, bool c) => (bool go, float[?] o) {
+            go = Identity(c) g = Gather(x, i) o = Reshape(g, flat) }> }""",
+        "Cast Max Loop Identity Gather Reshape",
+        13,
+    ),
+    "an old Loop must carry something": (
+        """(float[3] x, int64 n, bool t) => (float[?,3] z) { y, z = Loop(n, t, x) <
+        body = b (int64 i, bool c, float[3] a) => (bool go, float[3] q, float[3] o) {
+            go = Identity(c) q = Neg(a) o = Relu(x) }> }""",
+        "Loop Identity Neg Relu",
+        10,
+    ),
+    "an old Identity cannot copy a sequence": (
+        "(float[3] x) => (seq(float[3]) y, seq(float[3]) z) { y = SequenceConstruct(x) z = SequenceConstruct(x) }",
+        "SequenceConstruct SequenceInsert SequenceErase",
+        13,
+    ),
+})  # fmt: skip
+def test_old_and_unusual_forms(case):
+    check(case)

@@ -123,3 +123,14 @@ def test_fixed_shapes_fold_and_are_declared(options):
 def test_a_wrong_shape_is_refused(options, cause):
     with pytest.raises(graphopt.InputError, match=cause):
         graphopt.optimize(parse(FIXABLE), **options)
+
+
+def test_int32_arithmetic_on_dims_may_wrap():
+    model = parse("""(float[N] x) => (bool[1] y) <int32 k = {1000000007}, int32 zero = {0}> {
+        s = Shape(x) c = Cast<to = 6>(s) m = Mul(c, k) y = Less(m, zero) }""")
+    simplify(model, draw(model, N=3), draw(model, N=1))
+
+
+def test_automatic_padding_is_not_taken_from_onnx_which_differs():
+    simplify(parse("""(float[1,1,4] x, float[1,1,3] w) => (int64[3] s) {
+        y = ConvTranspose<auto_pad = "SAME_UPPER", strides = [2], output_padding = [1]>(x, w) s = Shape(y) }"""))  # fmt: skip

@@ -57,3 +57,9 @@ def test_half_precision_weights_are_not_scaled_out_of_range():
     weights = {"w": np.float16([[1e-3], [2e-3]]), "k": np.float16(1e-4)}
     model.graph.initializer.extend(numpy_helper.from_array(w, name) for name, w in weights.items())
     assert operators(simplify(model)) == {"MatMul": 1, "Mul": 1}
+
+
+def test_a_masks_huge_factor_is_not_folded():
+    model = parse("""(float[2,2] x) => (float[2,2] y) <float[2,2] w = {2, -3, 3, 4}, float s = {-3.4e38}> {
+        p = MatMul(x, w) y = Mul(p, s) }""")
+    assert "Mul" in operators(simplify(model, {"x": np.float32([[0, 0], [0.1, 0]])}))

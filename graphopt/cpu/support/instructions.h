@@ -23,6 +23,13 @@ constexpr int kWidth = 8;
 constexpr int kWidth = 4;
 #endif
 
+// With four registers to a vector, inlining the longer functions would triple the compile time.
+#ifdef __AVX2__
+#define GRAPHOPT_BULKY GRAPHOPT_INLINE
+#else
+#define GRAPHOPT_BULKY __attribute__((noinline))
+#endif
+
 using Floats = float __attribute__((vector_size(4 * kWidth)));
 using Ints = int32 __attribute__((vector_size(4 * kWidth)));
 using Uints = uint32 __attribute__((vector_size(4 * kWidth)));
@@ -31,10 +38,13 @@ using Shorts = uint16 __attribute__((vector_size(2 * kWidth)));
 GRAPHOPT_INLINE Floats splat(float x) { return x - Floats{}; }
 
 GRAPHOPT_INLINE Ints lane_numbers() {
-  static constexpr int32 numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  Ints result;
-  __builtin_memcpy(&result, numbers, sizeof result);
-  return result;
+#if defined(__AVX512F__)
+  return Ints{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+#elif defined(__AVX2__)
+  return Ints{0, 1, 2, 3, 4, 5, 6, 7};
+#else
+  return Ints{0, 1, 2, 3};
+#endif
 }
 
 // Hides where a mask came from: GCC would turn an `and` with it into a slower blend.
@@ -108,7 +118,7 @@ GRAPHOPT_INLINE Floats square_root(Floats x) {
   return x;
 }
 
-GRAPHOPT_INLINE Floats from_halves(Shorts halves) {
+GRAPHOPT_BULKY Floats from_halves(Shorts halves) {
   const Uints bits = __builtin_convertvector(halves, Uints), magnitude = bits & 0x7fff;
   const Uints normal = (magnitude << 13) + (112 << 23);
   const Uints subnormal = Uints(__builtin_convertvector(Ints(magnitude), Floats) * 0x1p-24f);
@@ -116,7 +126,7 @@ GRAPHOPT_INLINE Floats from_halves(Shorts halves) {
   return Floats(wide | (bits & 0x8000) << 16);
 }
 
-GRAPHOPT_INLINE Shorts to_halves(Floats x) {
+GRAPHOPT_BULKY Shorts to_halves(Floats x) {
   const Uints bits = Uints(x) & 0x7fffffff;
   const Uints normal = (bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
   const Uints subnormal = Uints(Floats(bits) + 0.5f) - 0x3f000000;  // the sum's last bit is 2^-24

@@ -7,7 +7,17 @@
 
 #define EACH_LANE(count) for (Index lane = 0; lane < (count); ++lane)
 #define LANEWISE(T, element) from_lanes<T>([&](Index lane) { return element; })
-#define EACH_PART _Pragma("GCC unroll 4") for (int p = 0; p < kParts; ++p)
+
+// Runs a statement for each register `p` of a vector. A loop takes far longer to compile.
+#define ON_PART(number, ...) { constexpr int p = number; __VA_ARGS__; }
+#if defined(__AVX512F__)
+#define EACH_PART(...) ON_PART(0, __VA_ARGS__)
+#elif defined(__AVX2__)
+#define EACH_PART(...) ON_PART(0, __VA_ARGS__) ON_PART(1, __VA_ARGS__)
+#else
+#define EACH_PART(...) \
+  ON_PART(0, __VA_ARGS__) ON_PART(1, __VA_ARGS__) ON_PART(2, __VA_ARGS__) ON_PART(3, __VA_ARGS__)
+#endif
 
 namespace graphopt {
 namespace {
@@ -29,25 +39,25 @@ template <class Part> struct Registers {
   Part part[kParts];
   Registers() = default;
   GRAPHOPT_INLINE Registers(const Registers& other) { *this = other; }
-  GRAPHOPT_INLINE void operator=(const Registers& other) { EACH_PART part[p] = other.part[p]; }
+  GRAPHOPT_INLINE void operator=(const Registers& other) { EACH_PART(part[p] = other.part[p]) }
   GRAPHOPT_INLINE auto at(uint64 lane) const { return part[lane / kWidth][lane % kWidth]; }
 };
 
 template <> struct Vec<float> : Registers<Floats> {
   Vec() = default;
-  GRAPHOPT_INLINE Vec(float x) { EACH_PART part[p] = splat(x); }
+  GRAPHOPT_INLINE Vec(float x) { EACH_PART(part[p] = splat(x)) }
   GRAPHOPT_INLINE float operator[](Index lane) const { return at(lane); }
 };
 
 template <> struct Vec<bool> : Registers<Ints> {
   Vec() = default;
-  GRAPHOPT_INLINE explicit Vec(bool x) { EACH_PART part[p] = Ints{} - int32(x); }
+  GRAPHOPT_INLINE explicit Vec(bool x) { EACH_PART(part[p] = Ints{} - int32(x)) }
   GRAPHOPT_INLINE bool operator[](Index lane) const { return at(lane); }
 };
 
 template <class T> struct Narrow : Registers<Shorts> {
   Narrow() = default;
-  GRAPHOPT_INLINE explicit Narrow(T x) { EACH_PART part[p] = Shorts{} + x.bits; }
+  GRAPHOPT_INLINE explicit Narrow(T x) { EACH_PART(part[p] = Shorts{} + x.bits) }
   GRAPHOPT_INLINE T operator[](Index lane) const { return {at(lane)}; }
 };
 template <> struct Vec<Half> : Narrow<Half> { using Narrow::Narrow; };
@@ -74,9 +84,9 @@ template <class T> GRAPHOPT_INLINE Vec<T> load_lanes(const T* data) {
   if constexpr (is_same<T, bool>) {
     int32 wide[kLanes];
     EACH_LANE(kLanes) wide[lane] = -(reinterpret_cast<const uint8*>(data)[lane] != 0);
-    EACH_PART load_part(result.part[p], wide + p * kWidth);
+    EACH_PART(load_part(result.part[p], wide + p * kWidth))
   } else if constexpr (in_registers<T>) {
-    EACH_PART load_part(result.part[p], data + p * kWidth);
+    EACH_PART(load_part(result.part[p], data + p * kWidth))
   } else {
     __builtin_memcpy(result.lanes, data, sizeof result);
   }
@@ -86,10 +96,10 @@ template <class T> GRAPHOPT_INLINE Vec<T> load_lanes(const T* data) {
 template <class T> GRAPHOPT_INLINE void store_lanes(T* data, const Vec<T>& value) {
   if constexpr (is_same<T, bool>) {
     int32 wide[kLanes];
-    EACH_PART store_part(wide + p * kWidth, value.part[p]);
+    EACH_PART(store_part(wide + p * kWidth, value.part[p]))
     EACH_LANE(kLanes) reinterpret_cast<uint8*>(data)[lane] = wide[lane] & 1;
   } else if constexpr (in_registers<T>) {
-    EACH_PART store_part(data + p * kWidth, value.part[p]);
+    EACH_PART(store_part(data + p * kWidth, value.part[p]))
   } else {
     __builtin_memcpy(data, value.lanes, sizeof value);
   }
@@ -112,10 +122,8 @@ GRAPHOPT_INLINE Span only_if(bool condition, Span span) { return {span.first, co
 template <int = kLanes> GRAPHOPT_INLINE Mask mask_of(Span span) {
   const int32 first = minimum<Index>(span.first, kLanes), last = maximum<Index>(span.last, 0);
   Mask mask;
-  EACH_PART {
-    const Ints lane = lane_numbers() + p * kWidth;
-    mask.part[p] = (lane >= first) & (lane < last);
-  }
+  const auto within = [&](Ints lane) { return (lane >= first) & (lane < last); };
+  EACH_PART(mask.part[p] = within(lane_numbers() + p * kWidth))
   return mask;
 }
 
@@ -152,7 +160,7 @@ template <class T> GRAPHOPT_INLINE Vec<T> load_lanes(const T* data, Span span) {
     Real result(0.0f);
     if (span.first >= span.last) return result;
     const Mask mask = mask_of(span);
-    EACH_PART result.part[p] = load_masked(data + p * kWidth, mask.part[p]);
+    EACH_PART(result.part[p] = load_masked(data + p * kWidth, mask.part[p]))
     return result;
   } else {
     return is_whole(span) ? load_lanes(data) : load_some(data, 1, span);
@@ -165,21 +173,23 @@ template <class T> GRAPHOPT_INLINE Vec<T> load_lanes(const T* data, bool guard) 
   return load_lanes(guard ? data : zeros);
 }
 
+template <class Part, class T> GRAPHOPT_BULKY Part gather(const T* data, Index step) {
+  Part part = {};
+#pragma GCC unroll 16
+  for (int i = 0; i < kWidth; ++i) {
+    if constexpr (is_narrow<T>) part[i] = data[i * step].bits;
+    else part[i] = data[i * step];
+  }
+  return part;
+}
+
 template <class T> GRAPHOPT_INLINE Vec<T> load_lanes(const T* data, Stride stride) {
   if (stride.step == 1) return load_lanes(data);
   if (stride.step == 0) return Vec<T>(*data);
   if constexpr (in_registers<T>) {
     Vec<T> result;
-    EACH_PART {
-      auto part = decltype(+result.part[p]){};
-#pragma GCC unroll 16
-      for (int i = 0; i < kWidth; ++i) {
-        const T element = data[(p * kWidth + i) * stride.step];
-        if constexpr (is_narrow<T>) part[i] = element.bits;
-        else part[i] = element;
-      }
-      result.part[p] = part;
-    }
+    using Part = decltype(+result.part[0]);
+    EACH_PART(result.part[p] = gather<Part>(data + p * kWidth * stride.step, stride.step))
     return result;
   } else {
     return LANEWISE(T, data[lane * stride.step]);
@@ -214,7 +224,7 @@ template <class T> GRAPHOPT_INLINE void store_lanes(T* data, Stride stride, cons
 #define GRAPHOPT_BY_PART(Result, signature, element) \
   GRAPHOPT_INLINE Result signature {                 \
     Result result;                                   \
-    EACH_PART result.part[p] = element;              \
+    EACH_PART(result.part[p] = element)               \
     return result;                                   \
   }
 
@@ -243,38 +253,38 @@ GRAPHOPT_BY_PART(Real, maximum(const Real& a, const Real& b),
 GRAPHOPT_BY_PART(Real, minimum(const Real& a, const Real& b),
                  with_nan_of(b.part[p], at_most(a.part[p], b.part[p])))
 
-// Lane i takes the value of lane i ^ Distance.
-template <int Distance> GRAPHOPT_INLINE Real swap_lanes(const Real& x) {
-  Real result(0.0f);
-  EACH_PART {
-    const Floats source = x.part[p ^ Distance / kWidth];
+template <int Distance> GRAPHOPT_INLINE Floats swap_within(Floats x) {
 #ifdef __clang__
-    for (int i = 0; i < kWidth; ++i) result.part[p][i] = source[i ^ Distance % kWidth];
-#else
-    result.part[p] = __builtin_shuffle(source, lane_numbers() ^ Distance % kWidth);
-#endif
-  }
+  Floats result = {};
+  for (int i = 0; i < kWidth; ++i) result[i] = x[i ^ Distance];
   return result;
+#else
+  return __builtin_shuffle(x, lane_numbers() ^ Distance);
+#endif
 }
 
-template <class To, class From> GRAPHOPT_INLINE Vec<To> convert_lanes(const Vec<From>& x) {
-  Vec<To> result;
-  EACH_PART {
-    if constexpr (is_same<From, bool>) {
-      result.part[p] = Floats(x.part[p] & Ints(splat(1.0f)));
-    } else if constexpr (is_same<From, Half>) {
-      result.part[p] = from_halves(x.part[p]);
-    } else if constexpr (is_same<From, BFloat16>) {
-      result.part[p] = Floats(__builtin_convertvector(x.part[p], Uints) << 16);
-    } else if constexpr (is_same<To, Half>) {
-      result.part[p] = to_halves(x.part[p]);
-    } else {
-      const Uints bits = Uints(x.part[p]), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-      result.part[p] = __builtin_convertvector(rounded | Uints(x.part[p] != x.part[p]), Shorts);
-    }
+// Lane i takes the value of lane i ^ Distance.
+template <int Distance>
+GRAPHOPT_BY_PART(Real, swap_lanes(const Real& x),
+                 swap_within<Distance % kWidth>(x.part[p ^ Distance / kWidth]))
+
+template <class To, class From, class Part> GRAPHOPT_INLINE auto convert_part(Part x) {
+  if constexpr (is_same<From, bool>) {
+    return Floats(x & Ints(splat(1.0f)));
+  } else if constexpr (is_same<From, Half>) {
+    return from_halves(x);
+  } else if constexpr (is_same<From, BFloat16>) {
+    return Floats(__builtin_convertvector(x, Uints) << 16);
+  } else if constexpr (is_same<To, Half>) {
+    return to_halves(x);
+  } else {
+    const Uints rounded = (Uints(x) + 0x7fff + (Uints(x) >> 16 & 1)) >> 16;
+    return __builtin_convertvector(rounded | Uints(x != x), Shorts);
   }
-  return result;
 }
+
+template <class To, class From>
+GRAPHOPT_BY_PART(Vec<To>, convert_lanes(const Vec<From>& x), (convert_part<To, From>(x.part[p])))
 
 GRAPHOPT_INLINE bool check(bool holds, bool matters, Fault& fault) {
   if (matters && !holds) __atomic_store_n(&fault.raised, true, __ATOMIC_RELAXED);

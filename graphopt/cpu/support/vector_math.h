@@ -48,20 +48,20 @@ GRAPHOPT_INLINE Exponential reduce_exponential(Floats x) {
   return {multiply_add(r * r, tail, r), Floats(low), Floats(high)};
 }
 
-GRAPHOPT_INLINE Floats exp(Floats x) {
+GRAPHOPT_BULKY Floats exp(Floats x) {
   // Masked scores are set aside, since multiplying into an underflow is very slow on some CPUs.
   const Ints counts = opaque(~(x < -104.0f));
   Exponential e = reduce_exponential(Floats(Ints(at_most(x, 89.0f)) & counts));
   return Floats(Ints(multiply_add(e.rest, e.low, e.low) * e.high) & counts);
 }
 
-GRAPHOPT_INLINE Floats expm1(Floats x) {
+GRAPHOPT_BULKY Floats expm1(Floats x) {
   Exponential e = reduce_exponential(at_most(at_least(x, -20.0f), 89.0f));
   const Floats power = e.low * e.high, large = multiply_add(e.rest, e.low, e.low) * e.high;
   return x == 0.0f ? x : x > 20.0f ? large : multiply_add(e.rest, power, power - 1.0f);
 }
 
-GRAPHOPT_INLINE Floats log(Floats x) {
+GRAPHOPT_BULKY Floats log(Floats x) {
   const Ints tiny = x < 0x1p-126f;
   const Uints moved = Uints(tiny ? x * 0x1p23f : x) - 0x3f3504f3;  // the bits of sqrt(1/2)
   const Floats n = __builtin_convertvector((Ints(moved) >> 23) - (tiny & 23), Floats);
@@ -74,19 +74,19 @@ GRAPHOPT_INLINE Floats log(Floats x) {
 }
 
 // The second term puts back what rounding 1 + x lost.
-GRAPHOPT_INLINE Floats log1p(Floats x) {
+GRAPHOPT_BULKY Floats log1p(Floats x) {
   const Floats u = x + 1.0f, correction = (x - (u - 1.0f)) / u;
   return u == 1.0f ? x : log(u) + ((u > 0.0f) & (u < 0x1p24f) ? correction : Floats{});
 }
 
-GRAPHOPT_INLINE Floats tanh(Floats x) {
+GRAPHOPT_BULKY Floats tanh(Floats x) {
   const Floats a = at_most(abs(x), 9.02f), t = a * a;
   const Floats above = horner(t, 1.0f, 0.13379723f, 0.0034940394f, 2.0583557e-05f, 1.3319166e-08f);
   const Floats below = horner(t, 1.0f, 0.46713036f, 0.025871092f, 0.00032831007f, 7.76206e-07f);
   return signed_as(x, a >= 9.02f ? splat(1.0f) : at_most(a * above / below, 1.0f));
 }
 
-GRAPHOPT_INLINE Floats erf(Floats x) {
+GRAPHOPT_BULKY Floats erf(Floats x) {
   const Floats a = at_most(abs(x), 3.92f), t = a * a;
   const Floats above = horner(t, 1.1283791f, 0.19040644f, 0.05274873f, 0.0037656177f, 0.000284883f,
                               2.0500909e-06f);
@@ -100,26 +100,25 @@ template <bool Cosine> __attribute__((noinline)) Floats sine_by_libm(Floats x) {
   return x;
 }
 
-// sin(x) = (-1)^n sin(x - n pi), and cos(x) = (-1)^n sin(x - (n - 1/2) pi). Pi is in pieces of
+// With x = n pi/2 + r, the result is a sine or cosine of r, by the quadrant. Pi is in pieces of
 // 11 bits, so that their multiples are exact while |x| < 8192; libm takes the rest.
 template <bool Cosine> GRAPHOPT_INLINE Floats sine(Floats x) {
-  const Floats shifted = multiply_add(x, splat(0.31830987f), splat(Cosine ? 0.5f : 0.0f)) + kRounder;
-  const Floats n = shifted - kRounder - (Cosine ? 0.5f : 0.0f);
-  Floats r = multiply_add(n, splat(-0x1.92p+1f), x);
-  r = multiply_add(n, splat(-0x1.fb4p-11f), r);
-  r = multiply_add(n, splat(-0x1.444p-23f), r);
-  r = multiply_add(n, splat(-0x1.68c234p-38f), r);
+  const Floats shifted = multiply_add(x, splat(0.63661975f), splat(kRounder)), n = shifted - kRounder;
+  Floats r = multiply_add(n, splat(-0x1.92p+0f), x);
+  r = multiply_add(n, splat(-0x1.fb4p-12f), r);
+  r = multiply_add(n, splat(-0x1.444p-24f), r);
+  r = multiply_add(n, splat(-0x1.68c234p-39f), r);
   const Floats t = r * r;
-  const Floats tail = horner(t, -0.16666667f, 0.008333331f, -0.00019840861f, 2.7525039e-06f,
-                             -2.3882691e-08f);
-  const Floats reduced = signed_as(r, at_most(abs(multiply_add(r * t, tail, r)), 1.0f));
-  const Floats result = Floats(Uints(reduced) ^ Uints(shifted) << 31);
+  const Floats odd = multiply_add(r * t, horner(t, -0.16666654f, 0.008332133f, -0.00019511458f), r);
+  const Floats even = horner(t, 1.0f, -0.5f, 0.04166662f, -0.0013886628f, 2.43786e-05f);
+  const Uints quadrant = Uints(shifted) + Cosine;
+  const Floats result = Floats(Uints(Ints(quadrant << 31) < 0 ? even : odd) ^ quadrant >> 1 << 31);
   const Ints far = abs(x) >= 8192.0f;
   return __builtin_expect(any(far), 0) ? (far ? sine_by_libm<Cosine>(x) : result) : result;
 }
 
-GRAPHOPT_INLINE Floats sin(Floats x) { return x == 0.0f ? x : sine<false>(x); }
-GRAPHOPT_INLINE Floats cos(Floats x) { return sine<true>(x); }
+GRAPHOPT_BULKY Floats sin(Floats x) { return x == 0.0f ? x : sine<false>(x); }
+GRAPHOPT_BULKY Floats cos(Floats x) { return sine<true>(x); }
 
 }  // namespace simd
 

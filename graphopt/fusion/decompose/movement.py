@@ -65,7 +65,8 @@ def _tile(site: Site) -> Tensor:
 @rule("Slice")
 def _slice(site: Site) -> Tensor:
     runs = ops.slice_runs(site.node)
-    steps = [run.step if run.length.hi > 1 else 0 for run in runs]
+    # A load must depend on an axis that may be empty, or it would be hoisted out of its loop.
+    steps = [run.step if run.length.hi > 1 else 1 for run in runs]
     if max(map(abs, steps), default=0) > 1 << 24:
         raise Refusal("a Slice's step is too long for 32-bit indices")
     return site[0].moved(

@@ -83,7 +83,7 @@ _PLAIN: dict[str, Callable[..., Expr]] = {
     "Neg": Expr.__neg__,
     "Not": Expr.__invert__,
     "Or": sc.or_,
-    "PRelu": lambda x, slope: where(x > 0, x, x * slope),
+    "PRelu": lambda x, slope: where(x < 0, x * slope, x),
     "Reciprocal": lambda x: 1 / x,
     "Relu": lambda x: sc.maximum(x, 0),
     "Sigmoid": _sigmoid,

@@ -53,6 +53,7 @@ class Printer(abc.ABC):
         self.scopes = Scopes()
         self.hosted: dict[tuple[Expr, bool], str] = {}  # by value, and whether it is a divisor
         self._serial = 0
+        self._arrays: set[Expr] = set()
         roots = [e for line in loops.flatten(function.body) for e in loops.expressions(line)]
         self._uses = Counter(roots) + Counter(arg for expr in sc.walk(roots) for arg in expr.args)
 
@@ -167,7 +168,7 @@ class Printer(abc.ABC):
         return self._named(expr, home, self.vector_type(expr), code) if named else code
 
     def local(self, local: Expr, slot: Expr) -> str:
-        return local.name if slot is sc.ZERO else f"{local.name}[{self.scalar(slot)}]"
+        return f"{local.name}[{self.scalar(slot)}]" if local in self._arrays else local.name
 
     def _element(self, expr: Expr) -> str:
         if expr.op == "read":
@@ -272,6 +273,7 @@ class Printer(abc.ABC):
                     self.line(
                         f"{self.vector_type(local)} {local.name}{f'[{slots}]' * (slots > 1)};"
                     )
+                    self._arrays |= {local} if slots > 1 else set()
                     self.scopes.current.changing.add(local)
                 case loops.Assign():
                     self._assign(statement)

@@ -13,8 +13,8 @@ from graphopt.ir.dtypes import INDEX, DType
 from graphopt.ir.scalar import Expr, text
 
 _TYPES = {
-    **{"index": "Index", "bool": "bool", "float32": "float", "float64": "double"},
-    **{"float16": "Half", "bfloat16": "BFloat16"},
+    "index": "Index", "bool": "bool", "float32": "float", "float64": "double",
+    "float16": "Half", "bfloat16": "BFloat16",
 }
 _FLOAT_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 _INFIX = {"lt": "<", "le": "<=", "eq": "==", "and": "&&", "or": "||", "xor": "^"}

@@ -63,6 +63,7 @@ template <class To, class From> GRAPHOPT_INLINE To convert(From x) {
   else if constexpr (is_same<To, Half>) return to_half(float(x));
   else if constexpr (is_same<To, BFloat16>) return to_bfloat16(float(x));
   else if constexpr (is_real<From> && sizeof(To) < 4) return To(int32(x));
+  else if constexpr (is_real<From> && is_same<To, uint32>) return To(int64(x));
   else return To(x);
 }
 

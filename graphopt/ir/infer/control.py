@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from graphopt.ir import dtypes
+from graphopt.ir import scalar as sc
 from graphopt.ir.graph import Graph
 from graphopt.ir.infer.registry import TYPE_RULES
 from graphopt.ir.infer.schemas import from_type_proto
@@ -20,7 +21,7 @@ def typed_bodies(node: Node) -> dict[str, Graph]:
     typed = {}
     for name, body in node.bodies.items():
         if node.kind == "Loop" and len(body.inputs) == len(node.inputs):
-            counter = Type(dtypes.INT64, ())
+            counter = Type(dtypes.INT64, (sc.ONE,) * declared_rank(body, 0))
             states = [Type(dtypes.BOOL), *(value.type for value in node.inputs[2:])]
             typed[name] = _settled(body, [counter], states, [], captured)
         elif node.kind == "Scan" and len(body.inputs) == len(node.inputs) and node.op.version > 8:
@@ -31,6 +32,11 @@ def typed_bodies(node: Node) -> dict[str, Graph]:
         else:
             typed[name] = body.retyped([value.type for value in body.inputs], captured)
     return typed
+
+
+def declared_rank(body: Graph, index: int) -> int:
+    """onnxruntime gives a Loop's counter and condition the rank that its body declares, 0 or 1."""
+    return min(len(body.shell.input[index].type.tensor_type.shape.dim), 1)
 
 
 def _row(type: Type, axis: int) -> Type:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import onnx
 from onnx import helper
@@ -44,6 +45,15 @@ def from_type_proto(proto: onnx.TypeProto, named: dict[str, Expr], sizes: bool =
 
 
 def infer_from_schema(node: Node) -> Sequence[Type]:
+    """Failing that, the element types that the file declares, which onnxruntime does check."""
+    said = (
+        from_type_proto(node.declared.get(slot, onnx.TypeProto()), {})
+        for slot in range(node.output_count)
+    )
+    return _by_schema(node) or [replace(type, shape=None) for type in said]
+
+
+def _by_schema(node: Node) -> Sequence[Type]:
     found = schema(node.op.name, node.op.domain, node.op.version)
     given = {f"x{i}": value for i, value in enumerate(node.operands) if value.present}
     if found is None or node.bodies or not (is_understood(node) or node.op.domain):
@@ -69,8 +79,8 @@ def infer_from_schema(node: Node) -> Sequence[Type]:
             small,
             opset_imports=[helper.make_opsetid(node.op.domain, node.op.version)],
         )
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
         return ()  # onnxruntime reports the invalid node, should it ever run
     named = {name: d for d, name in names.items()}
-    sizes = node.kind not in _RANK_ONLY
+    sizes = node.kind not in _RANK_ONLY and node.attribute("auto_pad", b"NOTSET") == b"NOTSET"
     return [from_type_proto(types.get(name, onnx.TypeProto()), named, sizes) for name in outputs]

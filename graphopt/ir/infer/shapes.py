@@ -273,6 +273,20 @@ def _matmul(node: Node) -> Type:
     return Type(dtype, (*batch, *left[-2:-1], *(right[-1:] if len(right) > 1 else ())))
 
 
+@rule("Einsum")
+def _einsum(node: Node) -> Type:
+    """Operands broadcast along each label, which onnx's own inference overlooks."""
+    given, arrow, result = node.attribute("equation").replace(b" ", b"").partition(b"->")
+    terms = given.split(b",")
+    if not arrow or b"." in given or list(map(len, terms)) != [v.type.rank for v in node.operands]:
+        rank = known(next(iter(infer_from_schema(node)), Type()).rank)
+        return _like(node, fresh_shape(rank))
+    sizes = [pair for i, term in enumerate(terms) for pair in zip(term, dims(node, i), strict=True)]
+    return _like(
+        node, [sc.broadcast(*(d for name, d in sizes if name == label)) for label in result]
+    )
+
+
 @rule("Conv", "MaxPool", "AveragePool", "LpPool")
 def _window(node: Node) -> Sequence[Type]:
     shape = dims(node)

@@ -48,8 +48,9 @@ def _holding(type: Type, array: Array) -> Type:
     lowest, highest = type.dtype.limits
     for value in values if type.dtype.is_integer else ():
         # Sizes are taken to fit their type; a constant that does not fit wraps at run time.
-        offset = sc.terms_of(value).get((), 0)
-        if not lowest <= offset <= highest or (value.free and abs(offset) >= highest // 2):
+        terms = sc.terms_of(value)
+        huge = any(abs(c) > (math.isqrt(highest) if m else highest // 2) for m, c in terms.items())
+        if not lowest <= terms.get((), 0) <= highest or (value.free and huge):
             raise NotKnown
     return replace(type, values=values)
 

@@ -1,0 +1,206 @@
+"""The library as a server meets it, and its build."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+
+import graphopt
+from graphopt.gpu import nvrtc
+from graphopt.io.runtime import CPU, CUDA, RuntimeFailure
+from graphopt.library import sources
+from graphopt.library.toolchain import Compiler
+from tests.devices import DEVICES, run_on
+from tests.emulator import DeviceError
+from tests.helpers import assert_same, draw, operators, parse, run
+
+
+def gate(activation="Tanh"):
+    return parse(
+        f"(float[N,64] a, float[N,64] b) => (float[N,64] y) {{ s = Add(a, b) y = {activation}(s) }}"
+    )
+
+
+def sabotage(path):
+    """Make every function body give zeros, so that only kernels can be right."""
+    model = onnx.load(path)
+    for function in model.functions:
+        for index, name in enumerate(function.output):
+            function.node.append(onnx.helper.make_node("Sub", [name, name], [f"spoilt{index}"]))
+            function.output[index] = f"spoilt{index}"
+    onnx.save(model, path)
+
+
+def test_one_file_runs_with_its_library_and_without(compiled):
+    path, feeds = compiled(gate()), draw(gate())
+    want = run(gate(), feeds)
+    onnx.checker.check_model(path, full_check=True)
+    assert_same(run(path, feeds), want, 0)
+    sabotage(path)
+    assert not run(path, feeds)[0].any()
+    assert_same(graphopt.load(path, [CPU]).run(None, feeds), want)
+
+
+def test_the_library_needs_nothing_of_nvidias_or_of_the_cxx_runtime(compiled):
+    needs = subprocess.check_output(
+        ["readelf", "-d", compiled(gate()).with_suffix(".so")], text=True
+    )
+    names = re.findall(r"NEEDED.*\[(?:lib)?(\w+)", needs)
+    assert "c" in names
+    assert set(names) <= {"c", "m", "dl", "pthread", "gcc_s", "ld"}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_shapes_that_cannot_be_right_are_an_error(device, compiled):
+    with pytest.raises((RuntimeFailure, DeviceError), match="the shapes do not broadcast"):
+        run_on(device, compiled(gate()), [draw(gate(), a=[3, 64], b=[2, 64])])
+
+
+def test_load_warns_of_a_missing_or_stale_library_and_still_runs(compiled, tmp_path):
+    other = shutil.copy(compiled(gate("Sigmoid")).with_suffix(".so"), tmp_path / "other.so")
+    path, feeds = compiled(gate()), draw(gate())
+    for spoil, cause in ((lambda so: shutil.copy(other, so), "stale"), (os.remove, "missing")):
+        spoil(path.with_suffix(".so"))
+        with pytest.warns(UserWarning, match=cause):
+            assert_same(graphopt.load(path, [CPU]).run(None, feeds), run(gate(), feeds))
+
+
+def test_optimising_again_does_not_disturb_a_loaded_library(compiled):
+    options, feeds, sessions = ort.SessionOptions(), draw(gate()), {}
+    for activation in ("Tanh", "Sigmoid", "Tanh"):
+        path = compiled(gate(activation))
+        sabotage(path)
+        sessions[activation] = graphopt.load(path, [CPU], options)
+    for activation, session in sessions.items():
+        assert_same(session.run(None, feeds), run(gate(activation), feeds))
+
+
+def test_an_optimised_model_optimises_to_the_same_kernels(compiled):
+    path = compiled(gate())
+    again = graphopt.optimize(path, fuse="always", arch="sm_80").model
+    assert operators(again) == operators(onnx.load(path))
+    assert again.opset_import == onnx.load(path).opset_import
+
+
+@pytest.mark.parametrize("provider", [CPU, pytest.param(CUDA, marks=pytest.mark.gpu)])
+def test_repeated_and_concurrent_runs_give_the_same_bits(provider, compiled):
+    model = parse("(float[N,64] a) => (float[1,1] y) { s = Sin(a) y = ReduceSum(s) }")
+    path, feeds, results = compiled(model), draw(model, N=9001), set()
+    for threads in (1, 3):
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = threads
+        session = graphopt.load(path, [provider], options)
+        with ThreadPoolExecutor(8) as pool:
+            results |= set(
+                pool.map(lambda _, s=session: s.run(None, feeds)[0].tobytes(), range(32))
+            )
+    assert len(results) == 1
+
+
+@pytest.mark.gpu
+def test_a_split_reduction_can_be_captured_in_a_cuda_graph(compiled):
+    model = parse("(float[N,64] a) => (float[1,1] y) { s = Abs(a) y = ReduceMean(s) }")
+    session = graphopt.load(compiled(model), [(CUDA, {"enable_cuda_graph": "1"})])
+    a = ort.OrtValue.ortvalue_from_shape_and_type([9001, 64], np.float32, "cuda")
+    y = ort.OrtValue.ortvalue_from_shape_and_type([1, 1], np.float32, "cuda")
+    binding = session.io_binding()
+    binding.bind_ortvalue_input("a", a)
+    binding.bind_ortvalue_output("y", y)
+    for seed in range(4):
+        feeds = draw(model, seed, N=9001)
+        a.update_inplace(feeds["a"])
+        session.run_with_iobinding(binding)
+        assert_same([y.numpy()], run(model, feeds), 1e-4)
+
+
+def test_fusions_work_inside_loops_and_branches(compiled):
+    model = parse("""(float[N,64] a, float[N,64] b, int64 n, bool f) => (float[?,?] y) {
+        y = Loop(n, "", a) <body = l (int64 i, bool c, float[?,?] s) => (bool go, float[?,?] t) { go = Identity(c)
+            t = If(f) <then_branch = p () => (float[?,?] u) { m = Add(s, b) u = Tanh(m) },
+                       else_branch = q () => (float[?,?] v) { d = Sub(s, b) v = Abs(d) }> }> }""")
+    path = compiled(model, target="cpu")
+    onnx.checker.check_model(path, full_check=True)
+    sabotage(path)
+    for flag in (True, False):
+        feeds = draw(model) | {"n": np.array(3), "f": np.array(flag)}
+        assert_same(run_on("cpu", path, [feeds])[0], run(model, feeds))
+
+
+def test_names_from_the_model_stay_text(compiled):
+    model = gate()
+    model.graph.node[0].name = 'a */ b \\\n#error "oops" ??/'
+    model.graph.node[1].doc_string = "入力\\"
+    path = compiled(model)
+    folder = path.with_suffix(".kernels")
+    (source,) = folder.glob("*[0-9a-f].cc")
+    assert json.dumps(model.graph.node[0].name) in source.read_text()
+    Compiler.find().run(
+        ["-std=c++17", "-fsyntax-only", "-DGRAPHOPT_ISA=any", "-Isupport", source], folder
+    )
+
+
+def test_a_second_build_generates_and_compiles_nothing(compiled, monkeypatch):
+    first = compiled(gate()).with_suffix(".so").read_bytes()
+    for owner, name in ((Compiler, "compile"), (nvrtc, "compile_cuda"), (sources, "cpu_source")):
+        monkeypatch.setattr(owner, name, lambda *_, **__: pytest.fail("it was not cached"))
+    assert compiled(gate()).with_suffix(".so").read_bytes() == first
+
+
+def test_the_same_input_gives_the_same_bytes(tmp_path):
+    onnx.save(gate(), tmp_path / "m.onnx")
+    outputs = []
+    for seed in "12":
+        environment = os.environ | {
+            "PYTHONHASHSEED": seed,
+            "GRAPHOPT_CACHE_DIR": str(tmp_path / seed / "cache"),
+        }
+        command = ["optimize", tmp_path / "m.onnx", "-o", tmp_path / seed / "m.onnx", "--no-verify"]
+        subprocess.run([sys.executable, "-m", "graphopt", *command], env=environment, check=True)
+        outputs.append([(tmp_path / seed / name).read_bytes() for name in ("m.onnx", "m.so")])
+    assert outputs[0] == outputs[1]
+
+
+def test_aligned_rows_move_16_bytes_at_a_time(compiled):
+    (source,) = compiled(gate()).with_suffix(".kernels").glob("*.cu")
+    ptx = nvrtc.compile_cuda(source.read_text(), "gate", 90, sources.SUPPORT_FOLDERS).ptx.decode()
+    tuned = next(entry for entry in ptx.split(".entry ") if entry.startswith("pointwise_0"))
+    assert re.findall(r"\b(ld|st)\.global(?:\.nc)?\.(\w+)", tuned) == [("ld", "v4")] * 2 + [
+        ("st", "v4")
+    ]
+
+
+def test_without_a_compiler_the_model_and_sources_are_still_written(tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    result = graphopt.optimize(gate())
+    assert set(result.save(tmp_path / "m.onnx")) == {"model", "kernels"}
+    assert {".cc", ".cu"} <= {path.suffix for path in (tmp_path / "m.kernels").iterdir()}
+    assert "install g++" in result.stats["warnings"][0]
+    assert result.stats["verification"]["status"] == "passed"
+
+
+def test_without_nvrtc_the_library_serves_the_cpu(monkeypatch):
+    monkeypatch.setattr(nvrtc, "_bindings", lambda: None)
+    stats = graphopt.optimize(gate()).stats
+    assert "pip install" in stats["warnings"][0]
+    assert (stats["cuda_architectures"], stats["verification"]["kernels_checked"]) == ([], 1)
+
+
+def test_a_failing_compiler_is_reported(monkeypatch):
+    monkeypatch.setenv("CXX", "g++ -include no-such-header.h")
+    with pytest.raises(graphopt.BuildError, match=r"no-such-header\.h"):
+        graphopt.optimize(gate(), target="cpu")
+
+
+def test_a_library_does_not_outlive_its_model(compiled):
+    assert compiled(gate()).with_suffix(".so").exists()
+    assert [path.name for path in compiled(gate(), target="onnx").parent.iterdir()] == [
+        "model.onnx"
+    ]
