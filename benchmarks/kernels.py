@@ -76,7 +76,9 @@ def measure(subgraph, sizes, options, folder):
     rounds = [[each.microseconds() for each in (copy, stock, fused)] for _ in range(ROUNDS)]
     wide = {name: array.astype(np.float32) for name, array in feeds.items()}
     exact = Bound(folder / "wide.onnx", wide, options.device).output()
-    if not np.linalg.norm(fused.output() - exact) <= TOLERANCE[options.dtype] * np.linalg.norm(exact):
+    if not np.linalg.norm(fused.output() - exact) <= TOLERANCE[options.dtype] * np.linalg.norm(
+        exact
+    ):
         sys.exit(f"wrong result at {sizes}")
     return np.min(rounds, 0)
 
@@ -87,7 +89,9 @@ def sweep(options, folder):
     print(f"Time over a copy's (speed-up over onnxruntime)\n{'rows x length':>20}", end="")
     print("".join(f"{name:>22}" for name in dynamic))
     for rows, length in shapes:
-        times = (measure(each, {"N": rows, "M": length}, options, folder) for each in dynamic.values())
+        times = (
+            measure(each, {"N": rows, "M": length}, options, folder) for each in dynamic.values()
+        )
         cells = (f"{fused / copy:.1f} ({stock / fused:.1f}x)" for copy, stock, fused in times)
         print(f"{f'{rows} x {length}':>20}", *(f"{cell:>21}" for cell in cells), flush=True)
 
@@ -96,7 +100,9 @@ def race(options, folder):
     print(f"{'microseconds':24}{'copy':>8}{'onnxruntime':>13}{'graphopt':>10}{'speed-up':>10}")
     speedups = {}
     for name, subgraph in SUBGRAPHS.items():
-        sizes = subgraph.sizes | {"N": subgraph.sizes["N"] * (16 if options.device == "cuda" else 1)}
+        sizes = subgraph.sizes | {
+            "N": subgraph.sizes["N"] * (16 if options.device == "cuda" else 1)
+        }
         copy, stock, fused = measure(subgraph, sizes, options, folder)
         speedups[name] = stock / fused
         print(f"{name:24}{copy:8.0f}{stock:13.0f}{fused:10.0f}{stock / fused:9.1f}x", flush=True)

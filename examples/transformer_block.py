@@ -41,7 +41,8 @@ def build():
     <float one = {{1}}, float two = {{2}}, float half = {{0.5}}, float root2 = {{1.4142135}},
      float epsilon = {{1e-5}}, float scale = {{{(WIDTH // HEADS) ** 0.5}}},
      int64[2] leading = {{0, 1}}, int64[2] by_head = {{{HEADS}, {WIDTH // HEADS}}}> {{
-        shape = Shape(x)  rows = Gather(shape, leading)  head_shape = Concat<axis = 0>(rows, by_head)
+        shape = Shape(x)  rows = Gather(shape, leading)
+        head_shape = Concat<axis = 0>(rows, by_head)
         {linear("x", "q")}{heads("q", [0, 2, 1, 3])}
         {linear("x", "k")}{heads("k", [0, 2, 3, 1])}
         {linear("x", "v")}{heads("v", [0, 2, 1, 3])}

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -142,9 +143,12 @@ def optimize(
     build = Build()
     if kernels:
         progress("Compiling", 0)
-        compiled = lambda done, total: progress("Compiling", done / total)  # noqa: E731
         build = build_library(
-            kernels, optimised.call_domain, target != "cpu", _names(arch), compiled
+            kernels,
+            optimised.call_domain,
+            target != "cpu",
+            _names(arch),
+            partial(progress, "Compiling"),
         )
 
     verdict = Verdict("skipped")

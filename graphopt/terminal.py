@@ -48,9 +48,7 @@ def _verdict(stats: Mapping[str, Any]) -> Text:
     if found["max_error"] is not None:
         notes.append(f"largest difference {found['max_error']:.1e}")
     if found["kernels_checked"]:
-        notes.append(
-            f"{found['kernels_checked']} of {_counted(len(stats['kernels']), 'kernel')} also checked alone"
-        )
+        notes.append(f"{found['kernels_checked']} of {len(stats['kernels'])} kernels checked alone")
     return Text.assemble((found["status"], _COLOURS[found["status"]]), *(f"; {n}" for n in notes))
 
 

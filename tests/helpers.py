@@ -31,7 +31,7 @@ def operators(model):
 
 
 def draw(model, seed=0, **sizes):
-    """Random feeds. Named dims take `sizes`; a size given for an input's name is its whole shape."""
+    """Random feeds. Named dims take `sizes`; an input's name takes its whole shape."""
     random, feeds = np.random.default_rng(seed), {}
     weights = {tensor.name for tensor in model.graph.initializer}
     for info in model.graph.input:

@@ -39,7 +39,8 @@ def saved(source, target):
 
 
 def test_the_interface_and_metadata_are_kept():
-    model = parse("""(float["batch size",3] "a.b", int64[2] unused) => (float["batch size",3] "out/0") {
+    model = parse("""(float["batch size",3] "a.b", int64[2] unused)
+    => (float["batch size",3] "out/0") {
         ["the node"] "out/0" = Relu("a.b") }""")
     model.doc_string, model.producer_name, model.graph.doc_string = "about", "someone", "graph"
     helper.set_model_props(model, {"labels": "cat,dog"})
@@ -52,7 +53,8 @@ def test_the_interface_and_metadata_are_kept():
 
 
 def test_outputs_that_are_inputs_constants_or_each_other_keep_their_names():
-    model = parse("""(float[N] x) => (float[N] x, float[N] copy, float[2] k, float[2] k2, float[N] a, float[N] b)
+    model = parse("""(float[N] x) => (float[N] x, float[N] copy, float[2] k, float[2] k2,
+    float[N] a, float[N] b)
         <float[2] k = {3, 4}> { copy = Identity(x) k2 = Abs(k) a = Relu(x) b = Relu(x) }""")
     result = simplify(model)
     assert result.graph.output == model.graph.output

@@ -123,7 +123,8 @@ def test_a_split_reduction_can_be_captured_in_a_cuda_graph(compiled):
 
 def test_fusions_work_inside_loops_and_branches(compiled):
     model = parse("""(float[N,64] a, float[N,64] b, int64 n, bool f) => (float[?,?] y) {
-        y = Loop(n, "", a) <body = l (int64 i, bool c, float[?,?] s) => (bool go, float[?,?] t) { go = Identity(c)
+        y = Loop(n, "", a) <body = l (int64 i, bool c, float[?,?] s) => (bool go, float[?,?] t) {
+        go = Identity(c)
             t = If(f) <then_branch = p () => (float[?,?] u) { m = Add(s, b) u = Tanh(m) },
                        else_branch = q () => (float[?,?] v) { d = Sub(s, b) v = Abs(d) }> }> }""")
     path = compiled(model, target="cpu")

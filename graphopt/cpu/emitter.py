@@ -13,7 +13,35 @@ from graphopt.ir.scalar import Expr
 
 # What simd.h and vector_math.h do on all lanes at once, for floats and masks.
 _VECTOR_OPERATIONS = frozenset(
-    ["abs", "add", "and", "ceil", "cos", "div", "eq", "erf", "exp", "expm1", "floor", "le", "log", "log1p", "lt", "max", "min", "mul", "neg", "not", "or", "round", "sin", "sqrt", "sub", "tanh", "where"]
+    [
+        "abs",
+        "add",
+        "and",
+        "ceil",
+        "cos",
+        "div",
+        "eq",
+        "erf",
+        "exp",
+        "expm1",
+        "floor",
+        "le",
+        "log",
+        "log1p",
+        "lt",
+        "max",
+        "min",
+        "mul",
+        "neg",
+        "not",
+        "or",
+        "round",
+        "sin",
+        "sqrt",
+        "sub",
+        "tanh",
+        "where",
+    ]
 )
 _VECTOR_CASTS = {
     *((narrow, FLOAT32) for narrow in (FLOAT16, BFLOAT16, BOOL)),

@@ -17,9 +17,43 @@ LAUNCH = 20_000
 _NOMINAL_DIM = 32
 _FREE = frozenset({"const", "symbol", "load", "check"})
 _CHEAP = frozenset(
-    ["abs", "add", "and", "cast", "eq", "le", "lt", "max", "min", "mul", "neg", "negative", "not", "or", "sub", "where", "zero"]
+    [
+        "abs",
+        "add",
+        "and",
+        "cast",
+        "eq",
+        "le",
+        "lt",
+        "max",
+        "min",
+        "mul",
+        "neg",
+        "negative",
+        "not",
+        "or",
+        "sub",
+        "where",
+        "zero",
+    ]
 )
-_VECTORISED = frozenset(["ceil", "cos", "div", "erf", "exp", "expm1", "floor", "log", "log1p", "round", "sin", "sqrt", "tanh"])
+_VECTORISED = frozenset(
+    [
+        "ceil",
+        "cos",
+        "div",
+        "erf",
+        "exp",
+        "expm1",
+        "floor",
+        "log",
+        "log1p",
+        "round",
+        "sin",
+        "sqrt",
+        "tanh",
+    ]
+)
 
 
 def _nominal(size: Expr) -> int:

@@ -140,9 +140,12 @@ class _Lowering:
 
         body += self._looped(self.sweep, known, point)
         at_hand.update(homes)
-        for level in self.schedule.chain if sums else ():
-            lines = combine_level(level, sums, self.lane, self.shared)
-            body += self.loops.around(self.inner_rows, known, lambda _, b=lines: b) if lines else ()
+        levels = self.schedule.chain if sums else ()
+        joins = [
+            line for level in levels for line in combine_level(level, sums, self.lane, self.shared)
+        ]
+        if joins:
+            body += self._looped(self.inner_rows, known, lambda _: joins)
         return body
 
     def _home(self, value: Expr, number: int, declarations: list[Statement]) -> Expr:

@@ -1,4 +1,4 @@
-"""The table of reducers: associative operations with an identity, on a state of one or more parts."""
+"""The table of reducers: associative operations with an identity, on a tuple of values."""
 
 from __future__ import annotations
 

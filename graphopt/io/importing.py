@@ -292,8 +292,8 @@ def _check_form(
         raise InputError(f"{label} lacks the attribute {min(missing)!r}")
     expected = attribute_types(name, domain, version)
     for key, attribute in given.items():
-        if expected.get(key, attribute.type) != attribute.type:
-            kind = AttributeProto.AttributeType.Name(expected[key])
+        if int(expected.get(key, attribute.type)) != attribute.type:
+            kind = expected[key].name
             raise InputError(f"the attribute {key!r} of {label} is not of the type {kind}")
 
 

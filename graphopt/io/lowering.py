@@ -13,6 +13,7 @@ from onnx import helper
 from graphopt.ir import dtypes
 from graphopt.ir.attributes import to_attribute
 from graphopt.ir.graph import Graph
+from graphopt.ir.infer.control import typed_bodies
 from graphopt.ir.infer.schemas import type_proto
 from graphopt.ir.model import Call, Model
 from graphopt.ir.node import ABSENT, Node, Value, constant
@@ -114,6 +115,9 @@ class _Context:
                 name = self.value_names.claim(info.name)
                 self._copy(value, names, name, proto)
             info.name = name
+            # A Scan must know its outputs' ranks, which onnxruntime may no longer work out.
+            if value.shape is not None and not info.type.tensor_type.HasField("shape"):
+                info.type.CopyFrom(_value_info(name, value.type).type)
             returned.add(value)
 
     def _copy(
@@ -150,7 +154,7 @@ class _Context:
             )
             self._describe(node, proto)
             captured = [self._name(value, names) for value in node.captured]
-            for name, body in node.bodies.items():
+            for name, body in typed_bodies(node).items():
                 attribute = proto.attribute.add(name=name, type=onnx.AttributeProto.GRAPH)
                 self._nested_graph(body, captured, attribute.g)
             for slot, type in node.declared.items():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import onnx
 
@@ -56,9 +56,9 @@ def required_attributes(name: str, domain: str, version: int) -> frozenset[str]:
 
 
 @cache
-def attribute_types(name: str, domain: str, version: int) -> dict[str, int]:
+def attribute_types(name: str, domain: str, version: int) -> dict[str, Any]:
     attributes = known(schema(name, domain, version)).attributes
-    return {key: attribute.type.value for key, attribute in attributes.items()}
+    return {key: attribute.type for key, attribute in attributes.items()}
 
 
 @cache

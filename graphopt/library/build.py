@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +43,7 @@ def build_library(
     domain: str,
     with_cuda: bool,
     requested_architectures: Sequence[str] = (),
-    on_progress: Callable[[int, int], None] = lambda done, total: None,
+    on_progress: Callable[[float], None] = lambda fraction: None,
 ) -> Build:
     compiler, missing = Compiler.find(), []
     if compiler is None:
@@ -66,7 +66,7 @@ def build_library(
                 futures += [pool.submit(job) for job in builder.kernel_jobs(kernel, paths)]
             for done, future in enumerate(as_completed(futures)):
                 future.result()
-                on_progress(done + 1, len(futures) + 1)
+                on_progress((done + 1) / (len(futures) + 1))
         finally:
             pool.shutdown(cancel_futures=True)
     texts["library.cc"] = sources.library_source(
@@ -82,16 +82,18 @@ def _folder(kernel: Kernel) -> Path:
 
 
 def _generated(kernel: Kernel, with_cuda: bool) -> list[Path]:
-    cuda = cache(partial(sources.cuda_sources, kernel))
-    makers = {"cc": partial(sources.cpu_source, kernel)}
-    if with_cuda:
-        makers |= {"cu": lambda: cuda()[0], "launch.cc": lambda: cuda()[1]}  # type: ignore[dict-item]
-    return [
-        cached(
-            _folder(kernel) / f"{kernel.name}.{suffix}", lambda path, m=make: path.write_text(m())
-        )
-        for suffix, make in makers.items()
-    ]
+    """The kernel's source files: for the CPU, and then for the GPU and its launcher."""
+    cpu, device, launcher = (
+        _folder(kernel) / f"{kernel.name}.{s}" for s in ("cc", "cu", "launch.cc")
+    )
+
+    def write_cuda(draft: Path) -> None:
+        device_code, host_code = sources.cuda_sources(kernel)
+        cached(device, lambda path: path.write_text(device_code))
+        draft.write_text(host_code)
+
+    cached(cpu, lambda path: path.write_text(sources.cpu_source(kernel)))
+    return [cpu, device, cached(launcher, write_cuda)] if with_cuda else [cpu]
 
 
 class _Builder:

@@ -18,7 +18,7 @@ def _along(value: Value, kind: str, node: Node) -> bool:
     """Whether `value` comes from a `kind` on the axis of `node`, however each spells it."""
     if value.kind != kind:
         return False
-    difference = value.node.attribute("axis", 0) - node.attribute("axis", 0)
+    difference: int = value.node.attribute("axis", 0) - node.attribute("axis", 0)
     return difference == 0 or abs(difference) == value.type.rank
 
 

@@ -49,7 +49,8 @@ class _ShapeValues:
         return self._nodes.setdefault(cse_key(node), node)
 
     def _make(self, op: str, *operands: Value, **attributes: Any) -> Value:
-        return self.offer(self.rw.node(op, *operands, **attributes)).out
+        made = self.offer(self.rw.node(op, *operands, **attributes)).out
+        return self.by_content.get(made.type, made)
 
     def _known(self, items: Shape, rank: int) -> Value | None:
         return self.by_content.get(Type(dtypes.INT64, (sc.const(len(items)),)[:rank], items))
@@ -61,6 +62,9 @@ class _ShapeValues:
     def vector(self, items: Shape) -> Value:
         if (found := self._known(items, 1)) is not None:
             return found
+        for home in map(self._home, items):
+            if isinstance(home, Value) and home.shape == items:
+                return self._make("Shape", home)
         pieces = []
         for tensor, run in groupby(items, self._home):
             pieces += self._pieces(tensor, tuple(run))

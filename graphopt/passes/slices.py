@@ -73,7 +73,7 @@ def _tilings(value: Value, readers: Sequence[Node]) -> Iterator[tuple[int, list[
         except NotKnown:
             continue
     for axis in sorted({axis for axis, _ in by_start}):
-        tiles, reached = [], 0
+        tiles, reached = list[Node](), 0
         while (axis, reached) in by_start:
             reader, length = by_start[axis, reached]
             tiles, reached = [*tiles, reader], reached + length

@@ -43,7 +43,8 @@ def _scaled(weight: Value, factor: Array, rw: Rewriter, grouped: tuple[int, ...]
     wide = factor.astype(tensor.dtype.computed_as.numpy)
 
     def product() -> Array:
-        return tensor.array().reshape(grouped or tensor.shape).astype(wide.dtype, copy=False) * wide
+        array = tensor.array().reshape(grouped or tensor.shape).astype(wide.dtype, copy=False)
+        return np.asarray(array * wide)
 
     if tensor.dtype is dtypes.FLOAT16:  # its range is narrow enough to matter
         largest = float(np.abs(product()).max(initial=0))

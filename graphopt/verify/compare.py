@@ -18,7 +18,7 @@ _NOISE_MARGIN = 4
 
 @dataclass(frozen=True)
 class Tolerance:
-    """`|got - want| <= atol + rtol * |want|`. Without `atol`, it is rtol times a typical `|want|`."""
+    """`|got - want| <= atol + rtol * |want|`. `atol` defaults to rtol times the median size."""
 
     rtol: float
     atol: float | None = None

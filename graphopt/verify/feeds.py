@@ -89,7 +89,7 @@ def checked(model: Model, given: Mapping[str, Any] | Path) -> Feeds:
 
 def _read(path: Path) -> Feeds:
     try:
-        with np.lib.npyio.NpzFile(path) as archive:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             return dict(archive)
     except (ValueError, zipfile.BadZipFile) as error:
         raise InputError(f"{path} is not a file of arrays as numpy.savez writes: {error}") from None

@@ -51,7 +51,7 @@ def _sizes(kernel: Kernel) -> Iterator[dict[sc.Expr, int]]:
 
 
 def _needs_tame_inputs(kernel: Kernel) -> bool:
-    """Whether ONNX leaves the result open for some inputs: on overflow, or on a cast out of range."""
+    """Whether ONNX leaves the result open for some inputs, as on overflow."""
     return any(
         node.out.dtype.is_integer and (node.kind in ("Cast", "Pow") or node.kind in REDUCTIONS)
         for node in kernel.body.operators()

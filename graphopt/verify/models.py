@@ -122,7 +122,7 @@ class _ModelCheck:
         self.after = written(subject.optimised, "after.onnx")
 
     def _first_run(self, candidates: Iterable[Feeds]) -> tuple[Feeds, Sequence[Any]] | str:
-        """The first feeds that the original takes, and its outputs; otherwise why there are none."""
+        """The first feeds that the original takes, and its outputs; or why there are none."""
         complaint = "graphopt cannot make up inputs of these types or sizes"
         try:
             session = Session(self.before)

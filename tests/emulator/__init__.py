@@ -1,6 +1,6 @@
 """Runs a library's CUDA kernels without a GPU.
 
-The library is the one that graphopt built, unchanged. It finds a stand-in for the CUDA driver, which
+The library is the one that graphopt built, unchanged. It finds a stand-in CUDA driver, which
 runs the emitted .cu files, compiled as C++, and checks each access for bounds, alignment and races.
 All that happens in a worker process, so that it never meets a real driver.
 """

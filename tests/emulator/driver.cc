@@ -145,7 +145,8 @@ int cuDeviceGetAttribute(int* value, int attribute, int) {
   return *value = attributes.at(attribute), 0;
 }
 
-int cuLibraryLoadData(void** library, const char* code, void*, void*, unsigned, void*, void*, unsigned) {
+int cuLibraryLoadData(void** library, const char* code, void*, void*, unsigned, void*, void*,
+                      unsigned) {
   *library = nullptr;
   failure = "the image is neither a cubin nor PTX";
   return memcmp(code, "\177ELF", 4) && !strstr(code, ".version");
@@ -161,8 +162,9 @@ int cuKernelSetAttribute(int attribute, int value, Kernel* kernel, int) {
   return attribute == 8 && value <= kSharedLimit ? (kernel->max_shared = value, 0) : 1;
 }
 
-int cuLaunchKernel(const Kernel* kernel, unsigned blocks, unsigned, unsigned, unsigned x, unsigned y,
-                   unsigned z, unsigned shared_bytes, void*, void** parameters, void**) {
+int cuLaunchKernel(const Kernel* kernel, unsigned blocks, unsigned, unsigned, unsigned x,
+                   unsigned y, unsigned z, unsigned shared_bytes, void*, void** parameters,
+                   void**) {
   running = kernel;
   arguments = parameters;
   launched += std::string(kernel->name) + " ";
@@ -172,7 +174,8 @@ int cuLaunchKernel(const Kernel* kernel, unsigned blocks, unsigned, unsigned, un
     return 1;
   }
   const unsigned threads = x * y * z;
-  if (!blocks || !threads || threads > kernel->max_threads || z > 64) fail("an invalid block shape");
+  if (!blocks || !threads || threads > kernel->max_threads || z > 64)
+    fail("an invalid block shape");
   if (shared_bytes > kernel->max_shared) fail("too much shared memory");
   for (unsigned t = 0; t < threads; ++t) fibers[t].index = {t % x, t / x % y, t / x / y};
   begin_launch();

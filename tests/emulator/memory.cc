@@ -64,7 +64,9 @@ void access(const void* address, size_t bytes, bool writes, size_t alignment) {
   const char* at = static_cast<const char*>(address);
   if (!checking || at < heap || at >= heap + 3 * kMargin) return;  // a thread's own variables
   if (reinterpret_cast<uintptr_t>(at) % alignment) fail("a misaligned access");
-  const auto holds = [&](const Allocation& a) { return a.start <= at && at + bytes <= a.start + a.bytes; };
+  const auto holds = [&](const Allocation& a) {
+    return a.start <= at && at + bytes <= a.start + a.bytes;
+  };
   if (holds(shared)) return touch(shared, at - shared.start, bytes, writes);
   for (Allocation& allocation : allocations)
     if (holds(allocation)) return touch(allocation, at - allocation.start, bytes, writes);

@@ -80,8 +80,9 @@ OrtStatus* get_scratch(OrtKernelContext*, const OrtMemoryInfo*, size_t bytes, vo
 }
 
 OrtStatus* get_allocator(const OrtKernelInfo*, int, OrtAllocator** allocator) {
-  static OrtAllocator device = {ort::kVersion, nullptr, [](OrtAllocator*, void*) {},
-                                [](const OrtAllocator*) -> const OrtMemoryInfo* { return nullptr; }};
+  static OrtAllocator device = {
+      ort::kVersion, nullptr, [](OrtAllocator*, void*) {},
+      [](const OrtAllocator*) -> const OrtMemoryInfo* { return nullptr; }};
   *allocator = &device;
   return nullptr;
 }
@@ -100,8 +101,10 @@ OrtStatus* compute(void* state, OrtKernelContext* context) {
   return status;
 }
 
-#define FORWARD(member) \
-  made.member = [](const OrtCustomOp* op, auto... rest) { return original(op)->member(original(op), rest...); }
+#define FORWARD(member)                                   \
+  made.member = [](const OrtCustomOp* op, auto... rest) { \
+    return original(op)->member(original(op), rest...);   \
+  }
 
 OrtStatus* add_op(OrtCustomOpDomain* domain, const OrtCustomOp* op) {
   if (strcmp(op->GetExecutionProviderType(op), "CUDAExecutionProvider")) return nullptr;
@@ -113,7 +116,8 @@ OrtStatus* add_op(OrtCustomOpDomain* domain, const OrtCustomOp* op) {
   FORWARD(GetInputTypeCount);
   FORWARD(GetOutputType);
   FORWARD(GetOutputTypeCount);
-  made.CreateKernelV2 = [](const OrtCustomOp* op, const OrtApi*, const OrtKernelInfo* info, void** state) {
+  made.CreateKernelV2 = [](const OrtCustomOp* op, const OrtApi*, const OrtKernelInfo* info,
+                           void** state) {
     Node* node = new Node{original(op), nullptr};
     *state = node;
     return node->op->CreateKernelV2(node->op, &proxy, info, &node->kernel);

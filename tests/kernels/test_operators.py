@@ -150,11 +150,16 @@ def test_reducing_nothing_gives_the_identity(device, compiled):
 @pytest.mark.parametrize("device", DEVICES)
 def test_normalisations(device, compiled):
     calls = [
-        "LayerNormalization(x, w, w)", "InstanceNormalization(x, c, c)", "LpNormalization<p = 1>(x)",
-        "GroupNormalization<num_groups = 2>(x, c, c)", "BatchNormalization(x, c, c, c, c)",
-        "MeanVarianceNormalization<axes = [0, 2]>(x)", "GlobalAveragePool(x)", "GlobalMaxPool(x)",
+        "LayerNormalization(x, w, w)",
+        "InstanceNormalization(x, c, c)",
+        "LpNormalization<p = 1>(x)",
+        "GroupNormalization<num_groups = 2>(x, c, c)",
+        "BatchNormalization(x, c, c, c, c)",
+        "MeanVarianceNormalization<axes = [0, 2]>(x)",
+        "GlobalAveragePool(x)",
+        "GlobalMaxPool(x)",
         "Softmax<axis = 0>(x)",
-    ]  # fmt: skip
+    ]
     model = many("float[3,4,19] x, float[19] w", calls, "float[4] c = {1, 2, 0.5, 3}")
     agree(device, compiled, model, draw(model), tolerance=1e-4)
 
@@ -176,8 +181,10 @@ def test_movement(device, compiled):
         "Expand(x, more)",
     ]
     calls += ["Slice(x, back, start, axis, step)", "Concat<axis = 1>(x, x, x)", "Gather(x, one)"]
-    constants = """int64[4] pads = {1, 2, 0, 3}, int64[4] crop = {1, -2, 0, 3}, float fill = {1.5}, int64 one = {1},
-        int64[2] twice = {2, 3}, int64[3] more = {2, 1, 1}, int64[1] back = {-2}, int64[1] start = {-99},
+    constants = """int64[4] pads = {1, 2, 0, 3}, int64[4] crop = {1, -2, 0, 3},
+    float fill = {1.5}, int64 one = {1},
+        int64[2] twice = {2, 3}, int64[3] more = {2, 1, 1}, int64[1] back = {-2},
+        int64[1] start = {-99},
         int64[1] axis = {1}, int64[1] step = {-3}"""
     model = many("float[N,21] x", calls, constants)
     agree(device, compiled, model, draw(model, N=2), draw(model, N=7), tolerance=0)
@@ -188,9 +195,12 @@ GATHER = """(float[M,24] table, int64[N] i) => (float[?,?] y) { g = Gather(table
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_gathers_and_ranges(device, compiled):
-    model = parse("""(float[M,24] table, int64[N] i, int32[N,24] j) => (float[?,?] y) <int64 zero = {0}, int64 two = {2},
-        int64[1] last = {1}> { g = Gather(table, i) e = GatherElements(table, j) s = Shape(i) n = Gather(s, zero)
-        limit = Mul(n, two) r = Range(zero, limit, two) f = Cast<to = 1>(r) u = Unsqueeze(f, last) y = Sum(g, e, u) }""")
+    model = parse("""(float[M,24] table, int64[N] i, int32[N,24] j) => (float[?,?] y)
+    <int64 zero = {0}, int64 two = {2},
+        int64[1] last = {1}> { g = Gather(table, i) e = GatherElements(table, j) s = Shape(i)
+        n = Gather(s, zero)
+        limit = Mul(n, two) r = Range(zero, limit, two) f = Cast<to = 1>(r) u = Unsqueeze(f, last)
+        y = Sum(g, e, u) }""")
     feeds = [draw(model, N=n, M=10) for n in (1, 13)]
     for each, got in zip(feeds, run_on(device, compiled(model), feeds), strict=True):
         assert_same(got, run(model, each))

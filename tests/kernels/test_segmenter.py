@@ -26,8 +26,10 @@ def segment(model, **options):
 
 
 def test_a_value_that_escapes_is_another_output_and_makes_no_cycle():
-    groups, segmenter = segment(parse("""(float[N,64] x, float[64,64] w) => (float[N,64] inner, float[N,64] y) {
-        t = Tanh(x) inner = Mul(t, x) m = MatMul(inner, w) j = Add(inner, m) y = Sigmoid(j) }"""))  # fmt: skip
+    groups, segmenter = segment(
+        parse("""(float[N,64] x, float[64,64] w) => (float[N,64] inner, float[N,64] y) {
+        t = Tanh(x) inner = Mul(t, x) m = MatMul(inner, w) j = Add(inner, m) y = Sigmoid(j) }""")
+    )
     assert groups == ["Tanh Mul", "MatMul", "Add Sigmoid"]
     assert any("cycle" in reason for reason in segmenter.refusals.values())
 
@@ -36,8 +38,10 @@ def test_equal_layers_share_a_kernel_but_other_constants_or_orders_do_not():
     layer = "a{0} = Sub({1}) b{0} = Add(a{0}, {2}) h{0} = MatMul(b{0}, w)"
     layers = [("x, u", "two"), ("h0, v", "two"), ("h1, u", "three"), ("u, h2", "two")]
     body = " ".join(layer.format(i, *each) for i, each in enumerate(layers))
-    groups, segmenter = segment(parse(f"""(float[N,64] x, float[64] u, float[64] v, float[64,64] w) => (float[N,64] h3)
-        <float two = {{2}}, float three = {{3}}> {{ {body} }}"""))  # fmt: skip
+    groups, segmenter = segment(
+        parse(f"""(float[N,64] x, float[64] u, float[64] v, float[64,64] w) => (float[N,64] h3)
+        <float two = {{2}}, float three = {{3}}> {{ {body} }}""")
+    )
     assert groups.count("Sub Add") == 4
     assert len(segmenter.kernels) == 3
 
@@ -56,15 +60,18 @@ def test_a_lone_operator_is_fused_only_on_demand():
 
 
 def test_a_costly_table_is_not_recomputed_for_every_row():
-    groups, _ = segment(parse("""(float[B,N,512] x, float[512] t) => (float[B,N,512] y) {
-        a = Atan(t) m = Mul(x, a) y = Add(m, x) }"""))  # fmt: skip
+    groups, _ = segment(
+        parse("""(float[B,N,512] x, float[512] t) => (float[B,N,512] y) {
+        a = Atan(t) m = Mul(x, a) y = Add(m, x) }""")
+    )
     assert groups == ["Atan", "Mul Add"]
 
 
 def test_shape_arithmetic_and_data_dependent_shapes_stay_outside():
     groups, segmenter = segment(
         parse("""(float[N,64] x, int64[2] target) => (float[?,?] y, int64[2] s) <int64 two = {2}> {
-        e = Exp(x) r = Reshape(e, target) y = Abs(r) n = Shape(x) d = Mul(n, two) s = Add(d, two) }"""),
+        e = Exp(x) r = Reshape(e, target) y = Abs(r) n = Shape(x) d = Mul(n, two)
+        s = Add(d, two) }"""),
         always=True,
     )
     assert groups == ["Exp", "Reshape", "Abs", "Shape", "Mul", "Add"]
@@ -77,16 +84,20 @@ def test_shape_arithmetic_and_data_dependent_shapes_stay_outside():
 IMAGE = "(float[1,16,8,8] x) => (float[?,?,?,?] y)"
 PROTECTED = {
     "a Conv's epilogue": f"{IMAGE} {{ c = Conv(x, w) a = Add(c, x) r = Relu(a) y = Conv(r, w) }}",
-    "a blocked layout": f"""{IMAGE} {{ c = Conv(x, w) d = Conv(c, w) s = Add(c, d) m = Mul(s, c) r = Relu(m)
+    "a blocked layout": f"""{IMAGE} {{ c = Conv(x, w) d = Conv(c, w) s = Add(c, d) m = Mul(s, c)
+    r = Relu(m)
         y = Conv(r, w) }}""",
     "a scaled product": """(float[B,8,8] x) => (float[?,?,?] y) <float k = {3}> {
         t = Transpose<perm = [0, 2, 1]>(x) a = Mul(t, k) y = MatMul(x, a) }""",
-    "dynamic quantisation": """(float[N,2] x) => (float[?,?] y) <int8[2,2] q = {1, 2, 3, 4}, float k = {0.1},
-        float[2] b = {1, 2}> { a, s, z = DynamicQuantizeLinear(x) m = MatMulInteger(a, q, z) f = Cast<to = 1>(m)
+    "dynamic quantisation": """(float[N,2] x) => (float[?,?] y) <int8[2,2] q = {1, 2, 3, 4},
+    float k = {0.1},
+        float[2] b = {1, 2}> { a, s, z = DynamicQuantizeLinear(x) m = MatMulInteger(a, q, z)
+        f = Cast<to = 1>(m)
         both = Mul(s, k) p = Mul(f, both) y = Add(p, b) }""",
     "QDQ": """(uint8[N,64] a, uint8[N,64] b) => (uint8[?,?] y) <float s = {0.1}, uint8 z = {0}> {
-        p = DequantizeLinear(a, s, z) q = DequantizeLinear(b, s, z) t = Add(p, q) r = Relu(t) y = QuantizeLinear(r, s, z) }""",
-}  # fmt: skip
+        p = DequantizeLinear(a, s, z) q = DequantizeLinear(b, s, z) t = Add(p, q) r = Relu(t)
+        y = QuantizeLinear(r, s, z) }""",
+}
 
 
 @pytest.mark.parametrize("text", PROTECTED.values(), ids=list(PROTECTED))
@@ -107,6 +118,8 @@ def test_what_the_runtime_fuses_is_left_to_it(text, tmp_path):
 
 
 def test_rounding_is_left_alone_ahead_of_dynamic_quantisation():
-    groups, _ = segment(parse("""(float[N,64] x) => (uint8[N,64] y) {
-        e = Exp(x) m = Mul(e, x) y, s, z = DynamicQuantizeLinear(m) }"""))  # fmt: skip
+    groups, _ = segment(
+        parse("""(float[N,64] x) => (uint8[N,64] y) {
+        e = Exp(x) m = Mul(e, x) y, s, z = DynamicQuantizeLinear(m) }""")
+    )
     assert groups == ["Exp", "Mul", "DynamicQuantizeLinear"]

@@ -24,7 +24,8 @@ def test_constants_pool_across_nodes_initializers_and_nested_graphs():
     model = parse("""(float[2] x, bool f) => (float[2] y) <float[2] a = {nan, 2}> {
         b = Constant<value = float[2] {nan, 2}>()  s = Add(x, a)  t = Mul(s, b)
         y = If(f) <then_branch = p () => (float[2] u) <float[2] c = {nan, 2}> { u = Sub(t, c) },
-                   else_branch = q () => (float[2] v) { d = Constant<value = float[2] {nan, 2}>() v = Div(t, d) }> }""")
+                   else_branch = q () => (float[2] v) { d = Constant<value = float[2] {nan, 2}>()
+                   v = Div(t, d) }> }""")
     result = simplify(model)
     assert len(result.graph.initializer) == 1
     assert not any(branch.g.initializer for branch in result.graph.node[-1].attribute)
@@ -50,59 +51,69 @@ def test_constants_that_only_look_alike_stay_apart():
     assert len(simplify(model, tolerance=0).graph.initializer) == len(weights)
 
 
-@table({
-    "arithmetic on constants": (
-        "(float[2] x) => (float[2] y) <float[2] k = {0.5, 2.5}> { r = Round(k) e = Exp(r) y = Add(x, e) }",
-        "Add",
-    ),
-    "integer division truncates and Mod follows its flag": (
-        """() => (int32[2] q, int32[2] m, int32[2] f) <int32[2] a = {-7, 7}, int32[2] b = {2, -2}> {
-        q = Div(a, b) m = Mod(a, b) f = Mod<fmod = 1>(a, b) }""",
-        "",
-    ),
-    "Softmax before opset 13 spans the later axes": (
-        "() => (float[1,2,2] y) <float[1,2,2] k = {1, 2, 3, 4}> { y = Softmax(k) }", "", 11,
-    ),
-    "a large fill is not written out": (
-        """(float[512] x) => (float[?,?] y) <int64[2] s = {512, 512}> {
-        f = ConstantOfShape<value = float[1] {2}>(s) t = Trilu(f) y = Add(t, x) }""",
-        "ConstantOfShape Trilu Add",
-    ),
-    "nor is a large Tile or Expand": (
-        """() => (float[?] a, float[?,?] b) <float[2] k = {1, 2}, int64[1] n = {50000}, int64[2] s = {50000, 2}> {
-        a = Tile(k, n) b = Expand(k, s) }""",
-        "Tile Expand",
-    ),
-    "a quantised weight stays quantised": (
-        """(float[N,2] x) => (float[N,1] y) <int8[2,1] q = {-128, 5}, float s = {0.1}> {
-        w = DequantizeLinear(q, s) y = MatMul(x, w) }""",
-        "DequantizeLinear MatMul",
-    ),
-    "repeats are computed once": (
-        "(float[N] x) => (float[N] y) { a = Tanh(x) b = Tanh(x) c = Exp(a) d = Exp(b) y = Mul(c, d) }",
-        "Tanh Exp Mul",
-    ),
-    "look-alikes are not repeats": (
-        """(float[N] x, float[N] z) => (float[N] y) { a = Sub(x, z) b = Sub(z, x) c = Elu(a)
-        d = Elu<alpha = 0.5>(a) y = Sum(b, c, d) }""",
-        "Sub Sub Elu Elu Sum",
-    ),
-    "what no output needs goes": (
-        "(float[N] x) => (float[N] y) { a = Exp(x) b = Log(a) y, mask = Dropout(x) }", "Identity",
-    ),
-    "so does an unused output of a branch": (
-        """(float[N] x, bool f) => (float[N] y) { e = Exp(x) y, unused = If(f) <
-        then_branch = p () => (float[N] a, float[N] b) { a = Abs(x) b = Sin(e) },
-        else_branch = q () => (float[N] c, float[N] d) { c = Neg(x) d = Cos(e) }> }""",
-        "If Abs Neg",
-    ),
-    "and loop state that nothing reads": (
-        """(float[N] x, int64 n) => (float[N] y) { unused, y, helper = Loop(n, "", x, x, x) <
-        body = b (int64 i, bool c, float[N] u, float[N] s, float[N] h) => (bool go, float[N] u2, float[N] s2, float[N] h2) {
-        go = Identity(c) u2 = Sin(u) s2 = Add(s, h) h2 = Tanh(h) }> }""",
-        "Loop Identity Add Tanh",
-    ),
-})  # fmt: skip
+@table(
+    {
+        "arithmetic on constants": (
+            """(float[2] x) => (float[2] y) <float[2] k = {0.5, 2.5}> { r = Round(k) e = Exp(r)
+            y = Add(x, e) }""",
+            "Add",
+        ),
+        "integer division truncates and Mod follows its flag": (
+            """() => (int32[2] q, int32[2] m, int32[2] f) <int32[2] a = {-7, 7},
+            int32[2] b = {2, -2}> {
+            q = Div(a, b) m = Mod(a, b) f = Mod<fmod = 1>(a, b) }""",
+            "",
+        ),
+        "Softmax before opset 13 spans the later axes": (
+            "() => (float[1,2,2] y) <float[1,2,2] k = {1, 2, 3, 4}> { y = Softmax(k) }",
+            "",
+            11,
+        ),
+        "a large fill is not written out": (
+            """(float[512] x) => (float[?,?] y) <int64[2] s = {512, 512}> {
+            f = ConstantOfShape<value = float[1] {2}>(s) t = Trilu(f) y = Add(t, x) }""",
+            "ConstantOfShape Trilu Add",
+        ),
+        "nor is a large Tile or Expand": (
+            """() => (float[?] a, float[?,?] b) <float[2] k = {1, 2}, int64[1] n = {50000},
+            int64[2] s = {50000, 2}> {
+            a = Tile(k, n) b = Expand(k, s) }""",
+            "Tile Expand",
+        ),
+        "a quantised weight stays quantised": (
+            """(float[N,2] x) => (float[N,1] y) <int8[2,1] q = {-128, 5}, float s = {0.1}> {
+            w = DequantizeLinear(q, s) y = MatMul(x, w) }""",
+            "DequantizeLinear MatMul",
+        ),
+        "repeats are computed once": (
+            """(float[N] x) => (float[N] y) { a = Tanh(x) b = Tanh(x) c = Exp(a) d = Exp(b)
+            y = Mul(c, d) }""",
+            "Tanh Exp Mul",
+        ),
+        "look-alikes are not repeats": (
+            """(float[N] x, float[N] z) => (float[N] y) { a = Sub(x, z) b = Sub(z, x) c = Elu(a)
+            d = Elu<alpha = 0.5>(a) y = Sum(b, c, d) }""",
+            "Sub Sub Elu Elu Sum",
+        ),
+        "what no output needs goes": (
+            "(float[N] x) => (float[N] y) { a = Exp(x) b = Log(a) y, mask = Dropout(x) }",
+            "Identity",
+        ),
+        "so does an unused output of a branch": (
+            """(float[N] x, bool f) => (float[N] y) { e = Exp(x) y, unused = If(f) <
+            then_branch = p () => (float[N] a, float[N] b) { a = Abs(x) b = Sin(e) },
+            else_branch = q () => (float[N] c, float[N] d) { c = Neg(x) d = Cos(e) }> }""",
+            "If Abs Neg",
+        ),
+        "and loop state that nothing reads": (
+            """(float[N] x, int64 n) => (float[N] y) { unused, y, helper = Loop(n, "", x, x, x) <
+            body = b (int64 i, bool c, float[N] u, float[N] s, float[N] h) => (bool go, float[N] u2,
+            float[N] s2, float[N] h2) {
+            go = Identity(c) u2 = Sin(u) s2 = Add(s, h) h2 = Tanh(h) }> }""",
+            "Loop Identity Add Tanh",
+        ),
+    }
+)
 def test_folding_and_cleaning(case):
     check(case)
 
@@ -111,7 +122,8 @@ def test_folding_and_cleaning(case):
     "random", ["RandomNormalLike(k)", "RandomUniform<shape = [4]>()", "Dropout(k, half, yes)"]
 )
 def test_random_operators_are_neither_folded_nor_merged(random):
-    model = parse(f"""() => (float[4] y) <float[4] k = {{1, 2, 3, 4}}, float half = {{0.5}}, bool yes = {{1}}> {{
+    model = parse(f"""() => (float[4] y) <float[4] k = {{1, 2, 3, 4}}, float half = {{0.5}},
+    bool yes = {{1}}> {{
         a = {random}  b = {random}  y = Sub(a, b) }}""")
     result = graphopt.optimize(model, target="onnx")
     assert operators(result.model) == operators(model)

@@ -9,58 +9,73 @@ from tests.helpers import draw, operators, parse, simplify
 from tests.passes.cases import check, table
 
 K = """<int64 s0 = {0}, int64 s1 = {1}, int64 s2 = {2}, int64[1] v0 = {0}, int64[1] v1 = {1},
-    int64[1] v2 = {2}, int64[1] v3 = {3}, int64[1] v4 = {4}, int64[1] v6 = {6}, int64[1] back = {-1}>"""
-DIMS = """s = Shape(x) b0 = Gather(s, s0) b = Unsqueeze(b0, v0) n0 = Gather(s, s1) n = Unsqueeze(n0, v0)"""
+    int64[1] v2 = {2}, int64[1] v3 = {3}, int64[1] v4 = {4}, int64[1] v6 = {6},
+    int64[1] back = {-1}>"""
+DIMS = """s = Shape(x) b0 = Gather(s, s0) b = Unsqueeze(b0, v0) n0 = Gather(s, s1)
+    n = Unsqueeze(n0, v0)"""
 X = "(float[B,N,6] x)"
 
 
-@table({
-    "a static dim is a constant": (
-        f"{X} => (int64 y) {K} {{ s = Shape(x) d = Gather(s, s2) y = Mul(d, s2) }}", "",
-    ),
-    "dims that stay in place are zeros": (
-        f"{X} => (float[?,?,?,?] y) {K} {{ {DIMS} t = Concat<axis = 0>(b, n, v2, v3) y = Reshape(x, t) }}",
-        "Reshape",
-    ),
-    "one computed dim is -1": (
-        f"{X} => (float[?,?] y) {K} {{ {DIMS} m = Mul(b, n) t = Concat<axis = 0>(m, v6) y = Reshape(x, t) }}",
-        "Reshape",
-    ),
-    "but not beside a dim that may be 0": (
-        f"""{X} => (float[?,?,?] y) {K} {{ {DIMS} m = Mul(n, v2) t = Concat<axis = 0>(b, m, v3)
-        y = Reshape(x, t) }}""",
-        "Shape Shape Mul Concat Reshape",
-    ),
-    "unless Flatten says it": (
-        f"{X} => (float[?,?] y) {K} {{ {DIMS} m = Mul(n, v6) t = Concat<axis = 0>(b, m) y = Reshape(x, t) }}",
-        "Flatten",
-    ),
-    "an exported expand() needs no test for -1": (
-        f"""(float[B,1,6] x) => (float[?,?,?] y) {K} {{ s = Shape(x) b = Slice(s, v0, v1)
-        t = Concat<axis = 0>(b, v4, back) ones = ConstantOfShape<value = int64[1] {{1}}>(v3)
-        minus = Mul(ones, back) e = Equal(t, minus) sizes = Where(e, ones, t) y = Expand(x, sizes) }}""",
-        "Expand",
-    ),
-    "a dim is read once, from the input": (
-        f"""{X} => (int64[?] p, int64[?] q) {K} {{ e = Exp(x) t = Transpose(e) s = Shape(e) u = Shape(t)
-        a = Gather(s, s1) b = Gather(u, s1) c = Cast<to = 7>(b) p = Range(s0, a, s1) q = Range(s1, c, s1) }}""",
-        "Shape Gather Range Range",
-    ),
-    "a slice up to the dim takes everything": (
-        f"{X} => (float[?,?,?] y) {K} {{ {DIMS} t = Slice(x, v0, n, v1) y = Neg(t) }}", "Neg",
-    ),
-    "a branch on a static size is decided": (
-        f"""{X} => (float[?,?,?] y) {K} {{ s = Shape(x) d = Gather(s, s2) c = Greater(d, s1) y = If(c) <
-        then_branch = p () => (float[?,?,?] a) {{ a = Abs(x) }}, else_branch = q () => (float[?,?,?] z) {{ z = Neg(x) }}> }}""",
-        "Abs",
-    ),
-    "a nested graph knows the shapes that it captures": (
-        f"""(float[B,N,6] x, bool f) => (float[?,?,?,?] y) {K} {{ y = If(f) <
-        then_branch = p () => (float[?,?,?,?] a) {{ {DIMS} t = Concat<axis = 0>(b, n, v2, v3) a = Reshape(x, t) }},
-        else_branch = q () => (float[?,?,?,?] z) {{ z = Unsqueeze(x, v0) }}> }}""",
-        "If Reshape Unsqueeze",
-    ),
-})  # fmt: skip
+@table(
+    {
+        "a static dim is a constant": (
+            f"{X} => (int64 y) {K} {{ s = Shape(x) d = Gather(s, s2) y = Mul(d, s2) }}",
+            "",
+        ),
+        "dims that stay in place are zeros": (
+            f"""{X} => (float[?,?,?,?] y) {K} {{ {DIMS} t = Concat<axis = 0>(b, n, v2, v3)
+            y = Reshape(x, t) }}""",
+            "Reshape",
+        ),
+        "one computed dim is -1": (
+            f"""{X} => (float[?,?] y) {K} {{ {DIMS} m = Mul(b, n) t = Concat<axis = 0>(m, v6)
+            y = Reshape(x, t) }}""",
+            "Reshape",
+        ),
+        "but not beside a dim that may be 0": (
+            f"""{X} => (float[?,?,?] y) {K} {{ {DIMS} m = Mul(n, v2) t = Concat<axis = 0>(b, m, v3)
+            y = Reshape(x, t) }}""",
+            "Shape Shape Mul Concat Reshape",
+        ),
+        "unless Flatten says it": (
+            f"""{X} => (float[?,?] y) {K} {{ {DIMS} m = Mul(n, v6) t = Concat<axis = 0>(b, m)
+            y = Reshape(x, t) }}""",
+            "Flatten",
+        ),
+        "an exported expand() needs no test for -1": (
+            f"""(float[B,1,6] x) => (float[?,?,?] y) {K} {{ s = Shape(x) b = Slice(s, v0, v1)
+            t = Concat<axis = 0>(b, v4, back) ones = ConstantOfShape<value = int64[1] {{1}}>(v3)
+            minus = Mul(ones, back) e = Equal(t, minus) sizes = Where(e, ones, t)
+            y = Expand(x, sizes) }}""",
+            "Expand",
+        ),
+        "a dim is read once, from the input": (
+            f"""{X} => (int64[?] p, int64[?] q) {K} {{ e = Exp(x) t = Transpose(e) s = Shape(e)
+            u = Shape(t)
+            a = Gather(s, s1) b = Gather(u, s1) c = Cast<to = 7>(b) p = Range(s0, a, s1)
+            q = Range(s1, c, s1) }}""",
+            "Shape Gather Range Range",
+        ),
+        "a slice up to the dim takes everything": (
+            f"{X} => (float[?,?,?] y) {K} {{ {DIMS} t = Slice(x, v0, n, v1) y = Neg(t) }}",
+            "Neg",
+        ),
+        "a branch on a static size is decided": (
+            f"""{X} => (float[?,?,?] y) {K} {{ s = Shape(x) d = Gather(s, s2) c = Greater(d, s1)
+            y = If(c) <
+            then_branch = p () => (float[?,?,?] a) {{
+            a = Abs(x) }}, else_branch = q () => (float[?,?,?] z) {{ z = Neg(x) }}> }}""",
+            "Abs",
+        ),
+        "a nested graph knows the shapes that it captures": (
+            f"""(float[B,N,6] x, bool f) => (float[?,?,?,?] y) {K} {{ y = If(f) <
+            then_branch = p () => (float[?,?,?,?] a) {{ {DIMS} t = Concat<axis = 0>(b, n, v2, v3)
+            a = Reshape(x, t) }},
+            else_branch = q () => (float[?,?,?,?] z) {{ z = Unsqueeze(x, v0) }}> }}""",
+            "If Reshape Unsqueeze",
+        ),
+    }
+)
 def test_shape_arithmetic(case):
     model = parse(case[0])
     check(
@@ -132,5 +147,8 @@ def test_int32_arithmetic_on_dims_may_wrap():
 
 
 def test_automatic_padding_is_not_taken_from_onnx_which_differs():
-    simplify(parse("""(float[1,1,4] x, float[1,1,3] w) => (int64[3] s) {
-        y = ConvTranspose<auto_pad = "SAME_UPPER", strides = [2], output_padding = [1]>(x, w) s = Shape(y) }"""))  # fmt: skip
+    simplify(
+        parse("""(float[1,1,4] x, float[1,1,3] w) => (int64[3] s) {
+        y = ConvTranspose<auto_pad = "SAME_UPPER", strides = [2], output_padding = [1]>(x, w)
+        s = Shape(y) }""")
+    )

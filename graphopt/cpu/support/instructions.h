@@ -122,7 +122,9 @@ GRAPHOPT_BULKY Floats from_halves(Shorts halves) {
   const Uints bits = __builtin_convertvector(halves, Uints), magnitude = bits & 0x7fff;
   const Uints normal = (magnitude << 13) + (112 << 23);
   const Uints subnormal = Uints(__builtin_convertvector(Ints(magnitude), Floats) * 0x1p-24f);
-  const Uints wide = magnitude < 0x400 ? subnormal : magnitude < 0x7c00 ? normal : normal | 255 << 23;
+  const Uints wide = magnitude < 0x400    ? subnormal
+                     : magnitude < 0x7c00 ? normal
+                                          : normal | 255 << 23;
   return Floats(wide | (bits & 0x8000) << 16);
 }
 

@@ -116,8 +116,13 @@ struct Stride { Index step; };
 
 GRAPHOPT_INLINE bool is_whole(Span span) { return span.first <= 0 && span.last >= kLanes; }
 
-template <int, class> GRAPHOPT_INLINE Span span_of(Index first, Index last) { return {first, last}; }
-GRAPHOPT_INLINE Span only_if(bool condition, Span span) { return {span.first, condition ? span.last : 0}; }
+template <int, class>
+GRAPHOPT_INLINE Span span_of(Index first, Index last) {
+  return {first, last};
+}
+GRAPHOPT_INLINE Span only_if(bool condition, Span span) {
+  return {span.first, condition ? span.last : 0};
+}
 
 template <int = kLanes> GRAPHOPT_INLINE Mask mask_of(Span span) {
   const int32 first = minimum<Index>(span.first, kLanes), last = maximum<Index>(span.last, 0);

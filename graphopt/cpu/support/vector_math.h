@@ -42,7 +42,8 @@ struct Exponential {
 GRAPHOPT_INLINE Exponential reduce_exponential(Floats x) {
   constexpr float kBiased = kRounder + 2 * 127;
   const Floats shifted = multiply_add(x, splat(1.442695f), splat(kBiased)), n = shifted - kBiased;
-  const Floats r = multiply_add(n, splat(-0x1.0bfbe8p-15f), multiply_add(n, splat(-0x1.62ep-1f), x));
+  const Floats r =
+      multiply_add(n, splat(-0x1.0bfbe8p-15f), multiply_add(n, splat(-0x1.62ep-1f), x));
   const Floats tail = horner(r, 0.49999997f, 0.16666543f, 0.0416672f, 0.008366519f, 0.0013882521f);
   const Uints low = Uints(shifted) >> 1 << 23, high = (Uints(shifted) << 23) - low;
   return {multiply_add(r * r, tail, r), Floats(low), Floats(high)};
@@ -103,7 +104,8 @@ template <bool Cosine> __attribute__((noinline)) Floats sine_by_libm(Floats x) {
 // With x = n pi/2 + r, the result is a sine or cosine of r, by the quadrant. Pi is in pieces of
 // 11 bits, so that their multiples are exact while |x| < 8192; libm takes the rest.
 template <bool Cosine> GRAPHOPT_INLINE Floats sine(Floats x) {
-  const Floats shifted = multiply_add(x, splat(0.63661975f), splat(kRounder)), n = shifted - kRounder;
+  const Floats shifted = multiply_add(x, splat(0.63661975f), splat(kRounder)),
+               n = shifted - kRounder;
   Floats r = multiply_add(n, splat(-0x1.92p+0f), x);
   r = multiply_add(n, splat(-0x1.fb4p-12f), r);
   r = multiply_add(n, splat(-0x1.444p-24f), r);

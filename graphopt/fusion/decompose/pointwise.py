@@ -37,7 +37,8 @@ def _swish(x: Expr, node: Node) -> Expr:
 
 def _selu(x: Expr, node: Node) -> Expr:
     alpha = node.attribute("alpha", 1.67326319217681884765625)
-    return where(x > 0, x, call("expm1", x) * alpha) * node.attribute("gamma", 1.05070102214813232)
+    gamma: float = node.attribute("gamma", 1.05070102214813232421875)
+    return where(x > 0, x, call("expm1", x) * alpha) * gamma
 
 
 def _celu(x: Expr, node: Node) -> Expr:

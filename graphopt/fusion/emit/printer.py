@@ -1,4 +1,4 @@
-"""The loop IR as a C++ function. An emitter overrides the few things that its device does differently.
+"""The loop IR as a C++ function. An emitter overrides what its device does differently.
 
 A value gets a name if it is loaded, used twice, or constant over a loop, and is then computed
 in the outermost scope that it can be. Whatever depends on dims alone is left to the host.

@@ -13,8 +13,12 @@ from graphopt.ir.dtypes import INDEX, DType
 from graphopt.ir.scalar import Expr, text
 
 _TYPES = {
-    "index": "Index", "bool": "bool", "float32": "float", "float64": "double",
-    "float16": "Half", "bfloat16": "BFloat16",
+    "index": "Index",
+    "bool": "bool",
+    "float32": "float",
+    "float64": "double",
+    "float16": "Half",
+    "bfloat16": "BFloat16",
 }
 _FLOAT_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 _INFIX = {"lt": "<", "le": "<=", "eq": "==", "and": "&&", "or": "||", "xor": "^"}
@@ -41,7 +45,8 @@ def literal(expr: Expr) -> str:
     if dtype is not dtype.computed_as:
         return f"convert<{c_type(dtype)}>({literal(sc.const(value, dtype.computed_as))})"
     if not math.isfinite(value):
-        return f"{'-' * (value < 0)}{'not_a_number' if math.isnan(value) else 'infinity'}<{c_type(dtype)}>()"
+        name = "not_a_number" if math.isnan(value) else "-infinity" if value < 0 else "infinity"
+        return f"{name}<{c_type(dtype)}>()"
     return repr(float(value)) if dtype is dtypes.FLOAT64 else f"{np.float32(value)!s}f"
 
 
@@ -75,7 +80,8 @@ def spelled(expr: Expr, show: Show, divisor: Show | None = None) -> str:
     if op == "cast":
         return f"convert<{c_type(expr.dtype)}>({show(args[0])})"
     if op in ("floordiv", "mod") and divisor is not None and args[0].lo >= 0 <= args[1].lo:
-        return f"{'remainder_of' if op == 'mod' else 'quotient'}<Index>({show(args[0])}, {divisor(args[1])})"
+        name = "remainder_of" if op == "mod" else "quotient"
+        return f"{name}<Index>({show(args[0])}, {divisor(args[1])})"
     if op == "broadcast":
         return (
             "broadcast_size(" * (len(args) - 1)

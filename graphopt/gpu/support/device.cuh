@@ -45,7 +45,8 @@ template <class T, int N> struct Packed {
 template <class T, int N> GRAPHOPT_INLINE Packed<T, N> load_packed(const T* data) {
   using P = Packed<T, N>;
   P packed;
-  EACH_LANE(P::kCount) packed.accesses[lane] = reinterpret_cast<const typename P::Access*>(data)[lane];
+  EACH_LANE(P::kCount)
+  packed.accesses[lane] = reinterpret_cast<const typename P::Access*>(data)[lane];
   return packed;
 }
 
@@ -59,7 +60,8 @@ template <int N, class T> GRAPHOPT_INLINE Vec<T, N> load_lanes(const T* data, bo
 template <int N, class T> GRAPHOPT_INLINE void store_lanes(T* data, bool guard, Vec<T, N> value) {
   using P = Packed<T, N>;
   const P packed = bit_cast<P>(value);
-  if (guard) EACH_LANE(P::kCount) reinterpret_cast<typename P::Access*>(data)[lane] = packed.accesses[lane];
+  if (guard)
+    EACH_LANE(P::kCount) reinterpret_cast<typename P::Access*>(data)[lane] = packed.accesses[lane];
 }
 
 // The lanes that are real, a bit for each. The others load as 0.

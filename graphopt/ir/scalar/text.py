@@ -8,8 +8,18 @@ from graphopt.ir.scalar.expr import Expr, Terms
 from graphopt.ir.scalar.polynomial import from_terms, terms_of
 
 _INFIX = {
-    "add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%",
-    "lt": "<", "le": "<=", "eq": "==", "and": "and", "or": "or", "xor": "^",
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "floordiv": "//",
+    "mod": "%",
+    "lt": "<",
+    "le": "<=",
+    "eq": "==",
+    "and": "and",
+    "or": "or",
+    "xor": "^",
 }
 
 

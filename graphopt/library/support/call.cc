@@ -87,7 +87,9 @@ void Call::run_ranges(int64 tasks, int64 work, Range range, const void* closure)
     job.range(job.closure, begin, end, job.fault);
   };
   if (job.pieces < 2) range(closure, 0, tasks, job.fault);
-  else succeeded(ort::KernelContext_ParallelFor(kernel_.api, context_, run_piece, job.pieces, 0, &job));
+  else
+    succeeded(
+        ort::KernelContext_ParallelFor(kernel_.api, context_, run_piece, job.pieces, 0, &job));
   require(!job.fault.raised, "an index is out of range, or an integer is divided by zero");
 }
 

@@ -39,7 +39,8 @@ void destroy_kernel(void* state) {
 // Device code is loaded here, with the session, and so never while a CUDA graph is captured.
 OrtStatus* prepare(Kernel& kernel, const OrtKernelInfo* info, bool on_gpu) {
   const OrtApi* api = kernel.api;
-  OrtStatus* status = ort::KernelInfoGetAllocator(api, info, ort::kMemoryDefault, &kernel.allocator);
+  OrtStatus* status =
+      ort::KernelInfoGetAllocator(api, info, ort::kMemoryDefault, &kernel.allocator);
   if (status || !on_gpu) return status;
   int device;
   if ((status = ort::MemoryInfoGetId(api, kernel.allocator->Info(kernel.allocator), &device)))
