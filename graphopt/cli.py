@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import re
 from pathlib import Path
@@ -121,6 +122,7 @@ def optimize(model: Path, output: Path | None, as_json: bool, **options: Any) ->
 
     Exits 0 on success, 1 if the result fails verification, and 2 on bad usage or input.
     """
+    gc.set_threshold(200_000)  # a graph is many small objects, and few of them are garbage
     from graphopt import pipeline, result, terminal
 
     output = output or model.with_name(f"{model.name.removesuffix('.onnx')}.opt.onnx")

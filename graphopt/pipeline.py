@@ -19,6 +19,7 @@ from graphopt.fusion.segmenter import Segmenter
 from graphopt.io.importing import import_model
 from graphopt.io.lowering import lower
 from graphopt.io.reading import Source
+from graphopt.io.runtime import installation_warnings
 from graphopt.io.shapes import with_fixed_shapes
 from graphopt.io.writing import size_of
 from graphopt.ir.graph import Graph
@@ -177,7 +178,7 @@ def optimize(
         "cuda_architectures": [f"sm_{number}" for number in build.architectures],
         "passes": steps,
         "verification": asdict(verdict),
-        "warnings": list(build.missing),
+        "warnings": [*build.missing, *installation_warnings()],
         "seconds": round(time.perf_counter() - start, 3),
     }
     if verdict.status == "failed":

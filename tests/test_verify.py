@@ -54,6 +54,11 @@ def test_integer_overflow_on_made_up_inputs_is_no_failure():
     )
 
 
+def test_a_product_that_overflows_on_a_long_row_is_no_failure():
+    text = "(float[N,M] x) => (float[N,1] y) <int64[1] k = {1}> { e = Exp(x) y = ReduceProd(e, k) }"
+    assert verdict(text, target="cpu")["status"] == "passed"
+
+
 LOOKUP = """(int64[N] i) => (float[N] y) <float[2] table = {3, 4}, int64 base = {1000}> {
     j = Sub(i, base) y = Gather(table, j) }"""
 

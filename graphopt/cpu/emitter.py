@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from graphopt.fusion.cost import CHEAP, VECTORISED
 from graphopt.fusion.emit.printer import Printed, Printer, Span
 from graphopt.fusion.emit.syntax import c_type, spelled, tight
 from graphopt.fusion.loops import written
@@ -12,45 +13,15 @@ from graphopt.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32
 from graphopt.ir.scalar import Expr
 
 # What simd.h and vector_math.h do on all lanes at once, for floats and masks.
-_VECTOR_OPERATIONS = frozenset(
-    [
-        "abs",
-        "add",
-        "and",
-        "ceil",
-        "cos",
-        "div",
-        "eq",
-        "erf",
-        "exp",
-        "expm1",
-        "floor",
-        "le",
-        "log",
-        "log1p",
-        "lt",
-        "max",
-        "min",
-        "mul",
-        "neg",
-        "not",
-        "or",
-        "round",
-        "sin",
-        "sqrt",
-        "sub",
-        "tanh",
-        "where",
-    ]
-)
+_VECTOR_OPERATIONS = CHEAP | VECTORISED | {"quick_div", "quick_exp"}
 _VECTOR_CASTS = {
     *((narrow, FLOAT32) for narrow in (FLOAT16, BFLOAT16, BOOL)),
     *((FLOAT32, narrow) for narrow in (FLOAT16, BFLOAT16)),
 }
 
 
-def emit(name: str, schedule: Schedule) -> Printed:
-    return _CpuPrinter(name, lower_schedule(schedule, peel=True)).printed()
+def emit(name: str, schedule: Schedule, quick: bool) -> Printed:
+    return _CpuPrinter(name, lower_schedule(schedule, peel=True, quick=quick)).printed()
 
 
 class _CpuPrinter(Printer):

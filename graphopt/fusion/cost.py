@@ -16,44 +16,9 @@ NODE = 20_000  # onnxruntime's own work for a node: a microsecond or two of a CP
 LAUNCH = 20_000
 _NOMINAL_DIM = 32
 _FREE = frozenset({"const", "symbol", "load", "check"})
-_CHEAP = frozenset(
-    [
-        "abs",
-        "add",
-        "and",
-        "cast",
-        "eq",
-        "le",
-        "lt",
-        "max",
-        "min",
-        "mul",
-        "neg",
-        "negative",
-        "not",
-        "or",
-        "sub",
-        "where",
-        "zero",
-    ]
-)
-_VECTORISED = frozenset(
-    [
-        "ceil",
-        "cos",
-        "div",
-        "erf",
-        "exp",
-        "expm1",
-        "floor",
-        "log",
-        "log1p",
-        "round",
-        "sin",
-        "sqrt",
-        "tanh",
-    ]
-)
+# On floats, both devices do these a vector at a time. The rest call the maths library per lane.
+CHEAP = frozenset("abs add and eq le lt max min mul neg not or sub where".split())
+VECTORISED = frozenset("ceil cos div erf exp expm1 floor log log1p round sin sqrt tanh".split())
 
 
 def _nominal(size: Expr) -> int:
@@ -64,7 +29,9 @@ def _arithmetic(expr: Expr) -> float:
     """The bytes that move in the time of one evaluation."""
     if expr.op in _FREE or expr.dtype is INDEX:
         return 0
-    return 0.25 if expr.op in _CHEAP else 3 if expr.op in _VECTORISED else 60
+    if expr.op in VECTORISED or expr.op.endswith("mod"):
+        return 3
+    return 0.25 if expr.op in CHEAP or expr.op == "cast" or not expr.dtype.is_float else 60
 
 
 def _nest_cost(nest: Nest, sizes: dict[Expr, int]) -> float:

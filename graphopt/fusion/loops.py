@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from graphopt.fusion.primitives import Buffer
@@ -90,6 +90,22 @@ def expressions(statement: Statement) -> Sequence[Expr]:
     return ()
 
 
+def rewritten(body: Sequence[Statement], rewrite: Callable[[Expr], Expr]) -> list[Statement]:
+    """The statements, with the values that they assign and store rewritten."""
+
+    def each(statement: Statement) -> Statement:
+        match statement:
+            case Loop() | When():
+                return replace(statement, body=rewritten(statement.body, rewrite))
+            case Assign():
+                return replace(statement, values=list(map(rewrite, statement.values)))
+            case Store():
+                return replace(statement, value=rewrite(statement.value))
+        return statement
+
+    return list(map(each, body))
+
+
 def written(body: Sequence[Statement]) -> frozenset[Expr]:
     symbols: set[Expr] = set()
     for statement in flatten(body):
@@ -110,7 +126,6 @@ class Function:
     task: Expr
     threads: tuple[Expr, Expr, Expr]
     lane: Expr
-    points: Expr
     reads: Sequence[Expr]
     writes: Sequence[Buffer]
     shared: Sequence[Buffer]

@@ -10,6 +10,7 @@ from graphopt.fusion.looping import Body, Known, Loops
 from graphopt.fusion.loops import Assign, Barrier, Declare, Function, Note, Statement, Store, read
 from graphopt.fusion.nest import Access
 from graphopt.fusion.persistence import kept_values
+from graphopt.fusion.precision import quickened
 from graphopt.fusion.primitives import Buffer, Stage, extent, extents, linear, load, unravel, volume
 from graphopt.fusion.schedule import Keep, Schedule, Tile
 from graphopt.ir import scalar as sc
@@ -18,8 +19,9 @@ from graphopt.ir.scalar import Expr
 THREADS = (Binding.THREAD_X, Binding.THREAD_Y, Binding.THREAD_Z)
 
 
-def lower_schedule(schedule: Schedule, peel: bool) -> Function:
-    return _Lowering(schedule, peel).function()
+def lower_schedule(schedule: Schedule, *, peel: bool = False, quick: bool = False) -> Function:
+    function = _Lowering(schedule, peel).function()
+    return quickened(function) if quick else function
 
 
 def _index_of(domain: Domain, binding: Binding) -> Expr:
@@ -71,7 +73,6 @@ class _Lowering:
             self.task,
             (x, y, z),
             self.lane,
-            self.nest.points,
             sorted((symbol for symbol in reads if symbol not in stores), key=sc.by_rank),
             list(self.writes.values()),
             list(self.shared.values()),

@@ -15,37 +15,23 @@ from graphopt.ir.dtypes import FLOAT32
 from graphopt.ir.scalar import Expr
 
 _MAX_THREADS = 512
-_QUICK = frozenset({"div", "exp"})
-_STEPPED = frozenset({"ceil", "eq", "floor", "floored_mod", "round", "truncated_mod"})
 
 
-def emit(name: str, schedule: Schedule, aligned: bool) -> Printed:
+def emit(name: str, schedule: Schedule, aligned: bool, quick: bool) -> Printed:
     """An `aligned` kernel counts on 16-byte pointers and on sizes that fit 32 bits."""
-    function = lower_schedule(schedule, peel=False)
-    return _CudaPrinter(name, function, aligned, _ends_in_16_bits(schedule.nest)).printed()
+    return _CudaPrinter(name, lower_schedule(schedule, quick=quick), aligned).printed()
 
 
 def shared_starts(function: Function) -> list[Expr]:
     return shared_layout([buffer.size * buffer.symbol.dtype.size for buffer in function.shared])
 
 
-def _ends_in_16_bits(nest: Nest) -> bool:
-    """Whether an error in float32's last bits is lost when the results are rounded."""
-    stores = [stage.target.symbol.dtype for stage in nest.stages if stage.reducer is None]
-    truncates = (
-        e.op == "cast" and e.args[0].dtype.is_float and not e.dtype.is_float
-        for e in nest.expressions()
-    )
-    smooth = not any(truncates) and not any(expr.op in _STEPPED for expr in nest.expressions())
-    return smooth and bool(stores) and all(dtype is not dtype.computed_as for dtype in stores)
-
-
 class _CudaPrinter(Printer):
     unroll = "#pragma unroll"
 
-    def __init__(self, name: str, function: Function, aligned: bool, quick: bool) -> None:
+    def __init__(self, name: str, function: Function, aligned: bool) -> None:
         super().__init__(name, function)
-        self.aligned, self.quick = aligned, quick
+        self.aligned = aligned
         self.index_type = "int32" if aligned else "int64"
 
     def vector_type(self, expr: Expr) -> str:
@@ -64,11 +50,8 @@ class _CudaPrinter(Printer):
         return f"{start}, {self.lanes(span)}"
 
     def operation(self, expr: Expr, operands: list[str]) -> str | None:
-        if expr.op == "check":
-            return operands[0]  # onnxruntime's own CUDA kernels report no such errors either
-        if self.quick and expr.op in _QUICK and expr.dtype is FLOAT32:
-            return f"quick_{expr.op}({', '.join(operands)})"
-        return None
+        # onnxruntime's own CUDA kernels report no bad index or divisor either.
+        return operands[0] if expr.op == "check" else None
 
     def body(self) -> None:
         function = self.function

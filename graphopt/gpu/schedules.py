@@ -246,7 +246,7 @@ def choose(nest: Nest, thorough: bool) -> Choice:
         choice.offer(idle, lambda: split(partial(inner_reduction, split=True)))
     if thorough and len(nest.sweeps) > 1 and not choice.is_complete:
         kept = in_shared_memory(nest)
-        buffers = lower_schedule(kept, peel=False).shared
+        buffers = lower_schedule(kept).shared
         needed = shared_layout([buffer.size * buffer.symbol.dtype.size for buffer in buffers])[-1]
         if needed.lo <= 227 << 10:  # the most that any device has
             choice.offer(needed <= SHARED_LIMIT, lambda: kept)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import importlib.metadata
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -28,6 +29,16 @@ def providers() -> list[str]:
     import onnxruntime as ort
 
     return [name for name in (CUDA, CPU) if name in ort.get_available_providers()]
+
+
+def installation_warnings() -> list[str]:
+    names = ("onnxruntime", "onnxruntime-gpu")
+    if not all(any(importlib.metadata.distributions(name=name)) for name in names):
+        return []
+    return [
+        "onnxruntime and onnxruntime-gpu are both installed, and overwrite each other's files: "
+        "uninstall both, then install the one that you want"
+    ]
 
 
 class Session:

@@ -13,6 +13,7 @@ from graphopt.fusion.emit.scopes import indented
 from graphopt.fusion.emit.syntax import c_type, on_host, tight
 from graphopt.fusion.kernel import Kernel, Plan
 from graphopt.fusion.nest import Nest
+from graphopt.fusion.precision import allows_quick_math
 from graphopt.fusion.primitives import Buffer, extent
 from graphopt.fusion.schedule import Choice, Schedule
 from graphopt.gpu import emitter as gpu_emitter
@@ -77,7 +78,7 @@ class Launcher(abc.ABC):
     """`lines` is the launcher's body, and `functions` are the kernels that it may start."""
 
     def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
+        self.kernel, self.quick = kernel, allows_quick_math(kernel.general.program)
         self.functions: list[Printed] = []
         cases = []
         if (condition := self.usual_condition()) is not None:
@@ -129,7 +130,7 @@ class CpuLauncher(Launcher):
         return cpu_schedules.choose(nest, thorough=usual)
 
     def start(self, name: str, schedule: Schedule, usual: bool) -> list[str]:
-        printed = cpu_emitter.emit(name, schedule)
+        printed = cpu_emitter.emit(name, schedule, self.quick)
         self.functions.append(printed)
         tasks = printed.host(extent(printed.function.task))
         work = on_host(schedule.nest.points * work_per_point(schedule.nest))
@@ -155,7 +156,7 @@ class CudaLauncher(Launcher):
         return gpu_schedules.choose(nest, thorough=usual)
 
     def start(self, name: str, schedule: Schedule, usual: bool) -> list[str]:
-        printed = gpu_emitter.emit(name, schedule, aligned=usual)
+        printed = gpu_emitter.emit(name, schedule, aligned=usual, quick=self.quick)
         function = printed.function
         shape = map(extent, (function.task, *function.threads))
         sizes = (*shape, gpu_emitter.shared_starts(function)[-1])

@@ -12,7 +12,6 @@ from graphopt.library.launchers import CpuLauncher, CudaLauncher
 
 _PACKAGE = Path(__file__).parent.parent
 SUPPORT_FOLDERS = tuple(_PACKAGE / part / "support" for part in ("fusion", "cpu", "gpu", "library"))
-INSTRUCTION_SETS = ("baseline", "avx2", "avx512")  # in the order of table.h
 
 
 def _file(header: str, *parts: str) -> str:

@@ -31,7 +31,7 @@ _SHOWN_ERROR_LINES = 20
 
 
 def instruction_sets() -> dict[str, tuple[str, ...]]:
-    """Every set that the library may be served on, whatever this machine has."""
+    """Every set that the library may be served on, whatever this machine has; as in table.h."""
     return {"baseline": (), **(_X86_SETS if platform.machine() == "x86_64" else {})}
 
 

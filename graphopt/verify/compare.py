@@ -42,16 +42,25 @@ class Comparison:
     error: float = 0  # the largest absolute difference
     where: str = ""
     nans: int = 0  # of the misses, those that are NaN
+    overflows: int = 0  # and those that are 0, infinite or NaN on either side
 
     def __add__(self, other: Comparison) -> Comparison:
-        error = max(self.error, other.error)
-        where = self.where or other.where
-        return Comparison(self.misses + other.misses, error, where, self.nans + other.nans)
+        return Comparison(
+            self.misses + other.misses,
+            max(self.error, other.error),
+            self.where or other.where,
+            self.nans + other.nans,
+            self.overflows + other.overflows,
+        )
 
-    def is_down_to_dropped_nans(self, graph: Graph) -> bool:
-        """A NaN comes through a kernel's maximum, as ONNX says; onnxruntime drops some."""
-        extremes = ("GlobalMaxPool", "ReduceMax", "ReduceMin")
-        return self.misses == self.nans and any(n.kind in extremes for n in graph.operators())
+    def leeway(self, graph: Graph) -> str:
+        """Why a right kernel may differ from onnxruntime's in just these elements, if it may."""
+        kinds = {node.kind for node in graph.operators()} if self.misses else set()
+        if self.misses == self.nans and kinds & {"GlobalMaxPool", "ReduceMax", "ReduceMin"}:
+            return "a NaN reaches a maximum or a minimum, where onnxruntime may drop it"
+        if self.misses == self.overflows and "ReduceProd" in kinds:
+            return "a product leaves float's range, and the order of its factors decides which way"
+        return ""
 
 
 def compare(
@@ -71,7 +80,7 @@ def _compare(got: Any, want: Any, name: str, tolerance: Tolerance) -> Comparison
         return Comparison()
     if not isinstance(want, np.ndarray) or _described(got) != _described(want):
         return Comparison(np.inf, np.inf, f"{name} is {_described(got)}, not {_described(want)}")
-    wrong, error = got != want, 0.0
+    wrong, error, overflowed = got != want, 0.0, np.False_
     if want.dtype.kind in "fV" and want.size:
         a, b = (
             side.astype(np.promote_types(want.dtype if want.dtype.kind == "f" else "f4", "f4"))
@@ -85,12 +94,14 @@ def _compare(got: Any, want: Any, name: str, tolerance: Tolerance) -> Comparison
             atol = tolerance.rtol * typical if tolerance.atol is None else tolerance.atol
             close = np.isfinite(b) & (gap <= atol + tolerance.rtol * np.abs(b))
         wrong = ~((a == b) | close | (np.isnan(a) & np.isnan(b)))
+        overflowed = ~np.isfinite(gap) | (a == 0) | (b == 0)
         error = float(np.max(gap, initial=0, where=np.isfinite(gap)))
     if not np.any(wrong):
         return Comparison(0, error)
     at = np.unravel_index(np.argmax(wrong), want.shape)
     where = f"{name}{list(map(int, at))} is {got[at]!s}, not {want[at]!s}"
-    return Comparison(int(np.sum(wrong)), error, where, int(np.sum(wrong & (got != got))))
+    counts = [int(np.sum(wrong & part)) for part in (True, got != got, overflowed)]
+    return Comparison(counts[0], error, where, *counts[1:])
 
 
 def _described(value: Any) -> str:

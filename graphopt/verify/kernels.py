@@ -107,10 +107,10 @@ def check_kernel(
             for session in sessions:
                 found = compare(session.run(feeds), want, names, tolerance)
                 noise = (partial(disturbed, feeds, want, seed) for seed in range(_NOISE_RUNS))
-                if found.misses and found.is_down_to_dropped_nans(kernel.body):
-                    return None
+                if found.leeway(kernel.body):
+                    continue
                 if found.misses and not within_noise(found, noise):
                     return found
-            result = Comparison()
+                result = Comparison()
             break
     return result

@@ -175,8 +175,8 @@ class _ModelCheck:
             got = Session(self.after, kernels, provider).run(feeds)
             found = compare(got, want, self.names, self.tolerance)
             error = max(error, found.error)
-            if found.misses and kernels and found.is_down_to_dropped_nans(self.graph):
-                doubt = "a NaN reaches a maximum or a minimum, where onnxruntime may drop it"
+            if kernels and found.leeway(self.graph):
+                doubt = found.leeway(self.graph)
             elif found.misses and not within_noise(found, self._noise(feeds, want, provider)):
                 how = f"with the library on {provider}" if kernels else "without a library"
                 return Verdict("failed", f"{how}, {found.where}", error if error < np.inf else None)

@@ -226,3 +226,22 @@ def test_integer_division_by_zero_is_an_error_not_a_crash(compiled):
     assert run_on("cpu", path, [{"a": a, "b": np.int32([2, -1])}])[0][0].tolist() == [3, -(2**31)]
     with pytest.raises(RuntimeFailure, match="divided by zero"):
         run_on("cpu", path, [{"a": a, "b": np.int32([0, 1])}])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_half_precision_division_is_exact_where_it_is_then_rounded(device, compiled):
+    model = parse(
+        "(float16[N] x) => (float16[N] y) <float k = {41}> { c = CastLike(k, x) q = Div(x, c) y = Floor(q) }"
+    )
+    whole = np.arange(1, 49, dtype=np.float16)
+    assert_same(run_on(device, compiled(model), [{"x": whole * 41}])[0], [whole], 0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_exp_of_every_half(device, compiled):
+    model = parse("(float16[N] x) => (float16[N] y) { y = Exp(x) }")
+    x = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    with np.errstate(all="ignore"):
+        want = np.exp(x.astype(float)).astype(np.float16)
+    ((got,),) = run_on(device, compiled(model), [{"x": x}])
+    np.testing.assert_allclose(got, want, rtol=2**-10, atol=0)

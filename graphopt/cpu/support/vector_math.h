@@ -56,6 +56,16 @@ GRAPHOPT_BULKY Floats exp(Floats x) {
   return Floats(Ints(multiply_add(e.rest, e.low, e.low) * e.high) & counts);
 }
 
+// For results that are rounded to float16. It is 0 below 2^-126, and infinite a little early.
+GRAPHOPT_BULKY Floats quick_exp(Floats x) {
+  constexpr float kBiased = kRounder + 127;
+  x = at_most(at_least(x, -88.0f), 89.0f);
+  const Floats shifted = multiply_add(x, splat(1.442695f), splat(kBiased));
+  const Floats r = multiply_add(shifted - kBiased, splat(-0.6931472f), x);
+  return horner(r, 1.0f, 0.9999997f, 0.4999915f, 0.16667637f, 0.041897964f, 0.008290308f) *
+         Floats(Uints(shifted) << 23);
+}
+
 GRAPHOPT_BULKY Floats expm1(Floats x) {
   Exponential e = reduce_exponential(at_most(at_least(x, -20.0f), 89.0f));
   const Floats power = e.low * e.high, large = multiply_add(e.rest, e.low, e.low) * e.high;
@@ -141,6 +151,9 @@ GRAPHOPT_ON_VECTORS(sin)
 GRAPHOPT_ON_VECTORS(sqrt)
 GRAPHOPT_ON_VECTORS(tanh)
 #undef GRAPHOPT_ON_VECTORS
+
+GRAPHOPT_BY_PART(Real, quick_exp(const Real& x), simd::quick_exp(x.part[p]))
+GRAPHOPT_INLINE Real quick_div(const Real& a, const Real& b) { return a / b; }
 
 }  // namespace
 }  // namespace graphopt

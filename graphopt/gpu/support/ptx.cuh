@@ -27,7 +27,7 @@ GRAPHOPT_INLINE float minimum(float a, float b) {
 }
 #endif
 
-// For results that are rounded to 16 bits: a few units in float's last place, over its whole range.
+// For results that are rounded to float16.
 GRAPHOPT_INLINE float quick_div(float a, float b) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
