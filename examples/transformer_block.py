@@ -1,6 +1,6 @@
 """Builds one transformer block as an exporter would write it, optimises it, and checks the result.
 
-python examples/transformer_block.py [FOLDER]    keeps block.onnx and its optimised form in FOLDER
+python examples/transformer_block.py block.onnx    only writes the model, for `graphopt optimize`
 """
 
 import sys
@@ -75,7 +75,6 @@ def feeds(batch, length):
 
 
 def main(folder):
-    folder.mkdir(parents=True, exist_ok=True)
     onnx.save(build(), folder / "block.onnx")
     result = graphopt.optimize(folder / "block.onnx")
     result.save(folder / "block.opt.onnx")
@@ -94,5 +93,8 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(Path(sys.argv[1] if len(sys.argv) > 1 else scratch))
+    if len(sys.argv) > 1:
+        onnx.save(build(), sys.argv[1])
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            main(Path(scratch))

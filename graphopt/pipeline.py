@@ -107,76 +107,42 @@ def optimize(
     progress("Reading", None)
     source = Source(model)
     original = with_fixed_shapes(import_model(source), input_shapes or {}, dims or {})
-    given = (
-        None
-        if inputs is None
-        else feeds.checked(original, inputs if isinstance(inputs, Mapping) else Path(inputs))
-    )
+    given = None if inputs is None else feeds.checked(original, inputs)
 
-    steps: list[dict[str, Any]] = []
-    dumper = None if dump_dir is None else Dumper(Path(dump_dir))
-
-    def record(step: Step) -> None:
-        steps.append(
-            {
-                "name": step.name,
-                "nodes": report.node_count(step.graph),
-                "seconds": round(step.seconds, 4),
-            }
-        )
-        if dumper is not None:
-            dumper.write(step)
-
-    record(Step("import", time.perf_counter() - start, original.graph, ()))
-    manager = PassManager(original, enabled, record)
+    history = report.History(None if dump_dir is None else Dumper(Path(dump_dir)))
+    history.record(Step("import", time.perf_counter() - start, original.graph, ()))
+    manager = PassManager(original, enabled, history.record)
     progress("Simplifying", None)
     manager.simplify()
-    simplified = report.node_count(manager.graph)
+
     progress("Fusing", None)
-    segmenter = Segmenter(
-        fuse == "always", target != "cuda", [keep] if isinstance(keep, str) else keep
-    )
+    globs = [keep] if isinstance(keep, str) else keep
+    segmenter = Segmenter(always=fuse == "always", for_cpu=target != "cuda", keep=globs)
     manager.run(_fusion(segmenter))
-    calls = report.calls_by_kernel(manager.graph)
-    kernels = [segmenter.kernels[name] for name in calls]
+    kernels = [segmenter.kernels[name] for name in report.calls_by_kernel(manager.graph)]
     optimised = _stamped(replace(manager.model, library_id=library_id(kernels)))
 
-    build = Build()
+    build, compiled = Build(), partial(progress, "Compiling")
     if kernels:
-        progress("Compiling", 0)
+        compiled(0)
         build = build_library(
-            kernels,
-            optimised.call_domain,
-            target != "cpu",
-            _names(arch),
-            partial(progress, "Compiling"),
+            kernels, optimised.call_domain, target != "cpu", _names(arch), compiled
         )
 
     verdict = Verdict("skipped")
     if verify:
         progress("Verifying", None)
         before = source.path or source.proto.SerializeToString()
-        subject = Subject(
-            before, original, optimised, kernels, build.library, bool(build.architectures)
-        )
-        verdict = check(subject, given, rtol, atol)
+        verdict = check(Subject(before, original, optimised, kernels, build), given, rtol, atol)
 
     lowered = lower(optimised)
     stats = {
         "format": FORMAT_VERSION,
         "graphopt": VERSION,
         "target": target,
-        "nodes": {
-            "before": steps[0]["nodes"],
-            "simplified": simplified,
-            "after": report.node_count(optimised.graph),
-        },
         "bytes": {"before": source.size, "after": size_of(lowered)},
-        "fusions": sum(map(len, calls.values())),
-        "domain": optimised.call_domain if kernels else None,
-        "kernels": list(report.kernel_stats(optimised.graph, segmenter, build)),
-        "cuda_architectures": [f"sm_{number}" for number in build.architectures],
-        "passes": steps,
+        **history.stats(),
+        **report.fusion_stats(optimised, kernels, build),
         "verification": asdict(verdict),
         "warnings": [*build.missing, *installation_warnings()],
         "seconds": round(time.perf_counter() - start, 3),

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
-from graphopt.fusion.segmenter import Segmenter
+from graphopt.dumps import Dumper
+from graphopt.fusion.kernel import Kernel
 from graphopt.ir.graph import Graph
-from graphopt.ir.model import Call
+from graphopt.ir.model import Call, Model
 from graphopt.ir.text import quoted
 from graphopt.library.build import Build
+from graphopt.passes.manager import Step
 
 
 def node_count(graph: Graph) -> int:
@@ -25,18 +27,44 @@ def calls_by_kernel(graph: Graph) -> dict[str, list[Call]]:
     return calls
 
 
-def kernel_stats(graph: Graph, segmenter: Segmenter, build: Build) -> Iterator[dict[str, Any]]:
-    for name, calls in calls_by_kernel(graph).items():
-        kernel = segmenter.kernels[name]
-        yield {
-            "name": name,
+class History:
+    """The passes that changed the graph, from its import on."""
+
+    def __init__(self, dumper: Dumper | None) -> None:
+        self._dumper, self._steps = dumper, list[dict[str, Any]]()
+
+    def record(self, step: Step) -> None:
+        nodes, seconds = node_count(step.graph), round(step.seconds, 4)
+        self._steps.append({"name": step.name, "nodes": nodes, "seconds": seconds})
+        if self._dumper is not None:
+            self._dumper.write(step)
+
+    def stats(self) -> dict[str, Any]:
+        unfused = [step["nodes"] for step in self._steps if step["name"] != "fuse"]
+        nodes = {"before": unfused[0], "simplified": unfused[-1], "after": self._steps[-1]["nodes"]}
+        return {"nodes": nodes, "passes": self._steps}
+
+
+def fusion_stats(model: Model, kernels: Sequence[Kernel], build: Build) -> dict[str, Any]:
+    calls = calls_by_kernel(model.graph)
+    described = [
+        {
+            "name": kernel.name,
             "structure": kernel.structure[:16],
             "operators": kernel.operators,
             "inputs": [str(value.type) for value in kernel.body.inputs],
             "outputs": [str(value.type) for value in kernel.body.outputs],
-            "uses": len(calls),
-            "cuda": build.resources[name],
+            "uses": len(calls[kernel.name]),
+            "cuda": build.resources[kernel.name],
         }
+        for kernel in kernels
+    ]
+    return {
+        "fusions": sum(map(len, calls.values())),
+        "domain": model.call_domain if kernels else None,
+        "kernels": described,
+        "cuda_architectures": [f"sm_{number}" for number in build.architectures],
+    }
 
 
 def annotated_sources(graph: Graph, build: Build) -> dict[str, str]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from graphopt.fusion.cost import CHEAP, VECTORISED
-from graphopt.fusion.emit.printer import Printed, Printer, Span
+from graphopt.fusion.emit.printer import Printed, Printer
 from graphopt.fusion.emit.syntax import c_type, spelled, tight
+from graphopt.fusion.emit.values import Span
 from graphopt.fusion.loops import written
 from graphopt.fusion.lower import lower_schedule
 from graphopt.fusion.schedule import Schedule

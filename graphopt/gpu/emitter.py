@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from graphopt.fusion.emit.printer import Printed, Printer, Span
+from graphopt.fusion.emit.printer import Printed, Printer
 from graphopt.fusion.emit.syntax import c_type, tight
+from graphopt.fusion.emit.values import Span
 from graphopt.fusion.loops import Function
 from graphopt.fusion.lower import lower_schedule
-from graphopt.fusion.nest import Nest
 from graphopt.fusion.primitives import volume
 from graphopt.fusion.schedule import Schedule
 from graphopt.gpu.schedules import shared_layout
 from graphopt.ir import scalar as sc
-from graphopt.ir.dtypes import FLOAT32
 from graphopt.ir.scalar import Expr
 
 _MAX_THREADS = 512

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -66,9 +67,9 @@ def made_up(model: Model) -> Iterator[Feeds]:
             }
 
 
-def checked(model: Model, given: Mapping[str, Any] | Path) -> Feeds:
+def checked(model: Model, given: Mapping[str, Any] | str | os.PathLike[str]) -> Feeds:
     """The user's feeds, which must fit the model's inputs."""
-    feeds = _read(given) if isinstance(given, Path) else dict(given)
+    feeds = dict(given) if isinstance(given, Mapping) else _read(Path(given))
     inputs = {value.name: value.type for value in model.graph.inputs}
     if unknown := feeds.keys() - inputs.keys():
         raise InputError(

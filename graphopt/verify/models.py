@@ -22,6 +22,7 @@ from graphopt.ir.model import Model
 from graphopt.ir.node import Node, Value
 from graphopt.ir.operators import is_random
 from graphopt.ir.types import input_number
+from graphopt.library.build import Build
 from graphopt.verify import feeds as inputs
 from graphopt.verify.compare import Comparison, Tolerance, compare, within_noise
 from graphopt.verify.feeds import Feeds
@@ -48,23 +49,22 @@ class Subject:
     original: Model
     optimised: Model
     kernels: Sequence[Kernel]
-    library: Path | None
-    has_cuda: bool
+    build: Build
 
 
 def verify(
     subject: Subject, feeds: Feeds | None, rtol: float | None = None, atol: float | None = None
 ) -> Verdict:
     providers = [
-        p for p in runtime.providers() if p == CPU or (subject.has_cuda and _works(subject, p))
+        p
+        for p in runtime.providers()
+        if p == CPU or (subject.build.architectures and _works(subject, p))
     ]
-    checked = 0
+    checked, library = 0, subject.build.library
     try:
         for kernel in subject.kernels:
-            found = subject.library and check_kernel(
-                kernel, subject.optimised, subject.library, providers
-            )
-            if isinstance(found, Comparison) and found.misses:
+            found = library and check_kernel(kernel, subject.optimised, library, providers)
+            if found is not None and found.misses:
                 return Verdict("failed", f"a kernel differs from its nodes: {found.where}")
             checked += found is not None
         with tempfile.TemporaryDirectory(prefix="graphopt-") as folder:
@@ -160,7 +160,7 @@ class _ModelCheck:
         )
         if isinstance(run, str):
             return Verdict("inconclusive", run)
-        (feeds, on_cpu), library = run, self.subject.library
+        (feeds, on_cpu), library = run, self.subject.build.library
         error, doubt = 0.0, "" if self.given is not None else self._triviality(on_cpu)
         for provider, kernels in [(CPU, None), *((p, library) for p in providers if library)]:
             try:

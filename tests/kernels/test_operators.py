@@ -231,7 +231,8 @@ def test_integer_division_by_zero_is_an_error_not_a_crash(compiled):
 @pytest.mark.parametrize("device", DEVICES)
 def test_half_precision_division_is_exact_where_it_is_then_rounded(device, compiled):
     model = parse(
-        "(float16[N] x) => (float16[N] y) <float k = {41}> { c = CastLike(k, x) q = Div(x, c) y = Floor(q) }"
+        """(float16[N] x) => (float16[N] y) <float k = {41}> {
+        c = CastLike(k, x) q = Div(x, c) y = Floor(q) }"""
     )
     whole = np.arange(1, 49, dtype=np.float16)
     assert_same(run_on(device, compiled(model), [{"x": whole * 41}])[0], [whole], 0)

@@ -1,27 +1,19 @@
-"""The loop IR as a C++ function. An emitter overrides what its device does differently.
-
-A value gets a name if it is loaded, used twice, or constant over a loop, and is then computed
-in the outermost scope that it can be. Whatever depends on dims alone is left to the host.
-"""
+"""The loop IR as a C++ function. An emitter overrides what its device does differently."""
 
 from __future__ import annotations
 
 import abc
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from graphopt.fusion import loops
-from graphopt.fusion.emit.scopes import Scope, Scopes, indented
-from graphopt.fusion.emit.syntax import HostCode, c_type, distinct, spelled, tight
+from graphopt.fusion.emit.scopes import indented
+from graphopt.fusion.emit.syntax import HostCode, c_type, tight
+from graphopt.fusion.emit.values import ValuePrinter
 from graphopt.fusion.loops import Function, Statement
-from graphopt.fusion.primitives import extent
 from graphopt.ir import scalar as sc
-from graphopt.ir.dtypes import BOOL, INDEX
-from graphopt.ir.scalar import Expr, text
-
-_LONGEST_INLINE = 72
+from graphopt.ir.dtypes import INDEX
+from graphopt.ir.scalar import Expr
 
 
 @dataclass(frozen=True)
@@ -35,50 +27,18 @@ class Printed:
     host: HostCode
 
 
-class Span(NamedTuple):
-    """A guard that holds for the lanes `first <= lane < last`, provided that `uniform` does."""
-
-    uniform: Expr
-    first: Expr
-    last: Expr
-
-
-class Printer(abc.ABC):
+class Printer(ValuePrinter):
     unroll: str
     index_type: str
 
     def __init__(self, name: str, function: Function) -> None:
-        self.name, self.function, self.lane = name, function, function.lane
-        self.width = extent(function.lane)
-        self.scopes = Scopes()
-        self.hosted: dict[tuple[Expr, bool], str] = {}  # by value, and whether it is a divisor
-        self._serial = 0
-        self._arrays: set[Expr] = set()
         roots = [e for line in loops.flatten(function.body) for e in loops.expressions(line)]
-        self._uses = Counter(roots) + Counter(arg for expr in sc.walk(roots) for arg in expr.args)
-
-    @abc.abstractmethod
-    def vector_type(self, expr: Expr) -> str: ...
-
-    @abc.abstractmethod
-    def lanewise(self, expr: Expr, element: str) -> str:
-        """A vector like `expr`, from code for one element in terms of `lane`."""
-
-    @abc.abstractmethod
-    def vector_access(self, buffer: Expr, base: Expr, span: Span, stride: Expr) -> str | None:
-        """What follows the name `load_lanes` or `store_lanes`, up to the value, if they apply."""
+        super().__init__(function.lane, roots)
+        self.name, self.function = name, function
 
     @abc.abstractmethod
     def frame(self, parameters: list[str]) -> tuple[list[str], list[str]]:
         """The lines before the function's opening brace, and the first lines after it."""
-
-    def whole_vector(self, expr: Expr) -> str | None:
-        """Code that computes all lanes of `expr` at once, where the device has such operations."""
-        return None
-
-    def operation(self, expr: Expr, operands: list[str]) -> str | None:
-        """The device's own spelling of a scalar operation."""
-        return None
 
     def body(self) -> None:
         self.statements(self.function.body)
@@ -109,156 +69,6 @@ class Printer(abc.ABC):
     def line(self, code: str) -> None:
         self.scopes.current.lines.append(code)
 
-    def varies(self, expr: Expr) -> bool:
-        return self.lane in expr.free
-
-    # Expressions
-
-    def _from_host(self, value: Expr, divides: bool = False) -> str:
-        name = str(value) if value.op in ("symbol", "named") else f"n{len(self.hosted)}"
-        name = distinct(f"by_{name}" if divides else name, self.hosted.values())
-        return self.hosted.setdefault((value, divides), name)
-
-    def _divisor(self, value: Expr) -> str:
-        return self._from_host(value, divides=True) if _is_hosted(value) else self.scalar(value)
-
-    def _named(self, expr: Expr, scope: Scope, type: str, code: str) -> str:
-        self._serial += 1
-        name = scope.names[expr] = f"{'v' if self.varies(expr) else 's'}{self._serial}"
-        # GCC keeps a const struct in memory.
-        scope.lines.append(f"{'const ' * (type == c_type(expr.dtype))}{type} {name} = {code};")
-        return name
-
-    def _deserves_name(self, expr: Expr, code: str) -> bool:
-        if expr.op in ("const", "symbol", "read"):
-            return False
-        if expr.op in ("load", "shuffle", "check") or len(code) > _LONGEST_INLINE:
-            return True
-        return self._uses[expr] > 1 or self.scopes.home(expr) is not self.scopes.current
-
-    def scalar(self, expr: Expr) -> str:
-        """Code for the value; for one that varies, its element in the lane called `lane`."""
-        if _is_hosted(expr):
-            return self._from_host(expr)
-        home = self.scopes.home(expr)
-        if expr not in home.names:
-            if self.varies(expr) and (whole := self._vector_code(expr)) is not None:
-                self._named(expr, home, self.vector_type(expr), whole)
-            else:
-                code = self._element(expr)
-                if not self._deserves_name(expr, code) or (self.varies(expr) and _is_affine(expr)):
-                    return code
-                if self.varies(expr):
-                    self._named(expr, home, self.vector_type(expr), self.lanewise(expr, code))
-                else:
-                    self._named(expr, home, c_type(expr.dtype), code)
-        return home.names[expr] + "[lane]" * self.varies(expr)
-
-    def vector(self, expr: Expr) -> str:
-        """Code for all the lanes of a value."""
-        if not self.varies(expr):
-            return f"{self.vector_type(expr)}({self.scalar(expr)})"
-        if expr.op == "read" and expr.args[2] is self.lane:
-            return self.local(*expr.args[:2])
-        home = self.scopes.home(expr)
-        if expr in home.names:
-            return home.names[expr]
-        code = self._vector_code(expr) or self.lanewise(expr, self._element(expr))
-        named = self._deserves_name(expr, code)
-        return self._named(expr, home, self.vector_type(expr), code) if named else code
-
-    def local(self, local: Expr, slot: Expr) -> str:
-        return f"{local.name}[{self.scalar(slot)}]" if local in self._arrays else local.name
-
-    def _element(self, expr: Expr) -> str:
-        if expr.op == "read":
-            local, slot, lane = expr.args
-            return f"{self.local(local, slot)}[{self.scalar(lane)}]"
-        if expr.op == "load":
-            buffer, offset, guard = expr.args
-            if guard is sc.TRUE:
-                return f"{buffer.name}[{self.scalar(offset)}]"
-            return f"load_if({self.scalar(guard)}, {buffer.name}, {self.scalar(offset)})"
-        if expr.terms is not None:
-            return self._polynomial(expr)
-        if expr.dtype is not INDEX and expr.args and expr.op not in ("negative", "zero"):
-            operands = {arg: self.scalar(arg) for arg in dict.fromkeys(expr.args)}
-            special = self.operation(expr, [operands[arg] for arg in expr.args])
-            return special or spelled(expr, operands.__getitem__)
-        return spelled(expr, self.scalar, self._divisor)
-
-    def _polynomial(self, expr: Expr) -> str:
-        """By what varies, so that each stride is one argument, multiplied out on the host."""
-        fixed_part = self._invariant_part(expr)
-        strides: dict[tuple[Expr, ...], list[Expr]] = {}
-        if fixed_part is not sc.ZERO:
-            self._uses[fixed_part] += 2
-            strides[fixed_part,] = [sc.ONE]
-        for monomial, coefficient in sc.terms_of(expr - fixed_part).items():
-            fixed = sc.product(atom for atom in monomial if _is_hosted(atom)) * coefficient
-            strides.setdefault(tuple(a for a in monomial if not _is_hosted(a)), []).append(fixed)
-        terms = {}
-        for atoms, parts in strides.items():
-            stride = sc.add_all(parts)
-            terms[atoms if stride.is_const else (*atoms, stride)] = stride.static or 1
-        return text.polynomial(terms, lambda atom: tight(self.scalar(atom)))
-
-    def _invariant_part(self, expr: Expr) -> Expr:
-        """The terms that can be summed outside the loop in hand, if that saves anything."""
-        home = self.scopes.home(expr)
-        outer = {
-            monomial: coefficient
-            for monomial, coefficient in sc.terms_of(expr).items()
-            if all(
-                self.scopes.home(atom) is not home and not self.varies(atom) for atom in monomial
-            )
-        }
-        part = sc.from_terms(outer)
-        return part if len(outer.keys() - {()}) > 1 and part is not expr else sc.ZERO
-
-    def _vector_code(self, expr: Expr) -> str | None:
-        if expr.op == "load":
-            place = self._place(*expr.args)
-            return place and f"load_lanes{place})"
-        if expr.dtype is BOOL and (span := self.span(expr)) is not None:
-            return f"mask_of<{self.width}>({self.lanes(span)})"
-        return None if expr.op == "read" and expr.args[2] is self.lane else self.whole_vector(expr)
-
-    def span(self, guard: Expr) -> Span | None:
-        uniform, first, last = sc.TRUE, sc.ZERO, self.width
-        for part in sc.conjuncts(guard):
-            step = sc.coefficient_of(part.args[0], self.lane) if part.op == "negative" else None
-            if not self.varies(part):
-                uniform &= part
-            elif step is sc.ONE:
-                last = sc.minimum(last, self.lane - part.args[0])
-            elif step is sc.const(-1):
-                first = sc.maximum(first, part.args[0] + self.lane + 1)
-            else:
-                return None
-        return Span(uniform, first, last)
-
-    def _place(self, buffer: Expr, offset: Expr, guard: Expr) -> str | None:
-        stride, span = sc.coefficient_of(offset, self.lane), self.span(guard)
-        if stride is None or span is None:
-            return None
-        base = offset - stride * self.lane
-        return self.vector_access(buffer, base, span, stride)
-
-    def lanes(self, span: Span) -> str:
-        """A span as a value of the support code's."""
-        bounds = sc.call("span", span.first, span.last)
-        home = self.scopes.home(bounds)
-        if bounds not in home.names:
-            code = (
-                f"span_of<{self.width}, Index>({self.scalar(span.first)}, {self.scalar(span.last)})"
-            )
-            self._named(bounds, home, "Span", code)
-        name = home.names[bounds]
-        return name if span.uniform is sc.TRUE else f"only_if({self.scalar(span.uniform)}, {name})"
-
-    # Statements
-
     def statements(self, body: Sequence[Statement]) -> None:
         for statement in body:
             match statement:
@@ -273,7 +83,7 @@ class Printer(abc.ABC):
                     self.line(
                         f"{self.vector_type(local)} {local.name}{f'[{slots}]' * (slots > 1)};"
                     )
-                    self._arrays |= {local} if slots > 1 else set()
+                    self.arrays |= {local} if slots > 1 else set()
                     self.scopes.current.changing.add(local)
                 case loops.Assign():
                     self._assign(statement)
@@ -298,8 +108,7 @@ class Printer(abc.ABC):
         if len(codes) > 1 and not all(value.is_const for value in assign.values):
             for index, (value, code) in enumerate(zip(assign.values, codes, strict=True)):
                 if not code.isidentifier():
-                    self._serial += 1
-                    codes[index] = f"next{self._serial}"
+                    codes[index] = self.fresh_name("next")
                     self.line(f"{self.vector_type(value)} {codes[index]} = {code};")
         for local, code in zip(assign.locals, codes, strict=True):
             self.line(f"{self.local(local, assign.slot)} = {code};")
@@ -308,21 +117,10 @@ class Printer(abc.ABC):
     def _store(self, store: loops.Store) -> None:
         buffer, offset, guard = store.buffer, store.offset, store.guard
         by_lane = self.varies(offset) or self.varies(guard)
-        if self.varies(offset) and (place := self._place(buffer, offset, guard)):
+        if self.varies(offset) and (place := self.place(buffer, offset, guard)):
             self.line(f"store_lanes{place}, {self.vector(store.value)});")
         elif guard is not sc.FALSE:
             code = f"{buffer.name}[{self.scalar(offset)}] = {self.scalar(store.value)};"
             code = code if guard is sc.TRUE else f"if ({self.scalar(guard)}) {code}"
             self.line(f"EACH_LANE({self.width}) {code}" if by_lane else code)
         self.scopes.forget(buffer)
-
-
-def _is_hosted(expr: Expr) -> bool:
-    """Whether the launcher computes the value: a size, a test of sizes, or a size as a number."""
-    of_sizes = expr.dtype is INDEX or (bool(expr.args) and expr.args[0].dtype is INDEX)
-    return of_sizes and bool(expr.free) and all(map(sc.is_dim, expr.free))
-
-
-def _is_affine(expr: Expr) -> bool:
-    """Cheaper to spell out for a lane than to keep in a vector."""
-    return expr.terms is not None or expr.op in ("negative", "xor")
