@@ -14,7 +14,7 @@ from graphopt.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32
 from graphopt.ir.scalar import Expr
 
 # What simd.h and vector_math.h do on all lanes at once, for floats and masks.
-_VECTOR_OPERATIONS = CHEAP | VECTORISED | {"quick_div", "quick_exp"}
+_VECTOR_OPERATIONS = CHEAP | VECTORISED
 _VECTOR_CASTS = {
     *((narrow, FLOAT32) for narrow in (FLOAT16, BFLOAT16, BOOL)),
     *((FLOAT32, narrow) for narrow in (FLOAT16, BFLOAT16)),
@@ -71,6 +71,9 @@ class _CpuPrinter(Printer):
         return f"check({', '.join(operands)}, fault)" if expr.op == "check" else None
 
     def body(self) -> None:
+        for buffer in self.function.shared:
+            type = c_type(buffer.symbol.dtype)
+            self.line(f"alignas(64) {type} {buffer.symbol.name}[{buffer.size}];")
         task = self.function.task
         with self.scopes.block(
             ["for (Index task = begin; task < end; ++task)"], {task, *written(self.function.body)}

@@ -5,12 +5,13 @@ from __future__ import annotations
 from functools import partial
 
 from graphopt.fusion.domain import Axis, Binding, Domain
-from graphopt.fusion.nest import Nest
+from graphopt.fusion.nest import Access, Nest
 from graphopt.fusion.primitives import Index, extent, volume
 from graphopt.fusion.schedule import (
     Choice,
     Keep,
     Schedule,
+    Tile,
     across_grid,
     inner_run,
     reduces_outer_axis,
@@ -21,7 +22,7 @@ from graphopt.ir import scalar as sc
 LANES = 16  # whatever the instruction set, so that one source serves them all
 _SHORT_RUN = 8  # elements; below this, most of a vector would be padding
 _TASK_VECTORS = 256
-_TILE_ROWS, _TILE_VECTORS = 32, 8
+_TILE_ROWS, _TILE_COLUMNS = 256, 16
 _COLUMN_VECTORS = 64  # of accumulators, which stay in the first-level cache
 _KEPT_VECTORS = 512
 _SHARE_VECTORS = 1024
@@ -53,16 +54,23 @@ def pointwise(nest: Nest, flat: bool = False) -> Schedule:
     return Schedule("pointwise", nest, domain)
 
 
-def transpose(nest: Nest, axis: sc.Expr) -> Schedule:
-    """Tiles small enough that each cache line of a transposed operand is fetched once."""
-    domain = Domain(nest.rows)
-    lead, vectors = _vectorised(domain, nest, nest.rows, flat=False)
-    (across,) = domain.axes([axis])
-    bands, line = _in_tiles(domain, across, _TILE_ROWS, "band line")
-    chunks, step = _in_tiles(domain, vectors, _TILE_VECTORS, "chunk step")
-    domain.reorder(chunks, bands, line, step)
-    domain.bind(Binding.GRID, *(other for other in lead if other != across), chunks, bands)
-    return Schedule("transpose", nest, domain)
+def transpose(nest: Nest, axis: sc.Expr, accesses: list[Access]) -> Schedule:
+    """Whole cache lines are copied into a tile, where no stride makes them evict one another.
+
+    Without `accesses`, the loops are tiled but the operands are read where they lie.
+    """
+    domain, (lead, run) = Domain(nest.rows), inner_run(nest, nest.rows)
+    bands, column = domain.split(domain.axes([axis])[0], _TILE_COLUMNS, "band column")
+    chunks, row = domain.split(domain.merge(domain.axes(run), "run"), _TILE_ROWS, "chunk row")
+    domain.reorder(chunks, bands)
+    others = domain.axes(other for other in lead if other is not axis)
+    domain.bind(Binding.GRID, *others, chunks, bands)
+    fetch, step = domain.clone(), len(domain.history)
+    for each, slow, fast in ((domain, column, row), (fetch, row, column)):
+        each.reorder(slow, fast)
+        each.bind(Binding.VECTOR, each.split(fast, LANES, "vector lane")[1])
+    tile = Tile(fetch, frozenset(accesses), row.index, column.index, step, swizzled=False)
+    return Schedule("transpose", nest, domain, tile=tile if accesses else None)
 
 
 def _row_domain(nest: Nest) -> tuple[Domain, list[Axis], Axis]:
@@ -123,7 +131,9 @@ def choose(nest: Nest, thorough: bool) -> Choice:
         if thorough and lead and not volume(run).is_const:
             choice.offer(volume(run) < _SHORT_RUN, partial(pointwise, nest, flat=True))
         if (found := transposed_axis(nest, lead)) is not None and volume(run).hi >= _SHORT_RUN:
-            choice.offer(sc.TRUE, partial(transpose, nest, found[0]))
+            axis, accesses = found
+            choice.offer(extent(axis) >= LANES, partial(transpose, nest, axis, accesses))
+            choice.offer(sc.TRUE, partial(transpose, nest, axis, []))
         choice.offer(sc.TRUE, partial(pointwise, nest))
         return choice
 

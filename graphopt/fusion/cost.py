@@ -9,7 +9,7 @@ from graphopt.fusion.nest import Nest
 from graphopt.fusion.primitives import volume
 from graphopt.fusion.schedule import reduces_outer_axis
 from graphopt.ir import scalar as sc
-from graphopt.ir.dtypes import INDEX
+from graphopt.ir.dtypes import FLOAT32, INDEX
 from graphopt.ir.scalar import Expr
 
 NODE = 20_000  # onnxruntime's own work for a node: a microsecond or two of a CPU's bandwidth
@@ -18,20 +18,31 @@ _NOMINAL_DIM = 32
 _FREE = frozenset({"const", "symbol", "load", "check"})
 # On floats, both devices do these a vector at a time. The rest call the maths library per lane.
 CHEAP = frozenset("abs add and eq le lt max min mul neg not or sub where".split())
-VECTORISED = frozenset("ceil cos div erf exp expm1 floor log log1p round sin sqrt tanh".split())
+VECTORISED = frozenset(
+    "ceil cos div erf exp expm1 floor log log1p quick_div quick_exp round sin sqrt tanh".split()
+)
 
 
 def _nominal(size: Expr) -> int:
     return max(1, sc.evaluate(size, dict.fromkeys(size.free, _NOMINAL_DIM)))
 
 
+def _calls_libm(expr: Expr) -> bool:
+    if expr.op in _FREE or expr.op in CHEAP or not expr.dtype.is_float:
+        return False
+    by_instruction = expr.op in ("cast", "ceil", "div", "floor", "round", "sqrt")
+    return not by_instruction and (expr.op not in VECTORISED or expr.dtype is not FLOAT32)
+
+
+def is_scalar_on_cpu(plan: Plan) -> bool:
+    return any(_calls_libm(expr) for nest in plan.nests for expr in nest.expressions())
+
+
 def _arithmetic(expr: Expr) -> float:
     """The bytes that move in the time of one evaluation."""
     if expr.op in _FREE or expr.dtype is INDEX:
         return 0
-    if expr.op in VECTORISED or expr.op.endswith("mod"):
-        return 3
-    return 0.25 if expr.op in CHEAP or expr.op == "cast" or not expr.dtype.is_float else 60
+    return 60 if _calls_libm(expr) else 3 if expr.op in VECTORISED else 0.25
 
 
 def _nest_cost(nest: Nest, sizes: dict[Expr, int]) -> float:

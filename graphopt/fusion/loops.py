@@ -54,6 +54,16 @@ class Store:
 
 
 @dataclass(frozen=True)
+class Turn:
+    """Transposes the first `used` rows and columns of a tile of this `shape`."""
+
+    source: Expr
+    target: Expr
+    shape: tuple[Expr, Expr]
+    used: tuple[Expr, Expr]
+
+
+@dataclass(frozen=True)
 class Barrier:
     pass
 
@@ -63,7 +73,7 @@ class Note:
     text: str
 
 
-Statement: TypeAlias = Loop | When | Declare | Assign | Store | Barrier | Note
+Statement: TypeAlias = Loop | When | Declare | Assign | Store | Turn | Barrier | Note
 
 
 def read(local: Expr, slot: Expr, lane: Expr) -> Expr:
@@ -113,6 +123,8 @@ def written(body: Sequence[Statement]) -> frozenset[Expr]:
             symbols.update(statement.locals)
         elif isinstance(statement, Store):
             symbols.add(statement.buffer)
+        elif isinstance(statement, Turn):
+            symbols.add(statement.target)
     return frozenset(symbols)
 
 

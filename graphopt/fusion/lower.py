@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from graphopt.fusion.combining import Accumulator, combine_level
 from graphopt.fusion.domain import Axis, Binding, Domain
 from graphopt.fusion.looping import Body, Known, Loops
-from graphopt.fusion.loops import Assign, Barrier, Declare, Function, Note, Statement, Store, read
-from graphopt.fusion.nest import Access
+from graphopt.fusion.loops import Assign, Declare, Function, Statement, Store, read
 from graphopt.fusion.persistence import kept_values
 from graphopt.fusion.precision import quickened
-from graphopt.fusion.primitives import Buffer, Stage, extent, extents, linear, load, unravel, volume
-from graphopt.fusion.schedule import Keep, Schedule, Tile
+from graphopt.fusion.primitives import Buffer, Stage, extents, linear, load, unravel, volume
+from graphopt.fusion.schedule import Keep, Schedule
+from graphopt.fusion.tiles import fetch_tile
 from graphopt.ir import scalar as sc
 from graphopt.ir.scalar import Expr
 
@@ -35,7 +35,7 @@ def _slot(leaves: Sequence[Axis]) -> Expr:
 class _Lowering:
     def __init__(self, schedule: Schedule, peel: bool) -> None:
         self.schedule, self.nest, self.domain = schedule, schedule.nest, schedule.domain
-        domain = self.domain
+        self.peel, domain = peel, self.domain
         self.lane = _index_of(domain, Binding.VECTOR)
         self.threads = tuple(_index_of(domain, binding) for binding in THREADS)
         grid = [leaf.index for leaf in domain.bound_to(Binding.GRID) if leaf.index is not sc.ZERO]
@@ -61,7 +61,11 @@ class _Lowering:
         self.tiled: dict[Expr, Expr] = {}
 
     def function(self) -> Function:
-        body = [*self._fetch_tile(self.schedule.tile)] if self.schedule.tile else []
+        body: list[Statement] = []
+        if self.schedule.tile is not None:
+            fetch = fetch_tile(self.schedule, self.on_grid, self.lane, self.peel)
+            body, self.tiled = fetch.statements, fetch.loads
+            self.shared |= {buffer.symbol: buffer for buffer in fetch.buffers}
         body += self.loops.around(self.outer, {}, self._row)
         reads = dict.fromkeys(a.buffer for a in self.nest.accesses if a.buffer not in self.writes)
         stores = {stage.target.symbol for stage in self.nest.stages}
@@ -187,23 +191,6 @@ class _Lowering:
                 value = sc.substitute(self._placed(stage.values[0]), known)
                 stores.append((stage.target, stage.offset, value))
         return [self._store(target, self._placed(at), value, guard) for target, at, value in stores]
-
-    def _fetch_tile(self, tile: Tile) -> list[Statement]:
-        """Load the transposed operands along their own fast axis, into swizzled shared memory."""
-        width, lines = int(extent(tile.column)), list[Statement]()
-        place = sc.swizzle(tile.row, tile.column, width)
-        for expr in self.nest.expressions():
-            if expr.op == "load" and Access(*expr.args[:2]) in tile.accesses:
-                symbol = sc.symbol(f"tile{len(lines)}", expr.dtype.computed_as)
-                self.shared[symbol] = Buffer(symbol, extent(tile.row) * width)
-                value = sc.cast(self.on_grid(tile.domain.express(expr)), symbol.dtype)
-                lines.append(Store(symbol, tile.domain.express(place, tile.step), value, sc.TRUE))
-                fetched = load(symbol, self.domain.express(place, tile.step))
-                self.tiled[expr] = sc.cast(fetched, expr.dtype)
-                self.tiled[sc.cast(expr, symbol.dtype)] = fetched
-        serial = tile.domain.bound_to(Binding.SERIAL, Binding.UNROLLED)
-        fetch = Loops(tile.domain, sc.TRUE, self.lane, False).around(serial, {}, lambda _: lines)
-        return [Note("the transposed operands, through a swizzled tile"), *fetch, Barrier()]
 
 
 def _described(schedule: Schedule) -> str:

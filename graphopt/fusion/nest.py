@@ -107,7 +107,7 @@ def in_fewer_sweeps(nest: Nest) -> Nest:
 def _one_sweep(stage: Stage, nest: Nest) -> Stage | None:
     value = stage.values[0]
     is_square = value.op == "mul" and value.args[0] is value.args[1]
-    if not (is_square or value.op == "exp") or value.args[0].op != "sub":
+    if not (is_square or value.op in ("exp", "quick_exp")) or value.args[0].op != "sub":
         return None
     x, centre = value.args[0].args
     count = sc.cast(sc.maximum(volume(nest.columns), 1), x.dtype)

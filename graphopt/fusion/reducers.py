@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from graphopt.ir import scalar as sc
-from graphopt.ir.dtypes import DType
+from graphopt.ir.dtypes import FLOAT32, DType
 from graphopt.ir.scalar import Expr
 
 State: TypeAlias = tuple[Expr, ...]
@@ -61,11 +61,16 @@ def _welford_combine(a: State, b: State) -> State:
 WELFORD = Reducer("welford", lambda _: (0, 0, 0), _welford_combine, _welford_update, lambda s: s[1])
 
 
+def softmax_exp(gap: Expr) -> Expr:
+    """exp(x - max). The quick form errs no more than the subtraction has already."""
+    return sc.call("quick_exp" if gap.dtype is FLOAT32 else "exp", gap)
+
+
 def _softmax_combine(a: State, b: State) -> State:
     rises = a[0] < b[0]
     gap = sc.where(sc.eq(a[0], b[0]), 0, -sc.call("abs", a[0] - b[0]))  # not -inf - -inf
     lower, higher = sc.where(rises, a[1], b[1]), sc.where(rises, b[1], a[1])
-    return sc.where(rises, b[0], a[0]), lower * sc.call("exp", gap) + higher
+    return sc.where(rises, b[0], a[0]), lower * softmax_exp(gap) + higher
 
 
 # sum(exp(x - max(x))) in one pass, from (max, sum). An infinite max gives NaN, as two passes do.

@@ -22,6 +22,7 @@ LEVELS = (
     (Binding.THREAD_Y,),
     (Binding.GRID,),
 )
+_MAX_TILES = 4
 
 
 class Keep(enum.Enum):
@@ -35,13 +36,18 @@ class Keep(enum.Enum):
 
 @dataclass(frozen=True)
 class Tile:
-    """Transposed loads go through shared memory, fetched along `domain`'s vector axis."""
+    """Transposed loads go through a buffer that a block shares, fetched as `domain` has it.
+
+    `row` and `column` are leaves of both domains after `step` transforms. A `swizzled` tile is
+    read across as it lies; any other is turned over first.
+    """
 
     domain: Domain
     accesses: frozenset[Access]
-    row: Expr  # a point's place in the tile, in the leaves that both domains have at this step
+    row: Expr
     column: Expr
     step: int
+    swizzled: bool
 
 
 @dataclass(frozen=True)
@@ -191,5 +197,5 @@ def transposed_axis(nest: Nest, lead: Index) -> tuple[Expr, list[Access]] | None
         if loads := [
             a for a in strided if not is_unit(a.stride(nest.rows[-1])) and a.buffer not in written
         ]:
-            return axis, loads
+            return axis, loads[:_MAX_TILES]
     return None

@@ -93,6 +93,9 @@ class _Segmentation:
         try:
             self._screen(node)
             estimate = self.segmenter.estimate([node], self.grouping.outputs([node]))
+            by_lane = node.kind == "GatherElements" or cost.is_scalar_on_cpu(estimate.kernel.usual)
+            if by_lane and self.segmenter.for_cpu and not self.segmenter.always:
+                raise Refusal("a CPU kernel would do it lane by lane, slower than onnxruntime")
         except Refusal as refusal:
             self.segmenter.refusals[node,] = str(refusal)
             return

@@ -109,7 +109,7 @@ def transpose(nest: Nest, axis: Expr, accesses: list[Access]) -> Schedule:
         each.bind(Binding.VECTOR, lane)
         steps = _onto(each, each.merge([slow, vectors], "tile"), Binding.THREAD_X, threads, "step")
         each.bind(Binding.UNROLLED, steps)
-    tile = Tile(fetch, frozenset(accesses), row.index, column.index, step)
+    tile = Tile(fetch, frozenset(accesses), row.index, column.index, step, swizzled=True)
     return Schedule("transpose", nest, domain, tile=tile)
 
 
@@ -220,7 +220,7 @@ def choose(nest: Nest, thorough: bool) -> Choice:
     choice = Choice()
     if not nest.columns:
         lead, run = inner_run(nest, nest.rows)
-        if thorough and (found := transposed_axis(nest, lead)) is not None and len(found[1]) <= 4:
+        if thorough and (found := transposed_axis(nest, lead)) is not None:
             roomy = (extent(found[0]) >= _MIN_TILE) & (volume(run) >= _MIN_TILE)
             choice.offer(roomy, partial(transpose, nest, *found))
         if thorough and lead and not volume(run).is_const:

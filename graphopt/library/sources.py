@@ -30,7 +30,7 @@ def cpu_source(kernel: Kernel) -> str:
     launcher = CpuLauncher(kernel)
     functions = (printed.source for printed in launcher.functions)
     entry = _launcher("GRAPHOPT_ISA", kernel.name, launcher.lines)
-    return _file("vector_math.h", "namespace {\n", *functions, "}  // namespace\n", entry)
+    return _file("cpu.h", "namespace {\n", *functions, "}  // namespace\n", entry)
 
 
 def cuda_sources(kernel: Kernel) -> tuple[str, str]:

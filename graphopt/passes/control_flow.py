@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from graphopt.ir import dtypes
+from graphopt.ir.graph import Graph
 from graphopt.ir.infer.control import declared_rank
 from graphopt.ir.node import Node, Value
 from graphopt.ir.operators import is_pure, known
@@ -21,15 +22,23 @@ def _truth(condition: Value) -> bool:
     return bool(elements[0])
 
 
+def _has_no_optionals(body: Graph) -> bool:
+    """onnxruntime wraps and unwraps those silently, but only at a nested graph's boundary."""
+    ends = (*body.shell.input, *body.shell.output)
+    return not any(info.type.HasField("optional_type") for info in ends)
+
+
 @rule("If", "If(true, a, b) = a")
 def _inline(node: Node, rw: Rewriter) -> Replacement:
     branch = node.bodies["then_branch" if _truth(node.operand(0)) else "else_branch"]
+    need(_has_no_optionals(branch))
     return branch.apply([], node.captured)
 
 
 @rule("Loop", "Loop(3, f, x) = f(f(f(x)))")
 def _unroll(node: Node, rw: Rewriter) -> Replacement:
     body, (limit, condition, *states) = node.bodies["body"], node.inputs
+    need(_has_no_optionals(body))
     trips = known(limit.ints)[0]
     need(trips <= MAX_TRIPS and trips * sum(1 for _ in body.operators()) <= MAX_UNROLLED_NODES)
     need(is_pure(node) and len(body.inputs) == len(node.inputs))  # copies would share one draw

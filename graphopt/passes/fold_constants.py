@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import onnx
 
 from graphopt.io.lowering import graph_of, lower
@@ -25,11 +26,13 @@ from graphopt.passes.rewriter import Replacement, Rewriter, need
 MAX_FOLDED_BYTES = 128 << 20
 _FREE_BYTES = 256  # about what the node and its names take up
 _WIDENING_BYTES = 64
+_UNROUNDED_BYTES = 1 << 16
+_ARITHMETIC = ops.UNARY | ops.BROADCASTING | ops.REDUCTIONS
 _MAX_RANGE = 1 << 20
 
 
 def _fold(graph: Graph, context: Context) -> Graph:
-    rw = Rewriter(graph, context)
+    rw, unrounded = Rewriter(graph, context), dict[Value, Value]()
 
     def visit(_: Node, node: Node) -> tuple[str, Replacement] | None:
         if node.bodies or not node.operands:
@@ -37,14 +40,14 @@ def _fold(graph: Graph, context: Context) -> Graph:
         if any(value.present and value.tensor is None for value in node.operands):
             return None
         try:
-            return "an operator on constants is a constant", _folded(node, rw)
+            return "an operator on constants is a constant", _folded(node, rw, unrounded)
         except NotKnown:
             return None
 
     return rw.run(visit)
 
 
-def _folded(node: Node, rw: Rewriter) -> Sequence[Value]:
+def _folded(node: Node, rw: Rewriter, unrounded: dict[Value, Value]) -> Sequence[Value]:
     need(ops.is_pure(node) and node.kind != "DequantizeLinear" and not node.omitted)
     need(all(type.dtype.is_plain and not type.is_sequence for type in node.types))
     need(cse_key(node) not in rw.context.unfoldable)
@@ -65,12 +68,36 @@ def _folded(node: Node, rw: Rewriter) -> Sequence[Value]:
             source.dtype, shape, lambda: source.array().transpose(order), node.out.name
         )
         results = [moved]
+    elif node.kind in _ARITHMETIC and _is_small_and_half(node, sum(sizes)):
+        results = [_in_float32(node, rw.context, unrounded)]
     else:
         need(sum(sizes) <= MAX_FOLDED_BYTES >= sum(t.nbytes for t in tensors.values()))
         results = _evaluated(node, rw.context, allowed)
     growth = sum(known(value.tensor).nbytes for value in results) - freed
     rw.context.growth_left -= growth if growth > _FREE_BYTES else 0
     return results
+
+
+def _is_small_and_half(node: Node, nbytes: int) -> bool:
+    operands = [value.tensor for value in node.operands if value.tensor is not None]
+    small = max(nbytes, *(tensor.nbytes for tensor in operands)) <= _UNROUNDED_BYTES
+    return small and node.out.dtype is dtypes.FLOAT16
+
+
+def _in_float32(node: Node, context: Context, unrounded: dict[Value, Value]) -> Value:
+    """A chain of float16 operators is rounded once, at its end, as onnxruntime's CPU does it."""
+
+    def wide(value: Value) -> Value:
+        if value.dtype is not dtypes.FLOAT16 or value in unrounded:
+            return unrounded.get(value, value)
+        return constant(known(value.tensor).array().astype(np.float32))
+
+    widened = node.with_operands(list(map(wide, node.operands)))
+    (exact,) = _evaluated(widened, context, 2 * _UNROUNDED_BYTES)
+    with np.errstate(over="ignore"):
+        result = constant(known(exact.tensor).array().astype(np.float16), node.out.name)
+    unrounded[result] = exact
+    return result
 
 
 def _is_modest(node: Node) -> bool:

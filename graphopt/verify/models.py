@@ -55,15 +55,11 @@ class Subject:
 def verify(
     subject: Subject, feeds: Feeds | None, rtol: float | None = None, atol: float | None = None
 ) -> Verdict:
-    providers = [
-        p
-        for p in runtime.providers()
-        if p == CPU or (subject.build.architectures and _works(subject, p))
-    ]
     checked, library = 0, subject.build.library
+    providers = [name for name in runtime.providers() if name == CPU or _works(subject, name)]
     try:
         for kernel in subject.kernels:
-            found = library and check_kernel(kernel, subject.optimised, library, providers)
+            found = check_kernel(kernel, subject.optimised, library, providers) if library else None
             if found is not None and found.misses:
                 return Verdict("failed", f"a kernel differs from its nodes: {found.where}")
             checked += found is not None
@@ -76,6 +72,8 @@ def verify(
 
 def _works(subject: Subject, provider: str) -> bool:
     """onnxruntime lists CUDA even where there is no GPU."""
+    if not subject.build.architectures:
+        return False
     try:
         return (
             Session(alone(subject.kernels[0], subject.optimised), provider=provider).provider

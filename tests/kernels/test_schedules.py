@@ -129,7 +129,7 @@ CASES = {
         "T[2,N,M] a, T[2,M,N] b",
         "3",
         "t = Transpose<perm = [0, 2, 1]>(a) y0 = Add(t, b)",
-        grid((64, 64), (70, 131), (1, 1), (3, 40), (40, 3), (0, 20)),
+        grid((64, 64), (70, 131), (1, 1), (3, 40), (40, 3), (0, 20), (301, 19)),
         "transpose pointwise",
     ),
     "index maps": Case(

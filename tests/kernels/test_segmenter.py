@@ -62,9 +62,17 @@ def test_a_lone_operator_is_fused_only_on_demand():
 def test_a_costly_table_is_not_recomputed_for_every_row():
     groups, _ = segment(
         parse("""(float[B,N,512] x, float[512] t) => (float[B,N,512] y) {
-        a = Atan(t) m = Mul(x, a) y = Add(m, x) }""")
+        a = Atan(t) m = Mul(x, a) y = Add(m, x) }"""),
+        for_cpu=False,
     )
     assert groups == ["Atan", "Mul Add"]
+
+
+@pytest.mark.parametrize(("dtype", "op"), [("float", "Atan"), ("double", "Tanh")])
+def test_what_the_cpu_cannot_vectorise_is_fused_only_for_cuda(dtype, op):
+    model = parse(f"({dtype}[N,64] x) => ({dtype}[N,64] y) {{ a = Abs(x) y = {op}(a) }}")
+    assert segment(model)[0] == ["Abs", op]
+    assert segment(model, for_cpu=False)[0] == [f"Abs {op}"]
 
 
 def test_shape_arithmetic_and_data_dependent_shapes_stay_outside():

@@ -56,7 +56,7 @@ GRAPHOPT_BULKY Floats exp(Floats x) {
   return Floats(Ints(multiply_add(e.rest, e.low, e.low) * e.high) & counts);
 }
 
-// For results that are rounded to float16. It is 0 below 2^-126, and infinite a little early.
+// Its error grows with |x|. It is 0 below 2^-126, and infinite a little early.
 GRAPHOPT_BULKY Floats quick_exp(Floats x) {
   constexpr float kBiased = kRounder + 127;
   x = at_most(at_least(x, -88.0f), 89.0f);
@@ -153,6 +153,7 @@ GRAPHOPT_ON_VECTORS(tanh)
 #undef GRAPHOPT_ON_VECTORS
 
 GRAPHOPT_BY_PART(Real, quick_exp(const Real& x), simd::quick_exp(x.part[p]))
+GRAPHOPT_INLINE float quick_exp(float x) { return simd::quick_exp(splat(x))[0]; }
 GRAPHOPT_INLINE Real quick_div(const Real& a, const Real& b) { return a / b; }
 
 }  // namespace

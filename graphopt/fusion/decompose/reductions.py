@@ -88,7 +88,7 @@ def _global_pool(site: Site) -> Tensor:
 def _softmax(site: Site) -> Tensor:
     axes = ops.softmax_axes(site.node)
     shifted = _each(Expr.__sub__, site[0], site[0].reduce(reducers.MAX, axes))
-    powers = _apply("exp", shifted)
+    powers = shifted.map(reducers.softmax_exp)
     total = _sum(powers, axes)
     if site.node.kind == "Softmax":
         return _each(lambda power, s: power * (1 / s), powers, total)

@@ -89,6 +89,10 @@ class Printer(ValuePrinter):
                     self._assign(statement)
                 case loops.Store():
                     self._store(statement)
+                case loops.Turn(source, target, shape, used):
+                    sizes, counts = (", ".join(map(self.scalar, pair)) for pair in (shape, used))
+                    self.line(f"turn<{sizes}>({source.name}, {target.name}, {counts});")
+                    self.scopes.forget(target)
                 case loops.Barrier():
                     self.line("__syncthreads();")
                 case loops.Note(note):

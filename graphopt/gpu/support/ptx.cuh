@@ -27,7 +27,7 @@ GRAPHOPT_INLINE float minimum(float a, float b) {
 }
 #endif
 
-// For results that are rounded to float16.
+// These two are off by a few units in the last place, and exp by more as |x| grows.
 GRAPHOPT_INLINE float quick_div(float a, float b) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;

@@ -43,7 +43,7 @@ def with_values(node: Node, types: Sequence[Type]) -> tuple[Type, ...]:
 
 def _holding(type: Type, array: Array) -> Type:
     values: tuple[Expr, ...] = tuple(array.flat)
-    if any(bounded(value) is not value for value in values):
+    if array.shape != type.static_shape or any(bounded(value) is not value for value in values):
         raise NotKnown
     lowest, highest = type.dtype.limits
     for value in values if type.dtype.is_integer else ():
