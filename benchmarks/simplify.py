@@ -5,7 +5,6 @@ python -m benchmarks.simplify --huge 6             a generated model with 6 GB o
 """
 
 import argparse
-import os
 import shutil
 import statistics
 import subprocess
@@ -28,6 +27,10 @@ TOOLS = {
     "onnxslim": "onnxslim {input} {output}",
 }
 SIDE = 4096
+# A child's peak memory starts at its parent's, so a small process stands in between.
+METER = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 
 def generate(path, gigabytes):
@@ -65,10 +68,9 @@ def run(command, model):
     with tempfile.TemporaryDirectory() as folder:
         output, start = Path(folder, "out.onnx"), time.perf_counter()
         words = [word.format(input=model, output=output) for word in command.split()]
-        process = subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
+        done = subprocess.run([sys.executable, "-S", "-c", METER, *words], capture_output=True)
         seconds = time.perf_counter() - start
-        return None if status else (*describe(output), seconds, usage.ru_maxrss * 1024)
+        return None if done.returncode else (*describe(output), seconds, int(done.stdout) * 1024)
 
 
 def compare(models, tools):

@@ -141,6 +141,8 @@ def choose(nest: Nest, thorough: bool) -> Choice:
     split = partial(across_grid, nest, consume=_whole_reduction, pointwise=pointwise)
     if reduces_outer_axis(nest):
         if thorough:
+            narrow = (rows < LANES // 4) & (length >= _SHARE_VECTORS)  # they would idle the lanes
+            choice.offer(narrow, partial(split, split_inner_reduction))
             tasks = volume(nest.rows[:-1]) * sc.ceil_div(
                 extent(nest.rows[-1]), LANES * _COLUMN_VECTORS
             )
@@ -151,7 +153,7 @@ def choose(nest: Nest, thorough: bool) -> Choice:
         choice.offer(sc.TRUE, partial(outer_reduction, nest))
         return choice
     if thorough and nest.rows:
-        choice.offer(length < _SHORT_RUN, partial(outer_reduction, nest, tile=1))
+        choice.offer(length < LANES, partial(outer_reduction, nest, tile=1))
     if len(nest.sweeps) > 1 and (thorough or length.is_const):
         choice.offer(_row_vectors(nest) <= _KEPT_VECTORS, partial(persistent, nest))
     if thorough:

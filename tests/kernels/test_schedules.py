@@ -83,7 +83,7 @@ CASES = {
         "1",
         "p = Mul(a, b) y0 = ReduceMean<keepdims = 0>(p, first)",
         [
-            *grid((3, 37), (1, 1), (5, 0), (0, 5), (700, 100), (3, 2100)),
+            *grid((3, 37), (1, 1), (5, 0), (0, 5), (700, 100), (3, 2100), (1100, 2)),
             {"a": [9, 40], "b": [9, 1]},
         ],
         "outer_reduction split_outer_reduction",
