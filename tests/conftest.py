@@ -22,7 +22,10 @@ def has_gpu():
     if runtime.CUDA not in runtime.providers():
         return False
     model = parse("(float[1] x) => (float[1] y) { y = Relu(x) }").SerializeToString()
-    return runtime.Session(model, provider=runtime.CUDA).provider == runtime.CUDA
+    try:
+        return runtime.Session(model, provider=runtime.CUDA).provider == runtime.CUDA
+    except runtime.RuntimeFailure:
+        return False
 
 
 def pytest_runtest_setup(item):

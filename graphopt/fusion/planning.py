@@ -19,6 +19,8 @@ from graphopt.fusion.primitives import (
 from graphopt.ir import scalar as sc
 from graphopt.ir.scalar import Expr
 
+_MAX_REDUCTIONS = 6  # in a nest: each takes shared memory, of which some GPUs have only 99 KiB
+
 
 def plan_nests(program: Program) -> list[Nest]:
     nests: list[Nest] = []
@@ -92,6 +94,8 @@ def _placements(nest: Nest, stage: Stage) -> Iterator[tuple[dict[Expr, Expr], In
 
 def _joined(nest: Nest, stage: Stage) -> Nest | None:
     """The nest with the stage in it, if the stage needs only its own row's reductions."""
+    if stage.reducer is not None and len(nest.reductions) == _MAX_REDUCTIONS:
+        return None
     row = {other.target.symbol: other.offset for other in nest.reductions}
     present = {(access.buffer, access.offset) for access in nest.accesses} | set(row.items())
     for names, covered in _placements(nest, stage):

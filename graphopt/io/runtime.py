@@ -64,10 +64,11 @@ class Session:
         try:
             if library is not None:
                 options.register_custom_ops_library(str(library))
-            self._session = ort.InferenceSession(model, options, providers=[provider])
+            # TF32 would drown the differences that a check looks for. A fallback would print.
+            chosen = [(provider, {"use_tf32": "0"} if provider == CUDA else {})]
+            self._session = ort.InferenceSession(model, options, chosen, enable_fallback=False)
         except Exception as error:
             raise RuntimeFailure(error) from None
-        self._session.disable_fallback()
         self.provider: str = self._session.get_providers()[0]
 
     def run(self, feeds: Mapping[str, Any]) -> Sequence[Any]:
