@@ -31,7 +31,7 @@ CASES = [
     "s = Shape(z) y = Reshape(x, s)",
     "s = Shape(z) y = Expand(x, s)",
     "u, y = Split<axis = 1, num_outputs = 2>(x)",
-    "y = ReduceSum<keepdims = 0>(x, back)",
+    "y = ReduceSum<keepdims = 0>(x, one)",
     "u = Unsqueeze(x, one) y = Conv<strides = [2], pads = [1, 1]>(u, w)",
     "s = Shape(x) n = Gather(s, s0) r = Range(s0, n, s2) y = Cast<to = 1>(r)",
     "s = Shape(x) d = Div(s, two) r = Mod(s, two) t = Add(d, r) y = ConstantOfShape(t)",

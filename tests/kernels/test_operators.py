@@ -98,7 +98,8 @@ def test_integer_operators(dtype, device, compiled):
     )
     feeds = draw(model)
     feeds["b"][feeds["b"] == 0] = 3
-    feeds["a"][:2] = np.iinfo(dtype).max, np.iinfo(dtype).min + 1
+    exact = 2**52  # onnxruntime 1.30 takes an fmod in doubles
+    feeds["a"][:2] = min(np.iinfo(dtype).max, exact), max(np.iinfo(dtype).min + 1, -exact)
     agree(device, compiled, model, feeds)
 
 
