@@ -78,6 +78,12 @@ def test_made_up_inputs_may_be_inconclusive(text):
     assert "--inputs" in found["detail"]
 
 
+def test_made_up_sizes_suit_a_decoder_with_a_cache():
+    text = """(float[batch,new] x, float[batch,total] mask, float[batch,past] cache)
+        => (float[?,?] y) { all = Concat<axis = 1>(cache, x) y = Add(all, mask) }"""
+    assert verdict(text)["status"] == "passed"
+
+
 def test_real_inputs_settle_it(tmp_path):
     np.savez(tmp_path / "feeds.npz", i=np.int64([1000, 1001]))
     assert verdict(LOOKUP, inputs=tmp_path / "feeds.npz")["status"] == "passed"

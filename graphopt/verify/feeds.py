@@ -24,7 +24,8 @@ Feeds = dict[str, Any]
 MAX_ELEMENTS = 1 << 26
 # Token ids are better varied, but type ids and masks have only two values, and divisors no zero.
 INTEGER_RANGES = ((0, 50), (0, 2), (1, 2))
-_DIM_SIZES = ((2, 7, 5, 3), (1, 64), (4,), (1,))  # handed out in turn; the last one repeats
+# Handed out in turn; the last one repeats. A decoder needs one length to be the sum of two others.
+_DIM_SIZES = ((2, 7, 12, 5), (2, 7, 5, 12), (1, 64), (4,), (1,))
 
 
 def draw(dtype: DType, shape: Sequence[int], integers: tuple[int, int], seed: int) -> Array:
