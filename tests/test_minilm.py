@@ -43,7 +43,7 @@ def test_norms_gelu_and_softmax_are_fused(optimised):
     stats, path = optimised
     onnx.checker.check_model(path, full_check=True)
     assert stats["verification"]["status"] == "passed"
-    assert not {"ReduceMean", "Erf", "Softmax", "Add"} & set(operators(onnx.load(path)))
+    assert not {"ReduceMean", "Erf", "Softmax", "Add", "Mul"} & set(operators(onnx.load(path)))
     uses = Counter()
     for kernel in stats["kernels"]:
         uses[" ".join(kernel["operators"][:3])] += kernel["uses"]

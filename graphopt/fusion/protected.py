@@ -75,7 +75,8 @@ def is_free(node: Node, graph: Graph) -> bool:
     source = next(iter(_variables(node)), None)
     after = source.kind if source is not None and graph.use_count(source) == 1 else ""
     if node.kind in ("Mul", "Div") and node.operand(1).item is not None:
-        return before_product or after == "MatMul"
+        # At the end of an elementwise chain, such as a GELU, it is as free in that kernel.
+        return after == "MatMul" or (before_product and after not in ops.UNARY | ops.BROADCASTING)
     if node.kind == "Transpose" and before_product:
         order = ops.permutation(node)
         return order == (*range(len(order) - 2), len(order) - 1, len(order) - 2)
