@@ -1,0 +1,62 @@
+"""What the commands share: exit codes, and the spelling of shapes and lists."""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import click
+
+from graphopt.errors import GraphoptError, VerificationError
+
+_SHAPE = re.compile(r"(?:(.*):)?\[?(\d+(?:, ?\d+)*)?\]?", re.DOTALL)
+_LISTS = {"--input-shape": r".*:\d+(,\d+)*", "--dim": r".+=\d+", "--arch": r"sm_\d+"}
+FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+class _Trouble(click.ClickException):
+    exit_code = 2
+
+
+class Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Let one flag take several values, as in `--input-shape a:1,2 b:3`."""
+        spread: list[str] = []
+        for word in args:
+            flag = spread[-2] if len(spread) > 1 else ""
+            continues = (
+                flag in _LISTS and not word.startswith("-") and re.fullmatch(_LISTS[flag], word)
+            )
+            spread += [flag, word] if continues else [word]
+        return super().parse_args(ctx, spread)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except VerificationError as error:
+            if ctx.params.get("as_json"):
+                click.echo(json.dumps({**error.stats, "files": {}}, indent=1))
+            raise click.ClickException(f"{error}; nothing was written") from None
+        except (GraphoptError, OSError) as error:
+            raise _Trouble(str(error)) from None
+
+
+def parse_shapes(
+    _: click.Context, __: click.Parameter, given: tuple[str, ...]
+) -> dict[str, list[int]]:
+    shapes = {}
+    for text in given:
+        if (match := _SHAPE.fullmatch(text)) is None:
+            raise click.BadParameter(f"{text!r} is not like input:1,3,224,224")
+        shapes[match[1] or ""] = [int(size) for size in match[2].split(",")] if match[2] else []
+    return shapes
+
+
+def parse_dims(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, int]:
+    pairs = [text.rpartition("=") for text in given]
+    for name, equals, size in pairs:
+        if not name or not size.isdecimal():
+            raise click.BadParameter(f"{name + equals + size!r} is not like batch=1")
+    return {name: int(size) for name, _, size in pairs}
