@@ -25,7 +25,7 @@ from graphopt.io.writing import size_of
 from graphopt.ir.graph import Graph
 from graphopt.ir.model import Model
 from graphopt.library.build import Build, build_library, library_id
-from graphopt.passes.context import Context, Pass
+from graphopt.passes.context import Context, Pass, Target
 from graphopt.passes.manager import FINAL, REPEATED, PassManager, Step
 from graphopt.result import Result
 from graphopt.verify import feeds
@@ -33,7 +33,6 @@ from graphopt.verify.models import Subject, Verdict
 from graphopt.verify.models import verify as check
 from graphopt.version import FORMAT_VERSION, VERSION
 
-Target = Literal["all", "cuda", "cpu", "onnx"]
 Fuse = Literal["auto", "always", "never"]
 Progress = Callable[[str, float | None], None]
 FORMAT_KEY = "graphopt.format"
@@ -111,7 +110,7 @@ def optimize(
 
     history = report.History(None if dump_dir is None else Dumper(Path(dump_dir)))
     history.record(Step("import", time.perf_counter() - start, original.graph, ()))
-    manager = PassManager(original, enabled, history.record)
+    manager = PassManager(original, target, enabled, history.record)
     progress("Simplifying", None)
     manager.simplify()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 from graphopt.ir.dtypes import DType
 from graphopt.ir.graph import Graph
@@ -12,6 +13,7 @@ from graphopt.ir.model import Model
 from graphopt.ir.node import Node, Value, constant
 from graphopt.ir.tensor import Array, Tensor
 
+Target = Literal["all", "cuda", "cpu", "onnx"]
 _GROWTH_FLOOR_BYTES = 16 << 10
 _GROWTH_SHARE = 0.005
 _RESIDENT_BYTES = 192 << 20
@@ -55,8 +57,8 @@ class ConstantPool:
 
 
 class Context:
-    def __init__(self, model: Model) -> None:
-        self.model = model
+    def __init__(self, model: Model, target: Target) -> None:
+        self.model, self.target = model, target
         self.pool = ConstantPool()
         self.log: list[tuple[str, Node]] = []  # each rewrite of the pass in hand, and its node
         self.unfoldable: set[object] = set()

@@ -26,7 +26,7 @@ from graphopt.passes import (
     twins,
     weights,
 )
-from graphopt.passes.context import Context, Pass
+from graphopt.passes.context import Context, Pass, Target
 
 REPEATED = (
     pooling.PASS,
@@ -57,8 +57,14 @@ class Step:
 
 
 class PassManager:
-    def __init__(self, model: Model, enabled: Collection[str], on_change: Callable[[Step], None]):
-        self.context, self.graph = Context(model), model.graph
+    def __init__(
+        self,
+        model: Model,
+        target: Target,
+        enabled: Collection[str],
+        on_change: Callable[[Step], None],
+    ) -> None:
+        self.context, self.graph = Context(model, target), model.graph
         self._enabled, self._on_change = enabled, on_change
         self._settled_on: dict[str, Graph] = {}
 
