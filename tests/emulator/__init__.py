@@ -13,9 +13,10 @@ import shutil
 import subprocess
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
+from graphopt.errors import BuildError
 from graphopt.io.runtime import RuntimeFailure, Session
 from graphopt.library.cache import cache_folder, cached
 from graphopt.library.sources import SUPPORT_FOLDERS
@@ -45,26 +46,46 @@ def _driver():
     )
 
 
-def _device_code(source):
+def device_sources(model):
+    """The CUDA sources of a saved model, without the comments that head them."""
+    texts = (path.read_text() for path in sorted(model.with_suffix(".kernels").glob("*.cu")))
+    return [text[text.index("#include") :] for text in texts]
+
+
+def compile_device_code(source, level, path):
     kernels = re.findall(r"__launch_bounds__\((\d+)\) (\w+)\(", source)
     text = source + "".join(f"EMULATE({name}, {threads});\n" for threads, name in kernels)
-    flags = ["-Og", "-ffp-contract=off", "-fno-strict-aliasing", "-fwrapv", "-fsanitize=thread"]
+    flags = [level, "-ffp-contract=off", "-fno-strict-aliasing", "-fwrapv", "-fsanitize=thread"]
+    flags += ["--param=tsan-instrument-func-entry-exit=0", "-fvisibility-inlines-hidden", "-pipe"]
+    command = [*COMPILE, *flags, "-include", "cuda.h", "-xc++", "-c", "-", "-o", f"{path}.o"]
+    done = subprocess.run(command, input=text, text=True, capture_output=True, check=False)
+    if done.returncode:
+        raise BuildError(done.stderr[:2000])
+    subprocess.run(["g++", "-shared", f"{path}.o", _driver(), "-o", path], check=True)
+    return path
 
-    def make(path):
-        command = [
-            *COMPILE,
-            *flags,
-            "-fvisibility-inlines-hidden",
-            "-include",
-            "cuda.h",
-            "-xc++",
-            "-c",
-            "-",
-        ]
-        subprocess.run([*command, "-o", f"{path}.o"], input=text.encode(), check=True)
-        subprocess.run(["g++", "-shared", f"{path}.o", _driver(), "-o", path], check=True)
 
-    return _cached("kernels.so", text, make)
+class Device:
+    """The emulator, loaded into this process. It serves the library that it was last given."""
+
+    def __init__(self, device_code, library):
+        self._path = _driver()
+        self.driver = ctypes.CDLL(str(self._path))
+        self.driver.take_launches.restype = ctypes.c_char_p
+        # Under new names, so that these kernels replace any others that are called the same.
+        self._folder = tempfile.TemporaryDirectory()
+        for number, path in enumerate(device_code):
+            ctypes.CDLL(shutil.copy(path, Path(self._folder.name, f"{number}.so")))
+        self.driver.choose_library(bytes(shutil.copy(library, Path(self._folder.name, "ops.so"))))
+
+    def session(self, model, misaligned=False):
+        self.driver.misalign_tensors(misaligned)
+        self.launches()
+        return Session(model, self._path, threads=1)
+
+    def launches(self):
+        """The names of the kernels launched since this was last called."""
+        return self.driver.take_launches().decode().split()
 
 
 @cache
@@ -72,21 +93,13 @@ def _worker():
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
-def _run(driver_path, device_code, model, library, feeds, misaligned):
-    driver = ctypes.CDLL(str(driver_path))
-    driver.take_launches.restype = ctypes.c_char_p
-    with tempfile.TemporaryDirectory() as folder:
-        # Under new names, so that these kernels replace any others that are called the same.
-        for number, path in enumerate(device_code):
-            ctypes.CDLL(shutil.copy(path, Path(folder, f"{number}.so")))
-        driver.choose_library(bytes(shutil.copy(library, Path(folder, "library.so"))))
-        try:
-            session = Session(model, driver_path, threads=1)
-            driver.misalign_tensors(misaligned)
-            driver.take_launches()
-            return [(session.run(each), driver.take_launches().decode().split()) for each in feeds]
-        except RuntimeFailure as failure:
-            raise DeviceError(str(failure)) from None
+def _run(device_code, model, feeds, misaligned):
+    device = Device(device_code, model.with_suffix(".so"))
+    try:
+        session = device.session(model, misaligned)
+        return [(session.run(each), device.launches()) for each in feeds]
+    except RuntimeFailure as failure:
+        raise DeviceError(str(failure)) from None
 
 
 def emulate(model, feeds, *, misaligned=False, edit=lambda source: source):
@@ -94,9 +107,8 @@ def emulate(model, feeds, *, misaligned=False, edit=lambda source: source):
 
     `edit` changes the CUDA source first. With `misaligned`, no tensor starts on a 16-byte boundary.
     """
-    sources = [
-        edit(path.read_text()) for path in sorted(model.with_suffix(".kernels").glob("*.cu"))
+    device_code = [
+        _cached("kernels.so", source, partial(compile_device_code, source, "-Og"))
+        for source in map(edit, device_sources(model))
     ]
-    device_code = [_device_code(source[source.index("#include") :]) for source in sources]
-    arguments = (_driver(), device_code, model, model.with_suffix(".so"), feeds, misaligned)
-    return _worker().submit(_run, *arguments).result()
+    return _worker().submit(_run, device_code, model, feeds, misaligned).result()

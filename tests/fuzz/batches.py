@@ -1,0 +1,68 @@
+"""Many cases to one library, since compiling is most of the work.
+
+Each case goes through `optimize` by itself; only the build is put off. A batch's generated sources
+are then compiled unchanged, but as one file, for one instruction set, and without NVRTC.
+"""
+
+from collections import defaultdict
+from pathlib import Path
+from unittest import mock
+
+import graphopt
+from graphopt import pipeline
+from graphopt.ir.hashing import digest
+from graphopt.library import sources
+from graphopt.library.build import Build
+from graphopt.library.cache import cache_folder, cached
+from graphopt.library.toolchain import Compiler, instruction_sets
+from graphopt.version import generator_digest
+
+# Inlining is most of the time that an unoptimised build takes.
+QUICK = ("-O0", "-Dalways_inline=")
+
+
+def runnable_instruction_sets():
+    has = set(Path("/proc/cpuinfo").read_text().split())
+    sets = instruction_sets().items()
+    return [name for name, flags in sets if all(flag[2:] in has for flag in flags)]
+
+
+class Batch:
+    def __init__(self, folder):
+        self.folder, self.kernels = folder, {}
+        self.cpu, self.device, self.domain = {}, {}, None
+
+    def optimize(self, case):
+        """The optimised model, whose kernels join the batch."""
+
+        def build_later(kernels, domain, *_, **__):
+            self.domain = domain
+            for kernel in kernels:
+                if kernel.name not in self.kernels:
+                    self.cpu[kernel.name] = sources.cpu_source(kernel)
+                    self.device[kernel.name], launcher = sources.cuda_sources(kernel)
+                    (self.folder / f"{kernel.name}.launch.cc").write_text(launcher)
+                    (self.folder / f"{kernel.name}.ptx").write_text(".version\0")
+                    self.kernels[kernel.name] = kernel
+            return Build(resources=defaultdict(dict))
+
+        with mock.patch.multiple(pipeline, build_library=build_later, library_id=lambda _: "fuzz"):
+            return graphopt.optimize(case.model, verify=False, **case.options).model
+
+    def library(self, isa, flags=QUICK):
+        compiler, folder, sets = Compiler.find(), self.folder, instruction_sets()
+        kernels = list(self.kernels.values())
+        table = sources.library_source(self.domain, kernels, [isa] * len(sets), {"ptx": 80})
+        (folder / "batch.cc").write_text("".join([*self.cpu.values(), table]))
+        flags = [*flags, *sets[isa], f"-DGRAPHOPT_ISA={isa}"]
+        compiler.compile(folder / "batch.cc", folder / "batch.o", flags)
+        compiler.link([folder / "batch.o", *_runtime(compiler)], folder / "batch.so")
+        return folder / "batch.so"
+
+
+def _runtime(compiler):
+    folder = cache_folder() / "fuzz" / digest(compiler.identity, generator_digest())[:12]
+    return [
+        cached(folder / f"{source.name}.o", lambda path, s=source: compiler.compile(s, path))
+        for source in sorted(sources.SUPPORT_FOLDERS[-1].glob("*.cc"))
+    ]

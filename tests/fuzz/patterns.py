@@ -1,0 +1,317 @@
+"""Moves that add what the passes and the planner look for, and near misses of it."""
+
+import onnx.parser
+from onnx import helper
+
+from tests.fuzz import steps
+from tests.fuzz.draft import need
+from tests.fuzz.operators import MOVES, beside, length, pieces, size_of, vector
+
+PATTERNS = {}
+_VIEW = "Reshape|Reshape|Flatten|Squeeze|Unsqueeze"
+# Each word is a choice of moves, and each move builds on the one before.
+_CHAINS = f"""
+    {_VIEW} {_VIEW}
+    {_VIEW} {_VIEW} {_VIEW}
+    Expand|Unsqueeze Expand
+    Expand Add|Mul|Max|Less|Where|Div|Sum|And
+    Transpose Transpose
+    Transpose Relu|Cast|Clip|Mul|Tanh Transpose
+    Transpose Add|Mul|ReduceSum|Softmax
+    Reshape|Flatten Transpose Reshape
+    Slice Slice
+    Concat Slice|Split|Concat
+    Gather Unsqueeze
+    Pad Pad
+    Cast Cast
+    Cast Cast Cast
+    Clip|Relu Clip|Relu
+    ReduceSum|ReduceMax|ReduceMean|ReduceL2 Squeeze
+    ReduceSum|ReduceMax|ReduceMean Add|Sqrt|Expand ReduceSum|ReduceMin|Softmax
+    Transpose Gemm
+    MatMul Add
+"""
+
+
+def pattern(function):
+    PATTERNS[function.__name__.strip("_")] = function
+    return function
+
+
+def _chain(words):
+    def chain(g):
+        x = None
+        for word in words:
+            x = MOVES[g.choice(word.split("|"))](g, x)
+            x = g.choice(x) if isinstance(x, list) else x
+            if g.odds(0.1):
+                g.pool.append(x)  # a second reader keeps a rule from applying
+        return x
+
+    return chain
+
+
+PATTERNS |= {line.strip(): _chain(line.split()) for line in _CHAINS.strip().splitlines()}
+
+
+def _filled(g, x, number):
+    """A constant of one number, in a shape that may or may not stretch `x`."""
+    filled = g.constant(number, x.type)
+    if g.odds(0.3):
+        return g.add("Expand", filled, g.add("Shape", g.choice([x, g.partner(x)])))
+    return g.constant([[number] * g.randint(1, 2)], x.type) if g.odds(0.3) else filled
+
+
+@pattern
+def _neutral_operand(g):
+    op = g.choice("Add Add Sub Sub Mul Div Pow And Or Xor".split())
+    x = g.take(op)
+    number = g.choice([0.0, -0.0] if op in ("Add", "Sub") else [0, 1, 1])
+    return g.add(op, *[x, _filled(g, x, number)][:: g.choice([1, 1, -1])])
+
+
+@pattern
+def _twice(g):
+    op = g.choice("Neg Not BitwiseNot Abs Ceil Floor Relu Round Sign".split())
+    x = g.take(op)
+    return g.add(op, g.add(op, x)) if g.odds(0.7) else g.add("Max", g.add(op, x), g.add(op, x))
+
+
+@pattern
+def _two_constants(g):
+    x, op = g.take(types=["int32", "int64", "uint8", "float32"]), g.choice(["Add", "Mul"])
+    return g.add(op, g.add(op, x, g.weight([], x.type)), g.weight(g.choice([[], [1]]), x.type))
+
+
+@pattern
+def _negated_operand(g):
+    x = g.take("Neg")
+    return g.add(g.choice(["Add", "Sub"]), g.partner(x), g.add("Neg", x))
+
+
+@pattern
+def _decided_where(g):
+    x = g.take("Add")
+    test = g.partner(x, "bool")
+    test = g.add("Not", test) if g.odds(0.5) else _filled(g, test, g.odds(0.5))
+    return g.add("Where", test, x, g.choice([x, g.partner(x), g.partner(x)]))
+
+
+@pattern
+def _constant_operands(g):
+    x = g.take("Add")
+    made = MOVES[g.choice("Add Cast Mul Neg Sqrt Tile Transpose Expand".split())](
+        g, g.weight([1, 1], x.type)
+    )
+    return g.add("Add", x, g.cast(made, x.type))
+
+
+@pattern
+def _split_and_join(g):
+    x = g.take(ranks=range(1, 7))
+    axis = g.axis(x.rank)
+    sizes = pieces(g, x.size(axis))
+    if g.odds(0.5):
+        parts = g.add("Split", x, axis=axis, split=sizes, outputs=len(sizes))
+    else:
+        ends = [sum(sizes[:count]) for count in range(len(sizes) + 1)]
+        cuts = zip(ends, ends[1:], strict=False)
+        parts = [g.add("Slice", x, starts=[a], ends=[b], axes=[axis]) for a, b in cuts]
+    parts = g.choice([parts, parts, parts[::-1], [beside(g, x, axis), *parts]])
+    return g.add("Concat", *parts, axis=g.spelled(axis % x.rank, x.rank))
+
+
+@pattern
+def _join_and_cut(g):
+    x = g.take(ranks=range(1, 7))
+    axis = g.axis(x.rank)
+    parts = [x, beside(g, x, axis)]
+    joined = g.add("Concat", *parts, axis=axis)
+    sizes = [size_of(g, part, axis) for part in parts[:: g.choice([1, 1, -1])]]
+    if g.odds(0.5):
+        return g.add("Split", joined, axis=axis, split=vector(g, sizes), outputs=2)
+    start, end = g.choice([([0], sizes[:1]), (sizes[:1], [2**63 - 1])])
+    return g.add("Slice", joined, starts=vector(g, start), ends=vector(g, end), axes=[axis])
+
+
+@pattern
+def _whole_gather(g):
+    x = g.take(ranks=range(1, 5))
+    axis = g.axis(x.rank)
+    need(0 < x.size(axis) < 100)
+    indices = g.choice([list(range(x.size(axis))), [-1], 0, -1])
+    y = g.add("Gather", x, g.constant(indices), axis=axis)
+    return g.add("Unsqueeze", y, axes=[axis]) if y.rank < x.rank and g.odds(0.6) else y
+
+
+@pattern
+def _batched_transpose(g):
+    x = g.take(ranks=[4])
+    tail = [size_of(g, x, axis) for axis in (2, 3)]
+    turned = g.add("Transpose", g.add("Reshape", x, shape=vector(g, [-1, *tail])), perm=[0, 2, 1])
+    lead = [size_of(g, x, axis) for axis in g.sample([0, 1], 2)]
+    return g.add("Reshape", turned, shape=vector(g, lead + tail[::-1]))
+
+
+@pattern
+def _batched_gemm(g):
+    x = g.take(ranks=[3, 4], types=["float32", "float16"])
+    y = MOVES["Gemm"](g, g.add("Reshape", x, shape=[-1, x.size(-1)]))
+    lead = [size_of(g, x, axis) for axis in range(x.rank - 1)]
+    return g.add("Reshape", y, shape=vector(g, [*lead, y.size(1)]))
+
+
+@pattern
+def _scaled_product(g):
+    y = MOVES["MatMul"](g)
+    if g.odds(0.6):
+        y = g.add("Add", *g.sample([y, g.weight([y.size(-1)], y.type, (-1, 1))], 2))
+    if g.odds(0.5):
+        y = MOVES[g.choice(["Transpose", "Reshape"])](g, y)
+    return g.add(g.choice(["Mul", "Div"]), *g.sample([y, g.weight([], y.type, (0.1, 3))], 2))
+
+
+@pattern
+def _folded_weights(g):
+    op, x = g.choice(["Conv", "Conv", "ConvTranspose", "Gemm"]), None
+    if op == "Conv" and g.odds(0.5):
+        x = g.take(op, [3, 4], ["float32"])
+        sides = [[0, 0, *g.choices([0, 1, 2], k=x.rank - 2)] for _ in range(2)]
+        x = g.add("Pad", x, pads=sides[0] + sides[1], mode=g.maybe("edge", 0.2))
+    y = MOVES[op](g, x)
+    for _ in range(g.randint(1, 2)):
+        op = g.choice("Add Sub Mul Div BatchNormalization".split())
+        if op == "BatchNormalization":
+            y = g.add(op, y, *(g.weight([y.size(1)], y.type, (0.2, 2)) for _ in range(4)))
+        else:
+            shape = g.choice([[], [y.size(1), *[1] * (y.rank - 2)], [y.size(1)]])
+            y = g.add(op, *[y, g.weight(shape, y.type, (0.2, 2))][:: g.choice([1, 1, -1])])
+    return y
+
+
+@pattern
+def _normalisation(g):
+    """As exporters spell it out, which the planner turns into Welford's or the online softmax."""
+    x = g.take(ranks=range(1, 6), types=["float32", "float32", "float16", "float64"])
+    axes = g.axes(x.rank, 2) if g.odds(0.4) else [x.rank - 1]
+    if g.odds(0.3):
+        powers = g.add("Exp", g.add("Sub", x, g.add("ReduceMax", x, axes=axes)))
+        return g.add("Div", powers, g.add("ReduceSum", powers, axes=axes))
+    if g.odds(0.7):
+        x = g.add("Sub", x, g.add("ReduceMean", x, axes=axes))
+    squares = g.add("Mul", x, x) if g.odds(0.5) else g.add("Pow", x, g.constant(2, x.type))
+    variance = g.add("Add", g.add("ReduceMean", squares, axes=axes), g.constant(0.01, x.type))
+    return g.add("Div", x, g.add("Sqrt", variance))
+
+
+@pattern
+def _shape_arithmetic(g):
+    x = g.take("Add", range(1, 6))
+    sizes = [length(g, x, g.axis(x.rank)), g.add("ReduceProd", g.add("Shape", x))]
+    for _ in range(g.randint(1, 4)):
+        a, b = sizes[-1], g.choice([*sizes, g.constant([g.choice([-3, -1, 1, 2, 3, 8])])])
+        op = g.choice("Add Sub Sub Mul Div Mod Min Max Neg Abs Where Size Cast".split())
+        if op == "Where":
+            test = g.add(g.choice(["Equal", "Less", "Greater", "GreaterOrEqual"]), a, b)
+            sizes.append(g.add(op, test, g.choice(sizes), b))
+        elif op == "Size":
+            sizes.append(g.add("Add", g.add(op, x), a))
+        elif op == "Cast":
+            sizes.append(g.cast(g.cast(a, g.choice(["int32", "float32", "bool"])), "int64"))
+        else:
+            operands = [a] if op in ("Neg", "Abs") else g.sample([a, b], 2)
+            sizes.append(g.add(op, *operands, fmod=g.maybe(1, 0.5 * (op == "Mod"))))
+    if g.opset >= 10 and g.odds(0.4):
+        return g.add("Slice", x, *g.sample([sizes[-1], g.choice(sizes)], 2))
+    return sizes[-1] if g.odds(0.3) else g.add("Add", x, g.cast(sizes[-1], x.type))
+
+
+def _body(g, text, **words):
+    """A graph from text, in which each $name is made unique and each {word} is filled in."""
+    return onnx.parser.parse_graph("body " + text.replace("$", g.name("b") + "_").format(**words))
+
+
+def _spelled(x):
+    """The type of `x` in ONNX's syntax, with its rank left open."""
+    return {"float32": "float", "float64": "double"}.get(x.type, x.type) + "[]"
+
+
+@pattern
+def _lists(g):
+    x = g.take("SequenceConstruct", range(1, 5), ["float32", "float32", "int64", "float64"])
+    axis, start = g.axis(x.rank), g.choice(["Empty", "Construct", "Split"])
+    if start == "Empty":
+        items = g.add("SequenceEmpty", dtype=steps.code_of(x.arrays[0].dtype))
+    elif start == "Construct":
+        items = g.add("SequenceConstruct", x, g.leaf(x.dims, x.type))
+    else:
+        need(max(x.dims[axis]) < 40)
+        split = g.choice([None, 2, pieces(g, max(x.dims[axis]))])
+        keepdims = g.maybe(0, 0.3 * (split is None))
+        items = g.add("SplitToSequence", x, split=split, axis=axis, keepdims=keepdims)
+
+    def position():
+        return g.maybe(g.leaf([], "int64", (-1, 0)) if g.odds(0.3) else g.choice([0, 1, -1]))
+
+    for _ in range(g.randint(start == "Empty", 3)):
+        items = g.add("SequenceInsert", items, g.leaf(x.dims, x.type), position=position())
+    if g.odds(0.4):
+        items = g.add("SequenceErase", items, position=position())
+    if g.opset >= 17 and g.odds(0.4):
+        text = "({T} $a, {T} $b) => ({T} $y) {{ $n = Neg($a) $y = Max($n, $b) }}"
+        other = g.choice([items, g.leaf([], x.type)])
+        items = g.add("SequenceMap", items, other, body=_body(g, text, T=_spelled(x)))
+    made = [g.add("SequenceLength", items)] if g.odds(0.4) else []
+    if g.odds(0.4):
+        return [*made, g.add("SequenceAt", items, position=position() or 0)]
+    return [*made, g.add("ConcatFromSequence", items, axis=axis, new_axis=g.maybe(1, 0.4))]
+
+
+@pattern
+def _branches(g):
+    x = g.take(ranks=range(1, 6))
+    by_size = g.add("Greater", length(g, x, g.axis(x.rank)), g.constant([4])) if g.opset > 8 else x
+    test = by_size if by_size is not x and g.odds(0.4) else g.leaf([], "bool")
+    outer, pool, branches = g.nodes, g.pool, {}
+    try:
+        for side in ("then_branch", "else_branch"):
+            g.nodes, g.pool, y = [], [*pool, x], x
+            for _ in range(g.randint(1, 2)):
+                op = g.choice("Add Mul Abs Tanh Slice Transpose Concat Pad Softmax Where".split())
+                y = MOVES[op](g, y)
+            results = [y, g.add("Identity", x)]
+            infos = [steps.declared(each.name, each.arrays[0]) for each in results]
+            branches[side] = helper.make_graph(g.nodes, side, [], infos)
+    finally:
+        g.nodes, g.pool = outer, pool
+    return g.sample(g.add("If", test, outputs=2, **branches), g.randint(1, 2))
+
+
+_TRIPS = [
+    "$t = Mul($s, {other}) $n = Max($t, {x})",
+    "$t = Neg($s) $n = Add($t, {other})",
+    "$t = Cast<to = {code}>($i) $n = Sub($t, $s)",
+    "$t = Abs($s) $n = Concat<axis = 0>($t, {x})",
+    "$t = Add($s, $u) $n = Neg($t)",
+]
+
+
+@pattern
+def _loops(g):
+    x = g.take(ranks=range(1, 4), types=["float32", "float32", "float64"])
+    words = {"T": _spelled(x), "x": x.name, "code": steps.code_of(x.arrays[0].dtype)}
+    words["other"] = g.partner(x).name
+    if g.opset >= 9 and g.odds(0.25):
+        need(0 < min(x.dims[0]) <= max(x.dims[0]) < 40)
+        text = "({T} $s, {T} $a) => ({T} $n, {T} $y) {{ $n = Max($s, $a) $y = Neg($n) }}"
+        body = _body(g, text, **words)
+        return g.add("Scan", g.leaf(x.dims[1:], x.type), x, body=body, num_scan_inputs=1, outputs=2)
+    going = g.choice(["Identity($c)", "Identity($c)", "Less($i, {limit})"])
+    text = f"""(int64 $i, bool $c, {{T}} $s, {{T}} $u) => (bool $go, {{T}} $n, {{T}} $w, {{T}} $y)
+        {{{{ $go = {going} {g.choice(_TRIPS)} $w = Neg($u) $y = Abs($u) }}}}"""
+    body = _body(g, text, limit=g.constant(1).name, **words)
+    trips, test = g.leaf([], "int64", (0, 3)), g.choice([None, g.constant(True, "bool")])
+    results = g.add("Loop", trips, test, x, g.leaf(x.dims, x.type), body=body, outputs=3)
+    # After no trip at all, the other dims of a scan output are open.
+    results = results[: 3 if all(trips.arrays) else 2]
+    return g.sample(results, g.randint(1, 2))
