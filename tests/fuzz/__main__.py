@@ -7,7 +7,7 @@ import click
 from tests.fuzz import scalars
 from tests.fuzz.batches import QUICK, runnable_instruction_sets
 from tests.fuzz.routes import Setup, Tally
-from tests.fuzz.running import Runner
+from tests.fuzz.running import GENERATORS, Runner
 from tests.fuzz.shrinking import show
 
 
@@ -18,7 +18,7 @@ def _batches(generator, seeds, batch, sanitize, build, gpu, shrink):
             setup = Setup(
                 isa=sets[seeds[start] // batch % len(sets)],
                 flags=QUICK if build == "quick" else (),
-                schedules=generator == "schedules",
+                generator=generator,
                 released=build == "released" or gpu,
                 gpu=gpu,
             )
@@ -29,7 +29,7 @@ def _batches(generator, seeds, batch, sanitize, build, gpu, shrink):
 
 
 @click.command()
-@click.argument("generator", type=click.Choice(["graphs", "schedules", "scalars"]))
+@click.argument("generator", type=click.Choice([*GENERATORS, "scalars"]))
 @click.argument("first", type=int)
 @click.argument("stop", type=int)
 @click.option("--batch", type=click.IntRange(1), default=50, help="Graphs to a library.")

@@ -17,6 +17,8 @@ from tests.fuzz.steps import newest_opset, reads
 _EVERY = MOVES | PATTERNS
 _COMMON = """Add Add Sub Mul Mul Div Max Where Cast Reshape Transpose Transpose Slice Slice Concat
     Split Pad Expand Gather Unsqueeze Tile""".split()
+# Unsimplified, kernels meet the operators that the passes would have removed.
+_OPTIONS = [{"fuse": "always"}, {"fuse": "always", "passes": "fuse"}, {"fuse": "auto"}]
 _ATTEMPTS = 40  # at a seed's own move; this onnxruntime may have no kernel for it
 
 
@@ -40,7 +42,7 @@ def _play(g, name):
 
 def _wander(g, moves):
     for _ in range(moves):
-        _play(g, g.choice(g.choice([_COMMON, _COMMON, list(MOVES), list(PATTERNS)])))
+        _play(g, g.choice(g.choice([_COMMON, list(MOVES), list(PATTERNS)])))
 
 
 def _draft(g, focus):
@@ -58,7 +60,7 @@ def _draft(g, focus):
     return g.finish([x for x in ends if x.name not in read or x is ends[-1] or g.odds(0.1)])
 
 
-def case(seed, themes=tuple(_EVERY)):
+def case(seed, themes=(*MOVES, *PATTERNS, *PATTERNS), options=None):
     """Seeds take the themes in turn, so that a short run of them has every move."""
     g = Draft(seed)
     for attempt in count():
@@ -66,7 +68,5 @@ def case(seed, themes=tuple(_EVERY)):
             focus = themes[seed % len(themes)] if attempt < _ATTEMPTS else "Add"
             model, feeds = _draft(g, focus)
             Oracle.for_each(model, feeds)  # onnxruntime's shape inference has its own say
-            options = {"fuse": "always" if g.odds(0.9) else "auto"}
-            # Unsimplified, kernels meet the operators that the passes would have removed.
-            return Case(seed, model, feeds, options | ({"passes": "fuse"} if g.odds(0.15) else {}))
+            return Case(seed, model, feeds, options or g.choices(_OPTIONS, [15, 3, 2])[0])
     raise AssertionError

@@ -307,7 +307,8 @@ def _layer_norm(g, op, x):
     axis, is_layer = g.axis(x.rank) if g.odds(0.4) else -1, op[0] == "L"
     weights = [g.leaf(x.dims[axis:], x.type) for _ in range(1 + (is_layer and g.odds(0.6)))]
     count = g.choice([1, 1, 3]) if is_layer else 1
-    return g.add(op, x, *weights, axis=axis, epsilon=g.maybe(0.01), outputs=count)
+    results = g.add(op, x, *weights, axis=axis, epsilon=g.maybe(0.01), outputs=count)
+    return results[: g.choice([1, 3])]
 
 
 @move("InstanceNormalization GroupNormalization BatchNormalization")

@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import cached_property, partial
 
 import numpy as np
+from onnx import helper
 
 from graphopt.io.runtime import RuntimeFailure, Session
 from graphopt.ir import dtypes
@@ -30,6 +31,7 @@ _ABSOLUTE_ERROR = set(
     """Acos Celu Cos Elu Erf Gelu HardSigmoid HardSwish Log LogSoftmax Mish ReduceLogSumExp Selu
     Sigmoid Sin Softplus Swish Tanh""".split()
 )
+_CENTRING = {f"{name}Normalization" for name in "Batch Group Instance Layer MeanVariance".split()}
 _DROPS_NAN = {"GlobalMaxPool": 1, "ReduceMax": 1, "ReduceMin": -1}  # with the sign of what wins
 _THROUGH_DOUBLES = {*ops.REDUCTIONS, "MatMul", "Mod", "Pow", "Shrink"} - set(_DROPS_NAN)
 
@@ -84,6 +86,27 @@ def _either_zero(array, random):
     return np.where(flipped, -array, array) if is_float(array) else array
 
 
+def _normalised(random, node, values):
+    """By the standard's formula. onnxruntime's own cancel more, and one of them has no epsilon."""
+    kind, given = node.op_type, {a.name: helper.get_attribute_value(a) for a in node.attribute}
+    first = values[node.input[0]]
+    x, *weights = (values[name].astype(float) for name in node.input)
+    if kind != "LayerNormalization":
+        weights = [w.reshape(-1, *[1] * (x.ndim - 2)) for w in weights]
+    axes = {
+        "LayerNormalization": range(given.get("axis", -1) % x.ndim, x.ndim),
+        "MeanVarianceNormalization": given.get("axes", (0, 2, 3)),
+    }.get(kind, range(2, x.ndim))
+    if kind == "GroupNormalization":
+        x, axes = x.reshape(len(x), given["num_groups"], -1), [2]
+    mean, variance = weights[2:] or (f(x, tuple(axes), keepdims=True) for f in (np.mean, np.var))
+    centred = x - _shaken(mean.astype(np.promote_types(first.dtype, np.float32)), random, 2)
+    if not weights:
+        return (centred / (np.sqrt(variance) + 1e-9)).astype(first.dtype)
+    normal = (centred / np.sqrt(variance + given.get("epsilon", 1e-5))).reshape(first.shape)
+    return (normal * weights[0] + sum(weights[1:2])).astype(first.dtype)
+
+
 def _shaken_step(random, node, lists, values, opset):
     kind = node.op_type
     if kind in _EXACT:
@@ -101,9 +124,12 @@ def _shaken_step(random, node, lists, values, opset):
     given = {name: _shaken(values[name], random, 2) for name in reads(node) if name in values}
     terms = 1 if kind in ops.UNARY else max(array.size for array in given.values())
     ulps, floor = _SHAKE_ULPS * max(1, terms**0.5 / 32), float(kind in _ABSOLUTE_ERROR)
+    results = step(node, lists, values | given, opset)
+    if kind in _CENTRING and results[0].size and random.random() < 0.5:
+        results[0] = _normalised(random, node, values)
     return [
         _either_zero(_shaken(y, random, ulps if y.itemsize > 2 else 1.5, floor), random)
-        for y in step(node, lists, values | given, opset)
+        for y in results
     ]
 
 

@@ -23,13 +23,14 @@ _CHAINS = f"""
     Concat Slice|Split|Concat
     Gather Unsqueeze
     Pad Pad
+    Concat Concat
+    Expand Expand
     Cast Cast
     Cast Cast Cast
     Clip|Relu Clip|Relu
     ReduceSum|ReduceMax|ReduceMean|ReduceL2 Squeeze
     ReduceSum|ReduceMax|ReduceMean Add|Sqrt|Expand ReduceSum|ReduceMin|Softmax
     Transpose Gemm
-    MatMul Add
 """
 
 
@@ -132,6 +133,30 @@ def _join_and_cut(g):
         return g.add("Split", joined, axis=axis, split=vector(g, sizes), outputs=2)
     start, end = g.choice([([0], sizes[:1]), (sizes[:1], [2**63 - 1])])
     return g.add("Slice", joined, starts=vector(g, start), ends=vector(g, end), axes=[axis])
+
+
+@pattern
+def _nested_concat(g):
+    x = g.take(ranks=range(1, 7))
+    axis = g.randrange(x.rank)
+    for _ in range(2):
+        x = g.add("Concat", *g.sample([x, beside(g, x, axis)], 2), axis=g.spelled(axis, x.rank))
+    return x
+
+
+@pattern
+def _padded_twice(g):
+    x, fills = g.take("Pad", range(1, 5)), g.sample([None, 0.0, -0.0, 2.0], 2)
+    for fill in g.choice([fills, fills[:1] * 2]):
+        pads = g.choices([-1, 0, 1, 2], [1, 8, 6, 3], k=2 * x.rank)
+        x = g.add("Pad", x, pads=pads, **{"value" if g.opset < 11 else "constant_value": fill})
+    return x
+
+
+@pattern
+def _product_and_bias(g):
+    y = MOVES["MatMul"](g, g.take(ranks=[2], types=["float32", "float16", "float64"]))
+    return g.add("Add", *g.sample([y, g.partner(y)], 2))
 
 
 @pattern
@@ -310,7 +335,8 @@ def _loops(g):
     text = f"""(int64 $i, bool $c, {{T}} $s, {{T}} $u) => (bool $go, {{T}} $n, {{T}} $w, {{T}} $y)
         {{{{ $go = {going} {g.choice(_TRIPS)} $w = Neg($u) $y = Abs($u) }}}}"""
     body = _body(g, text, limit=g.constant(1).name, **words)
-    trips, test = g.leaf([], "int64", (0, 3)), g.choice([None, g.constant(True, "bool")])
+    trips = g.constant(g.randint(0, 3)) if g.odds(0.5) else g.input([], "int64", (0, 3))
+    test = g.maybe(g.constant(True, "bool"), 0.7)
     results = g.add("Loop", trips, test, x, g.leaf(x.dims, x.type), body=body, outputs=3)
     # After no trip at all, the other dims of a scan output are open.
     results = results[: 3 if all(trips.arrays) else 2]

@@ -26,7 +26,7 @@ WITHOUT, CPU, EMULATOR, GPU = "without the library", "CPU kernels", "emulator", 
 class Setup:
     isa: str = "baseline"
     flags: tuple = QUICK
-    schedules: bool = False  # random ones take the place of the schedulers'
+    generator: str = "graphs"
     released: bool = False  # each case gets the library that users get, NVRTC included
     gpu: bool = False
 
@@ -99,11 +99,12 @@ def _compare(case, model, routes, tally):
 
 
 def _optimised(cases, optimize, setup, tally):
+    is_random = setup.generator == "schedules"
     for case in cases:
         tally.counts["graphs"] += 1
-        scheduling = random_schedules(case.seed, tally.counts) if setup.schedules else nullcontext()
+        scheduling = random_schedules(case.seed, tally.counts)
         try:
-            with tally.timing("optimising"), scheduling:
+            with tally.timing("optimising"), scheduling if is_random else nullcontext():
                 model = optimize(case)
                 onnx.checker.check_model(model)
         except Exception:

@@ -5,16 +5,24 @@ import os
 import shlex
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from functools import partial
 from unittest import mock
 
 from graphopt.errors import BuildError
 from graphopt.library.toolchain import Compiler
 from tests.fuzz import graphs, routes, schedules
+from tests.fuzz.patterns import PATTERNS
 from tests.fuzz.routes import Fault, Tally
 from tests.fuzz.shrinking import shrink
 
 _SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 _CALLS_PER_WORKER = 40  # a library is never unloaded
+
+GENERATORS = {
+    "graphs": graphs.case,
+    "passes": partial(graphs.case, themes=tuple(PATTERNS), options={"target": "onnx"}),
+    "schedules": partial(graphs.case, themes=schedules.THEMES),
+}
 
 
 def _sanitizing():
@@ -44,9 +52,9 @@ def _start():
 
 
 def _draw(seeds, setup):
-    tally, themes = Tally(), [schedules.THEMES] if setup.schedules else []
+    tally = Tally()
     with tally.timing("drawing"):
-        return [graphs.case(seed, *themes) for seed in seeds], tally
+        return list(map(GENERATORS[setup.generator], seeds)), tally
 
 
 class Runner:

@@ -40,7 +40,8 @@ def _serial(domain, reduced):
 
 
 def _peel_off(domain, axis, size, binding):
-    domain.bind(binding, domain.split(axis, size, f"rest {binding.name.lower()}")[1])
+    name = "lane" if binding is Binding.VECTOR else binding.name.lower()  # the printer's word
+    domain.bind(binding, domain.split(axis, size, f"rest {name}")[1])
 
 
 def _onto_threads(domain, draw):

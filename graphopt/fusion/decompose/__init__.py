@@ -12,6 +12,8 @@ from graphopt.ir.operators import NotKnown, known
 
 __all__ = ["DECOMPOSITIONS", "SHAPE_OPERANDS", "decompose", "movement", "pointwise", "reductions"]
 
+_TYPED_CONSTANTS = 9  # the opset from which a Constant node holds any type
+
 
 def decompose(body: Graph) -> Program:
     """The program of a fusion. Its inputs are x0, x1, ... and its outputs y0, y1, ..."""
@@ -33,6 +35,10 @@ def decompose(body: Graph) -> Program:
     for node in body.nodes:
         if node.is_leaf:
             continue
+        if node.op.version < _TYPED_CONSTANTS and not all(
+            value.tensor is None or value.dtype.is_float for value in node.operands
+        ):
+            raise Refusal(f"before opset {_TYPED_CONSTANTS}, a function's constants are floats")
         try:
             made = DECOMPOSITIONS[node.kind](Site(node, program, tensor))
             results = [made] if isinstance(made, Tensor) else made

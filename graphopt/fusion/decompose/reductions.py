@@ -177,6 +177,8 @@ def _lp_norm(site: Site) -> Tensor:
 @rule("MeanVarianceNormalization")
 def _mean_variance_norm(site: Site) -> Tensor:
     x, epsilon = site[0], site.node.attribute("epsilon", 1e-9)
+    if x.dtype is not dtypes.FLOAT32:  # onnx infers its type from a body with float32 constants
+        raise Refusal("in a function, a MeanVarianceNormalization loads in float32 only")
     listed = site.node.attribute("axes", (0, 2, 3)) or range(len(x.shape))
     axes = sorted({ops.wrap(axis, len(x.shape)) for axis in listed})
     centred = _each(Expr.__sub__, x, _mean(x, axes))
