@@ -18,7 +18,7 @@ from graphopt.ir.hashing import digest, graph_hashes
 from graphopt.ir.node import DeviceData, Node, Value
 from graphopt.ir.operators import VIEWS, known
 from graphopt.ir.scalar import Expr
-from graphopt.ir.types import Type, input_label
+from graphopt.ir.types import Type, likely
 from graphopt.version import generator_digest
 
 _NAMED_OPERATORS = 4
@@ -40,10 +40,10 @@ class Plan:
 class Kernel:
     """`body` has dims of its own, d0, d1, ... `likely` is each in terms of the model's dims."""
 
-    def __init__(self, body: Graph, likely: Mapping[Expr, Expr]) -> None:
-        self.body, self.likely = body, likely
+    def __init__(self, body: Graph, sizes: Mapping[Expr, Expr]) -> None:
+        self.body, self.likely = body, sizes
         first_alike: dict[Expr, Expr] = {}
-        guesses = {d: s if s.is_const else first_alike.setdefault(s, d) for d, s in likely.items()}
+        guesses = {d: s if s.is_const else first_alike.setdefault(s, d) for d, s in sizes.items()}
         self.expected = {dim: size for dim, size in guesses.items() if size is not dim}
         hashes = graph_hashes(body)
         self.structure = hashes.dag
@@ -102,21 +102,6 @@ def _equated(stretched: Sequence[tuple[Expr, Expr]]) -> dict[Expr, Expr]:
     return {}
 
 
-def _likely(size: Expr) -> Expr:
-    """A size of the outer graph, were dims of one name equal, none 0, and none broadcast."""
-
-    def likeliest(expr: Expr) -> Expr:
-        if expr.op == "broadcast":
-            return expr.args[0]
-        return expr.args[2] if expr.op == "where" and expr.args[0].op == "zero" else expr
-
-    named = {symbol: sc.dim(label) for symbol in size.free if (label := input_label(symbol))}
-    try:
-        return sc.Rewrite(named, likeliest)(size)
-    except ZeroDivisionError:
-        return size
-
-
 def is_on_host(value: Value) -> bool:
     """Shape values reach a kernel as numbers, without a copy to the device."""
     return value.type.values is not None and value.dtype is not dtypes.BOOL and value.tensor is None
@@ -149,4 +134,4 @@ def cut_out(nodes: Sequence[Node], outputs: Sequence[Value]) -> tuple[Kernel, li
         copy = node.with_operands([operand(v, i in on_host) for i, v in enumerate(node.operands)])
         inner.update(zip(node.outputs, copy.outputs, strict=True))
     body = graph_of(parameters.values(), [inner[value] for value in outputs])
-    return Kernel(body, {dim: _likely(size) for size, dim in dims.items()}), list(parameters)
+    return Kernel(body, {dim: likely(size) for size, dim in dims.items()}), list(parameters)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from graphopt.ir import dtypes
 from graphopt.ir import operators as ops
 from graphopt.ir.graph import Graph
-from graphopt.ir.node import Node, Value, upstream
+from graphopt.ir.node import Node, Value
+from graphopt.ir.quantisation import chaotic_nodes
 
 _ACTIVATIONS = frozenset({"Clip", "HardSigmoid", "LeakyRelu", "Relu", "Sigmoid", "Tanh"})
 _GEMM_ACTIVATIONS = _ACTIVATIONS - {"Clip"} | {"Elu", "Selu", "Softplus", "Softsign"}
@@ -19,6 +20,7 @@ _KEEP_BLOCKED = (
 CONV_EPILOGUE = "onnxruntime fuses it into the Conv before it"
 BLOCKED_LAYOUT = "onnxruntime keeps it in the blocked layout of the Convs around it"
 QUANTISED = "onnxruntime fuses it into a quantised operator"
+ROUNDING = "(a + b) - a measures the provider's rounding, and a kernel would round less"
 CHAOTIC = "dynamic quantisation later on would turn a last-bit difference into a whole step"
 
 
@@ -32,8 +34,7 @@ def _only_reader(graph: Graph, value: Value) -> Node | None:
 
 def left_to_runtime(graph: Graph, for_cpu: bool) -> dict[Node, str]:
     """The nodes that no fusion may take, and why."""
-    quantisers = [node for node in graph.nodes if node.kind == "DynamicQuantizeLinear"]
-    reasons = dict.fromkeys(upstream(quantisers, lambda _: True), CHAOTIC)
+    reasons = dict.fromkeys(chaotic_nodes(graph), CHAOTIC)
     blocked: set[Node] = set()
 
     def follow(node: Node | None, reason: str, *steps: frozenset[str] | set[str]) -> None:
@@ -57,6 +58,10 @@ def left_to_runtime(graph: Graph, for_cpu: bool) -> dict[Node, str]:
             follow(node, QUANTISED, {"Cast"}, {"Mul"}, {"Add"})
         elif node.kind == "Mul" and any(v.kind == "DynamicQuantizeLinear" for v in node.operands):
             reasons[node] = QUANTISED
+        elif node.kind == "Sub" and node.out.dtype is dtypes.FLOAT16:
+            total, term = node.operands
+            if total.kind == "Add" and term in total.node.operands:
+                reasons[node] = reasons[total.node] = ROUNDING
         elif node.kind == "QuantizeLinear":
             inner = node.operand(0).node
             for _ in range(3):  # an activation, a bias, an operator

@@ -108,6 +108,21 @@ def input_label(symbol: Expr) -> str:
     return symbol.name.rpartition("#")[0]
 
 
+def likely(size: Expr) -> Expr:
+    """A size as it would be if input dims of one name were equal, none 0, and none broadcast."""
+
+    def likeliest(expr: Expr) -> Expr:
+        if expr.op == "broadcast":
+            return min(expr.args, key=lambda member: member.size)
+        return expr.args[2] if expr.op == "where" and expr.args[0].op == "zero" else expr
+
+    named = {symbol: sc.dim(label) for symbol in size.free if (label := input_label(symbol))}
+    try:
+        return sc.Rewrite(named, likeliest)(size)
+    except ZeroDivisionError:
+        return size
+
+
 def agreed(dims: Iterable[Expr]) -> Expr:
     """One of some dims that an operator requires to be equal.
 

@@ -13,6 +13,7 @@ from graphopt.ir.model import Model
 from graphopt.ir.node import Node, Value
 from graphopt.passes import (
     algebra,
+    attention,
     concat,
     control_flow,
     cse,
@@ -22,6 +23,7 @@ from graphopt.passes import (
     layout,
     lists,
     pooling,
+    products,
     slices,
     twins,
     weights,
@@ -42,7 +44,9 @@ REPEATED = (
     dead_code.PASS,
     weights.PASS,
 )
-FINAL = (twins.PASS,)
+# These need a graph that is simple already, and leave more to simplify.
+AROUND_PRODUCTS = (attention.PASS, products.PASS)
+FINAL = (*AROUND_PRODUCTS, twins.PASS)
 MAX_ROUNDS = 32
 
 
@@ -73,6 +77,13 @@ class PassManager:
         return replace(self.context.model, graph=self.graph)
 
     def simplify(self) -> None:
+        self._settle()
+        for each in AROUND_PRODUCTS:
+            self.run(each)
+        self._settle()
+        self.run(twins.PASS)
+
+    def _settle(self) -> None:
         for _ in range(MAX_ROUNDS):
             before = self.graph
             for each in REPEATED:
@@ -80,8 +91,6 @@ class PassManager:
                     self.run(pooling.PASS)
             if self.graph is before:
                 break
-        for each in FINAL:
-            self.run(each)
 
     def run(self, each: Pass) -> bool:
         """Run a pass on every graph, if it is enabled; say whether it changed anything."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from graphopt.ir.infer import control, shapes
+from graphopt.ir.infer import attention, control, shapes
 from graphopt.ir.infer.registry import TYPE_RULES
 from graphopt.ir.infer.schemas import infer_from_schema
 from graphopt.ir.infer.values import with_values
@@ -10,7 +10,7 @@ from graphopt.ir.node import Node
 from graphopt.ir.operators import NotKnown
 from graphopt.ir.types import Type, bounded
 
-__all__ = ["control", "infer", "shapes"]
+__all__ = ["attention", "control", "infer", "shapes"]
 
 
 def infer(node: Node) -> tuple[Type, ...]:

@@ -1,0 +1,116 @@
+"""A layer's masks as one additive bias that is safe to hand to any attention kernel.
+
+Kernels disagree on a row in which every key is masked: they give NaN, zeros, or a softmax of
+scores that the original lost to rounding. So no kernel is shown such a row. Its bias becomes 0,
+and its query is zeroed, which weighs the keys equally, as the original does.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from graphopt.ir import dtypes
+from graphopt.ir import operators as ops
+from graphopt.ir.dtypes import DType
+from graphopt.ir.node import Value, upstream
+from graphopt.ir.operators import known
+from graphopt.passes.attention.matching import Attention, Bias, Fill, Mask
+from graphopt.passes.rewriter import Rewriter, need
+
+_SCORE = 8.0  # a row whose largest bias swallows this much has lost its scores
+_HIDING_FILL = -1e4  # a score filled with this gets no weight beside any other
+_SWALLOWING_FILL = -1e9  # in float32, adding this is as good as filling with it
+# CUDA's kernels multiply by log2(e), which must not overflow.
+_FLOORS = {dtypes.FLOAT16: -65504.0, dtypes.FLOAT32: -1e30}
+_MOVES = frozenset({*ops.VIEWS, "Expand", "Gather", "Slice", "Tile", "Transpose"})
+_MAX_SCANNED_ELEMENTS = 1 << 22
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """`bias` is [batch, heads, queries, keys], the others [batch, queries, heads, 1], or 1s."""
+
+    bias: Value
+    query_gain: Value
+    has_keys: Value | None  # where it is false, the result is 0
+
+
+def _bounds(value: Value) -> tuple[float, float]:
+    """The least and the greatest element, where all are picked from constants."""
+    low, high, pending, seen = math.inf, -math.inf, [value], set[Value]()
+    while pending:
+        if (value := pending.pop()) in seen:
+            continue
+        seen.add(value)
+        if value.kind in _MOVES or value.kind == "Where":
+            pending += value.node.operands[1:] if value.kind == "Where" else value.node.operands[:1]
+            if value.kind == "Where" and (truth := _bounds(value.node.operand(0))) in _DECIDED:
+                del pending[-1 if truth[0] else -2]
+        elif value.tensor is not None and 0 < value.tensor.size <= _MAX_SCANNED_ELEMENTS:
+            array = value.tensor.array().astype(np.float32)
+            if np.isnan(array).any():
+                return -math.inf, math.inf
+            low, high = min(low, float(array.min())), max(high, float(array.max()))
+        else:
+            return -math.inf, math.inf
+    return low, high
+
+
+_DECIDED = ((0, 0), (1, 1))
+
+
+def effective(masks: Sequence[Mask]) -> tuple[Mask, ...]:
+    """Without those that are 0 everywhere."""
+    return tuple(mask for mask in masks if isinstance(mask, Fill) or _bounds(mask.term) != (0, 0))
+
+
+def _comes_from_a_product(term: Value) -> bool:
+    """Such a bias is as large as the scores and is new in each layer: a fused Softmax suits it."""
+    cone = upstream([term.node], lambda n: n.kind != "MatMul" and n.out.type.values is None)
+    return any(value.kind == "MatMul" for node in cone for value in (*node.operands, term))
+
+
+def _term(mask: Mask, dtype: DType, alone: bool, rw: Rewriter) -> Value:
+    if isinstance(mask, Bias):
+        need(mask.term.kind != "MatMul" and not _comes_from_a_product(mask.term))
+        return rw.make("Mul", mask.term, rw.literal(mask.scale, dtype))
+    swallows = mask.number <= (_SWALLOWING_FILL if dtype is dtypes.FLOAT32 else -math.inf)
+    need(mask.number <= _HIDING_FILL if alone else swallows)
+    choices = [rw.literal(number, dtype) for number in (0, -math.inf if alone else mask.number)]
+    return rw.make("Where", mask.condition, *choices[:: 1 if mask.kept else -1])
+
+
+def prepare(attention: Attention, masks: Sequence[Mask], rw: Rewriter) -> Prepared:
+    dtype, first = attention.value.source.dtype, masks[0]
+    zero, one = rw.literal(0, dtype), rw.literal(1, dtype)
+    terms = [_term(mask, dtype, len(masks) == 1, rw) for mask in masks]
+    bias = reduce(lambda a, b: rw.make("Add", a, b), terms)
+    rank = known(bias.type.rank)
+    axes = [1] if rank == 3 and len(attention.lead) == 1 else range(4 - rank)
+    bias = rw.with_axes("Unsqueeze", bias, axes) if axes else bias
+
+    peak = rw.with_axes("ReduceMax", bias, [3], keepdims=1)
+    # Worked out at run time, since a provider may add float16 in float32 and so lose nothing.
+    left = rw.make("Sub", rw.make("Add", peak, rw.literal(_SCORE, dtype)), peak)
+    is_live = rw.make("Greater", left, zero)
+    ties = rw.make("Equal", bias, rw.make("Where", is_live, zero, peak))
+    safe = rw.make("Max", rw.make("Where", ties, zero, bias), rw.literal(_FLOORS[dtype], dtype))
+
+    def by_query(value: Value) -> Value:
+        return rw.make("Transpose", value, perm=(0, 2, 1, 3))
+
+    stays_finite = len(masks) == 1 and math.isfinite(
+        first.number if isinstance(first, Fill) else _bounds(first.term)[0] * first.scale
+    )
+    if not stays_finite and not attention.zeroes_nan:
+        dead_gain = rw.make("Mul", peak, zero)  # NaN where the original's softmax is
+        return Prepared(safe, by_query(rw.make("Where", is_live, one, dead_gain)), None)
+    gain = by_query(rw.make("Where", is_live, one, zero))
+    if stays_finite:
+        return Prepared(safe, gain, None)
+    return Prepared(safe, gain, by_query(rw.make("Greater", peak, rw.literal(-math.inf, dtype))))

@@ -1,0 +1,216 @@
+"""Recognising softmax(q @ k' * scale + masks) @ v by its structure.
+
+Exporters tie dims together through Reshapes that prove nothing, so shapes are compared as they
+would be if input dims of one name agreed. Where they do not, the attention operator says so.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from graphopt.ir import dtypes
+from graphopt.ir import operators as ops
+from graphopt.ir import scalar as sc
+from graphopt.ir.node import Node, Value
+from graphopt.ir.operators import NotKnown, known
+from graphopt.ir.types import Shape, likely
+from graphopt.passes.algebra import uniform
+from graphopt.passes.rewriter import Rewriter, either_way, need
+
+FLOATS = (dtypes.FLOAT16, dtypes.FLOAT32)
+_MAX_STEPS = 16  # between two of attention's landmarks
+
+
+def likely_shape(value: Value) -> Shape:
+    return tuple(map(likely, known(value.shape)))
+
+
+@dataclass(frozen=True)
+class Factor:
+    """An operand of a product: `source * scale`, with its last two axes swapped if `flipped`."""
+
+    source: Value
+    scale: float = 1.0
+    flipped: bool = False
+
+
+@dataclass(frozen=True)
+class Bias:
+    """`scores + term * scale`."""
+
+    term: Value
+    scale: float
+
+
+@dataclass(frozen=True)
+class Fill:
+    """`scores` where the condition is as `kept` has it, and `number` elsewhere."""
+
+    condition: Value
+    kept: bool
+    number: float
+
+
+Mask = Bias | Fill
+
+
+@dataclass(frozen=True)
+class Attention:
+    """The three operands have the leading dims `lead`: batch and heads, or the two as one."""
+
+    query: Factor
+    key: Factor
+    value: Factor
+    lead: Shape
+    scale: float
+    masks: tuple[Mask, ...]
+    zeroes_nan: bool  # whether a row with no finite score gives zeros, and not NaN
+
+
+def _unscaled(value: Value) -> tuple[Value, float] | None:
+    """(x, s) if the value is x * s, for a constant s."""
+    if value.kind in ("Mul", "Div"):
+        for x, other in either_way(value.node)[: 2 if value.kind == "Mul" else 1]:
+            if other.item and x.shape == value.shape:
+                return x, other.item if value.kind == "Mul" else 1 / other.item
+    return None
+
+
+def _regroups_lead(value: Value) -> bool:
+    if value.kind not in ops.VIEWS or value.node.operand(0).shape is None:
+        return False
+    matrix = likely_shape(value)[-2:]
+    return len(matrix) == 2 and likely_shape(value.node.operand(0))[-2:] == matrix
+
+
+def factors(value: Value, flipped: bool = False) -> Iterator[Factor]:
+    """Ever earlier values that hold the same stack of matrices."""
+    factor = Factor(value, flipped=flipped)
+    for _ in range(_MAX_STEPS):
+        yield factor
+        node, rank = factor.source.node, known(factor.source.type.rank)
+        swap = (*range(rank - 2), rank - 1, rank - 2)
+        if (scaled := _unscaled(factor.source)) is not None:
+            factor = replace(factor, source=scaled[0], scale=factor.scale * scaled[1])
+        elif node.kind == "Transpose" and ops.permutation(node) == swap:
+            factor = replace(factor, source=node.operand(0), flipped=not factor.flipped)
+        elif _regroups_lead(factor.source):
+            factor = replace(factor, source=node.operand(0))
+        else:
+            return
+
+
+def earliest(found: Sequence[Factor], lead: Shape) -> Factor:
+    fitting = [factor for factor in found if likely_shape(factor.source)[:-2] == lead]
+    need(fitting)
+    return fitting[-1]
+
+
+def repeated_heads(factor: Factor) -> Factor | None:
+    """The [batch, heads, 1, rows, columns] operand that grouped-query attention repeats."""
+    *_, last = factors(factor.source, factor.flipped)
+    if last.source.kind != "Expand" or last.source.type.rank != 5:
+        return None
+    narrow = last.source.node.operand(0)
+    batch, heads, copies, *matrix = likely_shape(last.source)
+    if narrow.shape is None or likely_shape(narrow) != (batch, heads, sc.ONE, *matrix):
+        return None
+    if not (heads * copies).is_const or likely_shape(factor.source)[:-2] != (batch, heads * copies):
+        return None
+    return Factor(narrow, factor.scale * last.scale, last.flipped)
+
+
+def _passes_through(value: Value) -> bool:
+    is_cast = value.kind == "Cast" and {value.dtype, value.node.operand(0).dtype} <= {*FLOATS}
+    return is_cast or _regroups_lead(value)
+
+
+def _softmax_behind(value: Value, rw: Rewriter) -> tuple[Node, bool]:
+    """The Softmax, and whether its NaNs are replaced by 0, as PyTorch's exporters have it."""
+    zeroes_nan, readers = False, 1
+    for _ in range(_MAX_STEPS):
+        need(rw.uses(value) == readers)
+        node, readers = value.node, 1
+        if node.kind == "Softmax":
+            need(ops.softmax_axes(node) == (len(ops.dims(node)) - 1,))
+            return node, zeroes_nan
+        if node.kind == "Where":
+            need(rw.sole(node.operand(0), "IsNaN").operand(0) == node.operand(2))
+            need(uniform(node.operand(1)) == 0 and value.shape == node.operand(2).shape)
+            value, zeroes_nan, readers = node.operand(2), True, 2
+        else:
+            need(_passes_through(value))
+            value = node.operand(0)
+    raise NotKnown
+
+
+def _masked(node: Node, scale: float) -> Iterator[tuple[Value, Mask]]:
+    """The ways to read a node as scores under a mask."""
+    if node.kind == "Add":
+        yield from ((x, Bias(term, scale)) for x, term in either_way(node))
+    elif node.kind == "Sub":
+        yield node.operand(0), Bias(node.operand(1), -scale)
+    elif node.kind == "Where":
+        for kept, (x, other) in ((True, node.operands[1:]), (False, node.operands[:0:-1])):
+            if (number := uniform(other)) is not None and other.type.static_shape is not None:
+                yield x, Fill(node.operand(0), kept, number * scale)
+
+
+def _scores_behind(
+    value: Value, rw: Rewriter, scale: float = 1.0, steps: int = 0
+) -> tuple[Node, float, list[tuple[Value, Mask]]]:
+    """The product, its scale, and each mask with the scores that it is applied to."""
+    need(rw.uses(value) == 1 and steps < _MAX_STEPS)
+    if value.kind == "MatMul":
+        return value.node, scale, []
+    if (scaled := _unscaled(value)) is not None:
+        return _scores_behind(scaled[0], rw, scale * scaled[1], steps + 1)
+    if _passes_through(value):
+        return _scores_behind(value.node.operand(0), rw, scale, steps + 1)
+    for scores, mask in _masked(value.node, scale):
+        try:
+            need(_fits(value, scores))
+            product, total, masks = _scores_behind(scores, rw, scale, steps + 1)
+        except NotKnown:
+            continue
+        return product, total, [*masks, (scores, mask)]
+    raise NotKnown
+
+
+def _fits(masked: Value, scores: Value) -> bool:
+    """Whether the mask leaves the shape as it is, unless a dynamic dim turns out to be 1."""
+    before, after = likely_shape(scores), likely_shape(masked)
+    pairs = zip(before, after, strict=False)
+    return len(before) == len(after) and all(a is b or a is not sc.ONE for a, b in pairs)
+
+
+def recognise(mixing: Node, rw: Rewriter) -> Attention:
+    """The attention that ends in this MatMul; raises NotKnown if there is none."""
+    dtype = mixing.out.dtype
+    need(dtype in FLOATS)
+    softmax, zeroes_nan = _softmax_behind(mixing.operand(0), rw)
+    product, scale, masked = _scores_behind(softmax.operand(0), rw)
+    need(all(scores.dtype is dtype for scores in (product.out, *(site for site, _ in masked))))
+    operands = (*product.operands, mixing.operand(1))
+    need(min(known(operand.type.rank) for operand in operands) >= 3)
+    found = [list(factors(operand, index == 1)) for index, operand in enumerate(operands)]
+    # Operands that a MatMul broadcasts would only look alike further back.
+    need(likely_shape(operands[0])[:-2] == likely_shape(operands[1])[:-2])
+    need(likely_shape(mixing.out)[:-2] == likely_shape(operands[2])[:-2])
+
+    if masked:
+        leads = {likely_shape(scores)[:-2] for scores, _ in masked}
+        need(len(leads) == 1)
+        lead = leads.pop()
+    else:
+        shared = set.intersection(*({likely_shape(f.source)[:-2] for f in each} for each in found))
+        ordered = (likely_shape(factor.source)[:-2] for factor in found[0])
+        usable = [dims for dims in ordered if dims in shared and len(dims) in (1, 2)]
+        lead = max(usable, key=len, default=())
+    query, key, value = (earliest(each, lead) for each in found)
+    need(len(lead) in (1, 2) and all(size.is_const for size in lead[1:]))
+    scale *= query.scale * key.scale
+    query, key = replace(query, scale=1.0), replace(key, scale=1.0)
+    masks = tuple(mask for _, mask in masked)
+    return Attention(query, key, value, lead, scale, masks, zeroes_nan)
