@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import permutations, product
 
 from graphopt.fusion.nest import Nest, refined, with_exports
 from graphopt.fusion.primitives import (
@@ -17,8 +18,10 @@ from graphopt.fusion.primitives import (
     volume,
 )
 from graphopt.ir import scalar as sc
+from graphopt.ir.operators import known
 from graphopt.ir.scalar import Expr
 
+_MAX_PERMUTED = 5  # axes
 _MAX_REDUCTIONS = 6  # in a nest: each takes shared memory, of which some GPUs have only 99 KiB
 
 
@@ -65,6 +68,21 @@ def _flat(own: Index, theirs: Index) -> dict[Expr, Expr] | None:
     return dict(zip(own, unravel(linear(theirs, extents(theirs)), extents(own)), strict=True))
 
 
+def _subdivide(own: Index, theirs: Index) -> bool:
+    """Whether two sets of axes are groupings of one finer set, and so map without a division."""
+    sizes = ([volume(axes[i:]) for i in range(len(axes))] for axes in (own, theirs))
+    nested = (a % b is sc.ZERO or b % a is sc.ZERO for a, b in product(*sizes))
+    return volume(own) is volume(theirs) and all(nested)
+
+
+def _permuted(own: Index, theirs: Index) -> Index | None:
+    """The outer axes in an order that fits another set, as heads and positions may need."""
+    if not 2 < len(own) <= _MAX_PERMUTED or volume(own) is not volume(theirs):
+        return None
+    orders = ((*outer, own[-1]) for outer in permutations(own[:-1]))
+    return next((order for order in orders if _subdivide(order, theirs)), None)
+
+
 def _placements(nest: Nest, stage: Stage) -> Iterator[tuple[dict[Expr, Expr], Index]]:
     """Ways to name the stage's axes in the nest's, each with the nest's axes that it covers."""
     natural = nest.stages[0].axes
@@ -80,6 +98,8 @@ def _placements(nest: Nest, stage: Stage) -> Iterator[tuple[dict[Expr, Expr], In
     for covered in (natural, nest.rows):
         if (names := _flat(stage.axes, covered)) is not None:
             yield names, covered
+    if not nest.columns and (order := _permuted(stage.axes, natural)) is not None:
+        yield known(_flat(order, natural)), natural
     # A transposed result: the axes by which it reads a reduction are its rows, slowest first.
     for load in stage.loads():
         if any(load.args[0] is other.target.symbol for other in nest.reductions):
@@ -102,7 +122,7 @@ def _joined(nest: Nest, stage: Stage) -> Nest | None:
         placed = stage.rewritten(sc.Rewrite(names))
         reads = {(load.args[0], load.args[1]) for load in placed.loads()}
         # Pieces of one tensor share no element, but they can share a launch.
-        alike = extents(stage.axes) == extents(covered) and not nest.columns
+        alike = not nest.columns and _subdivide(tuple(names), covered)
         shares = reads & present or (alike and dict(reads).keys() & dict(present).keys())
         if shares and all(row.get(buffer, at) is at for buffer, at in reads):
             placed = replace(placed, axes=covered, reduced=nest.columns if stage.reducer else ())

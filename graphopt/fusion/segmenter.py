@@ -176,9 +176,9 @@ class _Segmentation:
         working = [node for node in group.nodes if self.alone[node] > cost.NODE]
         if self.segmenter.always:
             return bool(working) or len(group.nodes) > 1
-        return len(working) > 1 and self.estimates[group].cost < sum(
-            map(self.alone.__getitem__, group.nodes)
-        )
+        # One operator and one view are not worth a kernel; a third node is.
+        enough = len(working) > 1 or (bool(working) and len(group.nodes) > 2)
+        return enough and self.estimates[group].cost < sum(self.alone[n] for n in group.nodes)
 
     def _rebuilt(self) -> Graph:
         moved: dict[Value, Value] = {}

@@ -8,7 +8,7 @@ from graphopt.fusion.primitives import Program, Refusal, Tensor
 from graphopt.ir import scalar as sc
 from graphopt.ir.graph import Graph
 from graphopt.ir.node import Value
-from graphopt.ir.operators import NotKnown, known
+from graphopt.ir.operators import VIEWS, NotKnown, known
 
 __all__ = ["DECOMPOSITIONS", "SHAPE_OPERANDS", "decompose", "movement", "pointwise", "reductions"]
 
@@ -45,5 +45,7 @@ def decompose(body: Graph) -> Program:
         except NotKnown:
             raise Refusal(f"the shape of {node.op.name} depends on data") from None
     for index, value in enumerate(body.outputs):
+        while value.kind in VIEWS:  # the same elements in the same order, with simpler indices
+            value = value.node.operand(0)
         program.output(f"y{index}", tensor(value))
     return program
