@@ -258,13 +258,10 @@ def _trilu(g, op, x):
 def _range(g, op, x):
     x = x or g.take("Abs", range(1, 7))
     need(x.rank)
-    size, stride = length(g, x, -1, scalar=True), g.choice([1, 1, 2, -1, -3])
-    ends = [g.constant(0), g.add("Mul", size, g.constant(stride))]
-    if g.odds(0.4):
-        ends = [g.add("Add", end, g.choice([size, g.constant(-2)])) for end in ends[:1]] * 2
-        ends[1] = g.add("Add", ends[0], size)
-        stride = 1
-    return g.add("Add", x, g.cast(g.add(op, *ends, g.constant(stride)), x.type))
+    size, stride = length(g, x, -1, scalar=True), g.choice([1, 1, 1, 2, -1, -3])
+    start = g.choice([g.constant(0), g.constant(0), g.constant(-2), size])
+    limit = g.add("Add", start, g.add("Mul", size, g.constant(stride)))
+    return g.add("Add", x, g.cast(g.add(op, start, limit, g.constant(stride)), x.type))
 
 
 @move("ConstantOfShape")

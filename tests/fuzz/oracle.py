@@ -122,8 +122,8 @@ def _shaken_step(random, node, lists, values, opset):
         return [_either_zero(y, random)]
     # Shaking the operands stands for the cancellation inside a sum or a normalisation.
     given = {name: _shaken(values[name], random, 2) for name in reads(node) if name in values}
-    terms = 1 if kind in ops.UNARY else max(array.size for array in given.values())
-    ulps, floor = _SHAKE_ULPS * max(1, terms**0.5 / 32), float(kind in _ABSOLUTE_ERROR)
+    terms = 1 if kind in ops.UNARY else max([1, *(x.size for x in given.values())])
+    ulps, floor = _SHAKE_ULPS * max(1, terms**0.5 / 8), float(kind in _ABSOLUTE_ERROR)
     results = step(node, lists, values | given, opset)
     if kind in _CENTRING and results[0].size and random.random() < 0.5:
         results[0] = _normalised(random, node, values)

@@ -1,5 +1,8 @@
 """Moves that add what the passes and the planner look for, and near misses of it."""
 
+import math
+
+import numpy as np
 import onnx.parser
 from onnx import helper
 
@@ -30,7 +33,6 @@ _CHAINS = f"""
     Clip|Relu Clip|Relu
     ReduceSum|ReduceMax|ReduceMean|ReduceL2 Squeeze
     ReduceSum|ReduceMax|ReduceMean Add|Sqrt|Expand ReduceSum|ReduceMin|Softmax
-    Transpose Gemm
 """
 
 
@@ -194,6 +196,62 @@ def _scaled_product(g):
     if g.odds(0.5):
         y = MOVES[g.choice(["Transpose", "Reshape"])](g, y)
     return g.add(g.choice(["Mul", "Div"]), *g.sample([y, g.weight([], y.type, (0.1, 3))], 2))
+
+
+@pattern
+def _transposed_factor(g):
+    return MOVES["Gemm"](g, g.add("Transpose", g.take(ranks=[2], types=["float32"])))
+
+
+@pattern
+def _sibling_products(g):
+    x = g.take(ranks=range(1, 5), types=["float32", "float16"])
+    products = [MOVES["MatMul"](g, x) for _ in range(g.randint(2, 3))]
+    return [
+        g.add("Add", y, g.weight([y.size(-1)], y.type)) if g.odds(0.5) else y for y in products
+    ]
+
+
+def _masked(g, scores):
+    dims = [g.fixed(1) if g.odds(0.4) else dim for dim in scores.dims[:-1]] + scores.dims[-1:]
+    dims, lowest = dims[g.choice([0, 0, 1, 2]) :], float(np.finfo(scores.type).min)
+    if g.odds(0.3):
+        return g.add(g.choice(["Add", "Sub"]), scores, g.input(dims, scores.type, stretchy=True))
+    kept = g.input(dims, "bool", stretchy=True)
+    low = g.constant(g.choice([-math.inf, lowest, -10000.0]), scores.type)
+    if g.odds(0.5):
+        return g.add("Add", scores, g.add("Where", kept, g.constant(0, scores.type), low))
+    return g.add("Where", kept, *g.sample([scores, low], 2))
+
+
+@pattern
+def _attention(g):
+    type, copies = g.choice(["float32", "float32", "float16"]), g.choice([1, 1, 2])
+    batch, queries, keys = g.dim([1, 2, 3]), g.dim([1, 3, 8]), g.dim([1, 5, 8])
+    keys, heads, depth = g.choice([queries, keys]), g.randint(1, 3), g.choice([2, 4, 8])
+
+    def operand(count, positions):
+        if g.odds(0.5):
+            return g.input([batch, g.fixed(count), positions, g.fixed(depth)], type)
+        rows = g.input([batch, positions, g.fixed(count), g.fixed(depth)], type)
+        return g.add("Transpose", rows, perm=[0, 2, 1, 3])
+
+    def repeated(x):
+        wide = g.add("Expand", g.add("Unsqueeze", x, axes=[2]), shape=[1, 1, copies, 1, 1])
+        target = [size_of(g, x, 0), heads * copies, size_of(g, x, 2), depth]
+        return g.add("Reshape", wide, shape=vector(g, target))
+
+    query, key, value = operand(heads * copies, queries), operand(heads, keys), operand(heads, keys)
+    key, value = map(repeated, (key, value)) if copies > 1 else (key, value)
+    scale = g.constant(g.choice([0.35, 2.0, -0.5]), type)
+    query = g.add("Mul", query, scale) if g.odds(0.3) else query
+    scores = g.add("MatMul", query, g.add("Transpose", key, perm=[0, 1, 3, 2]))
+    for step in g.sample(["Mul", "Div", None, None], g.randint(0, 3)):
+        scores = g.add(step, scores, scale) if step else _masked(g, scores)
+    weights = g.add("Softmax", scores, axis=3)
+    if g.odds(0.3):
+        weights = g.add("Where", g.add("IsNaN", weights), g.constant(0, type), weights)
+    return g.add("MatMul", weights, value)
 
 
 @pattern

@@ -30,10 +30,11 @@ def bodies(node):
 
 
 def reads(node):
-    """Every name that a node or its graphs read. Names are unique across all graphs."""
+    """The names that a node reads, and that its graphs read from outside."""
     names = list(filter(None, node.input))
     for body in bodies(node):
-        names += [name for inner in body.node for name in reads(inner)]
+        own = {name for inner in body.node for name in inner.output}
+        names += [name for inner in body.node for name in reads(inner) if name not in own]
     return names
 
 
