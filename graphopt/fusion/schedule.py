@@ -85,8 +85,8 @@ class Schedule:
         last, dtype = self.chain[-1], stage.target.symbol.dtype
         # The vector axis stays the fastest, so that stores and loads are contiguous.
         across_rows = not any(map(self.domain.is_reduced, self.domain.bound_to(Binding.VECTOR)))
-        axes = sorted(last.root, key=lambda axis: last.is_reduced(axis) != across_rows)
-        index = [axis.index for axis in axes]
+        rows = [axis for axis in last.root if not last.is_reduced(axis)]
+        index = [a.index for a in (last.reduced + rows if across_rows else rows + last.reduced)]
         parts = range(len(stage.reducer.start(dtype)))
         names = (f"{stage.target.symbol.name}_partial{part}" for part in parts)
         buffers = [Buffer(sc.symbol(name, dtype), volume(index)) for name in names]
