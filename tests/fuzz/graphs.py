@@ -49,7 +49,9 @@ def _draft(g, focus):
     since = onnx.defs.get_schema(focus).since_version if onnx.defs.has(focus) else OLDEST_OPSET
     newest = newest_opset()
     opset = g.randint(OLDEST_OPSET, newest) if g.odds(0.5) else g.randint(13, newest)
-    g.begin(opset if not onnx.defs.has(focus) or onnx.defs.has(focus, opset) else min(since, newest))
+    g.begin(
+        opset if not onnx.defs.has(focus) or onnx.defs.has(focus, opset) else min(since, newest)
+    )
     _wander(g, g.randint(0, 2))
     if not any(_play(g, focus) for _ in range(3)):
         raise Rejected

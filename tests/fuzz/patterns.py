@@ -1,6 +1,7 @@
 """Moves that add what the passes and the planner look for, and near misses of it."""
 
 import math
+from itertools import pairwise
 
 import numpy as np
 import onnx.parser
@@ -118,7 +119,7 @@ def _split_and_join(g):
         parts = g.add("Split", x, axis=axis, split=sizes, outputs=len(sizes))
     else:
         ends = [sum(sizes[:count]) for count in range(len(sizes) + 1)]
-        cuts = zip(ends, ends[1:], strict=False)
+        cuts = pairwise(ends)
         parts = [g.add("Slice", x, starts=[a], ends=[b], axes=[axis]) for a, b in cuts]
     parts = g.choice([parts, parts, parts[::-1], [beside(g, x, axis), *parts]])
     return g.add("Concat", *parts, axis=g.spelled(axis % x.rank, x.rank))
@@ -207,9 +208,7 @@ def _transposed_factor(g):
 def _sibling_products(g):
     x = g.take(ranks=range(1, 5), types=["float32", "float16"])
     products = [MOVES["MatMul"](g, x) for _ in range(g.randint(2, 3))]
-    return [
-        g.add("Add", y, g.weight([y.size(-1)], y.type)) if g.odds(0.5) else y for y in products
-    ]
+    return [g.add("Add", y, g.weight([y.size(-1)], y.type)) if g.odds(0.5) else y for y in products]
 
 
 def _masked(g, scores):

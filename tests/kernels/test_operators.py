@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 from graphopt.fusion.decompose import DECOMPOSITIONS
 from graphopt.io.runtime import RuntimeFailure
@@ -60,6 +61,21 @@ def test_unary_operators(device, compiled):
         "float low = {-1}, float half = {0.5}, float three = {3}, float odd = {1.7}",
     )
     agree(device, compiled, model, {"x": SPECIAL}, draw(model, N=100))
+
+
+def test_operators_that_are_newer_than_onnxruntime(compiled):
+    """The kernel is served under an older opset, and compared with onnx's reference."""
+    calls = ["Expm1(a)", "Log1p(a)", "GeGLU(a, b)", "SwiGLU(a, b)", "SwiGLU<alpha = 0.5>(a, b)"]
+    if not onnx.defs.has("GeGLU"):
+        pytest.skip("this onnx has none of them")
+    model = many("float[37] a, float[37] b", calls, opset=29)
+    path, feeds = compiled(model, target="cpu"), draw(model)
+    served = onnx.load(path)
+    served.ClearField("functions")
+    next(opset for opset in served.opset_import if not opset.domain).version = 21
+    with np.errstate(invalid="ignore"):
+        want = ReferenceEvaluator(model).run(None, feeds)
+    assert_same(run(served, feeds, path.with_suffix(".so")), want)
 
 
 @pytest.mark.parametrize("device", DEVICES)

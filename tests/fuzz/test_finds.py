@@ -1,0 +1,54 @@
+"""What the generators have found, each made small."""
+
+from unittest import mock
+
+import pytest
+
+from graphopt.cpu import schedules as cpu
+from graphopt.fusion.domain import Binding, Domain
+from graphopt.fusion.schedule import Choice, Schedule, across_grid
+from graphopt.ir import scalar as sc
+from tests.fuzz.batches import Batch
+from tests.fuzz.graphs import Case
+from tests.helpers import assert_same, draw, parse, run
+
+FINDS = {
+    "a function's integer constant before opset 9": (
+        """(float[2,6] x) => (float[3,4] y) <int64[2] shape = {3, 4}> {
+        n = Neg(x) r = Reshape(n, shape) y = Abs(r) }""",
+        8,
+    ),
+    "a float16 MeanVarianceNormalization in a function": (
+        """(float16[3,17] x) => (float16[3,17] y) {
+        n = Neg(x) y = MeanVarianceNormalization<axes = [1]>(n) }""",
+        18,
+    ),
+}
+
+
+def agrees(model, folder):
+    batch, feeds = Batch(folder), draw(model)
+    result = batch.optimize(Case(0, model, [feeds], {"fuse": "always"}))
+    for library in (None, batch.library("baseline")):
+        assert_same(run(result, feeds, library), run(model, feeds))
+
+
+@pytest.mark.parametrize("name", FINDS)
+def test_a_find_stays_mended(name, tmp_path):
+    agrees(parse(*FINDS[name]), tmp_path)
+
+
+def test_a_reduction_may_be_on_the_grid_alone(tmp_path):
+    def shares(nest):
+        domain = Domain(nest.rows, nest.columns)
+        row, column = domain.leaves
+        domain.bind(Binding.VECTOR, domain.split(row, cpu.LANES, "vector lane")[1])
+        domain.bind(Binding.GRID, *domain.split(column, 2))
+        return Schedule("shares", nest, domain)
+
+    def choose(nest, thorough):
+        return Choice([(sc.TRUE, across_grid(nest, shares, cpu.outer_reduction, cpu.pointwise))])
+
+    model = parse("(float[6,5] x) => (float[1,5] y) { y = ReduceMax<axes = [0]>(x) }", 13)
+    with mock.patch.object(cpu, "choose", choose):
+        agrees(model, tmp_path)

@@ -1,0 +1,54 @@
+"""Writes docs/operators.md from the tables in the code: `python -m tests.operator_page`."""
+
+import importlib
+import pkgutil
+from collections import defaultdict
+from pathlib import Path
+
+import graphopt.passes
+from graphopt.fusion.decompose import DECOMPOSITIONS
+from graphopt.ir.infer.registry import TYPE_RULES
+from graphopt.ir.operators import NEWEST_OPSET, OLDEST_OPSET
+
+PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
+_HEAD = f"""\
+# Operators
+
+A model may hold any operator. These are the ones that graphopt has code of its own for, in opsets
+{OLDEST_OPSET} to {NEWEST_OPSET}. `python -m tests.operator_page` writes this page from that code.
+
+- **Fused:** it can be part of a [kernel](kernels.md).
+- **Shapes:** graphopt has a rule for its result's symbolic dims. Other standard operators get what
+  onnx's own inference gives.
+- **Rules:** the [passes](passes.md) whose rule tables have an entry for it. Passes that look at the
+  whole graph, such as `fold-constants` and `cse`, are not listed.
+
+| Operator | Fused | Shapes | Rules |
+|---|---|---|---|
+"""
+
+
+def passes_by_operator():
+    found = defaultdict(set)
+    for entry in pkgutil.walk_packages(graphopt.passes.__path__, "graphopt.passes."):
+        module = importlib.import_module(entry.name)
+        if hasattr(module, "RULES"):
+            owner = (
+                module if hasattr(module, "PASS") else importlib.import_module(module.__package__)
+            )
+            for kind in module.RULES._by_kind:
+                found[kind].add(owner.PASS.name)
+    return dict(found)
+
+
+def page():
+    passes, rows = passes_by_operator(), []
+    for kind in sorted({*DECOMPOSITIONS, *TYPE_RULES, *passes} - {"TensorList"}, key=str.lower):
+        marks = ("yes" * (kind in table) for table in (DECOMPOSITIONS, TYPE_RULES))
+        names = ", ".join(f"`{name}`" for name in sorted(passes.get(kind, ())))
+        rows.append(f"| {' | '.join([kind, *marks, names])} |\n")
+    return _HEAD + "".join(rows)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
