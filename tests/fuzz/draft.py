@@ -247,7 +247,7 @@ class Draft(random.Random):
     def _run(self, node, values):
         operands = [values[name] for name in node.input if name in values]
         with np.errstate(all="ignore"):
-            need(not is_undefined(node, operands))
+            need(not is_undefined(node, operands) and not _is_given_up(node, operands))
             try:
                 results = steps.step(node, self.lists, values, self.opset)
             except RuntimeFailure:
@@ -262,6 +262,15 @@ class Draft(random.Random):
         infos = [steps.declared(x.name, x.arrays[0]) for x in outputs]
         model = pruned(steps.model_of(self.nodes, self.inputs, infos, self.opset, self.weights))
         return model, [{x.name: each[x.name] for x in model.graph.input} for each in self.values]
+
+
+def _is_given_up(node, operands):
+    """The computed 0 in the target of an empty Reshape, of which docs/limits.md tells."""
+    if node.op_type != "Reshape" or node.input[1].startswith("k") or node.attribute:
+        return False
+    x, target = operands
+    copies = any(size == 0 and dim for size, dim in zip(target, x.shape, strict=False))
+    return copies and not x.size and -1 not in target
 
 
 def _broadcast(x, y):

@@ -321,7 +321,7 @@ def _spelled(x):
 @pattern
 def _lists(g):
     x = g.take("SequenceConstruct", range(1, 5), ["float32", "float32", "int64", "float64"])
-    axis, start = g.axis(x.rank), g.choice(["Empty", "Construct", "Split"])
+    axis, start, split = g.axis(x.rank), g.choice(["Empty", "Construct", "Split"]), None
     if start == "Empty":
         items = g.add("SequenceEmpty", dtype=steps.code_of(x.arrays[0].dtype))
     elif start == "Construct":
@@ -346,7 +346,9 @@ def _lists(g):
     made = [g.add("SequenceLength", items)] if g.odds(0.4) else []
     if g.odds(0.4):
         return [*made, g.add("SequenceAt", items, position=position() or 0)]
-    return [*made, g.add("ConcatFromSequence", items, axis=axis, new_axis=g.maybe(1, 0.4))]
+    # onnxruntime would stack an empty piece of the wrong shape.
+    stacked = g.maybe(1, 0 if isinstance(split, list) else 0.4)
+    return [*made, g.add("ConcatFromSequence", items, axis=axis, new_axis=stacked)]
 
 
 @pattern

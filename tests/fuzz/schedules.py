@@ -97,7 +97,7 @@ def _schedule(draw, on_gpu, counts, nest, shares=False):
 def random_schedules(seed, counts):
     draw = random.Random(seed)
 
-    def choose(on_gpu, nest, thorough):
+    def choose(on_gpu, nest, *_, **__):
         whole = partial(_schedule, draw, on_gpu, counts)
         if nest.columns and draw.random() < 0.3:
             return Choice([(sc.TRUE, across_grid(nest, partial(whole, shares=True), whole, whole))])

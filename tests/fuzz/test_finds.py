@@ -21,7 +21,7 @@ FINDS = {
     "a float16 MeanVarianceNormalization in a function": (
         """(float16[3,17] x) => (float16[3,17] y) {
         n = Neg(x) y = MeanVarianceNormalization<axes = [1]>(n) }""",
-        18,
+        22,
     ),
 }
 
@@ -46,7 +46,7 @@ def test_a_reduction_may_be_on_the_grid_alone(tmp_path):
         domain.bind(Binding.GRID, *domain.split(column, 2))
         return Schedule("shares", nest, domain)
 
-    def choose(nest, thorough):
+    def choose(nest, *_, **__):
         return Choice([(sc.TRUE, across_grid(nest, shares, cpu.outer_reduction, cpu.pointwise))])
 
     model = parse("(float[6,5] x) => (float[1,5] y) { y = ReduceMax<axes = [0]>(x) }", 13)

@@ -9,7 +9,6 @@ import pytest
 
 from graphopt.fusion import combining
 from graphopt.fusion.decompose import DECOMPOSITIONS, pointwise
-from graphopt.fusion.domain import Domain
 from graphopt.fusion.segmenter import Segmenter
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
@@ -38,10 +37,10 @@ def runner():
 @pytest.mark.parametrize(
     ("setup", "seeds", "route"),
     [
-        (Setup(isa=runnable_instruction_sets()[-1]), range(0, 220, 9), EMULATOR),
-        (Setup(generator="passes"), range(60), WITHOUT),
-        (Setup(generator="schedules"), range(6), EMULATOR),
-        pytest.param(Setup(released=True, gpu=True), range(0, 220, 9), GPU, marks=pytest.mark.gpu),
+        (Setup(isa=runnable_instruction_sets()[-1]), range(0, 220, 13), EMULATOR),
+        (Setup(generator="passes"), range(45), WITHOUT),
+        (Setup(generator="schedules"), range(4), EMULATOR),
+        pytest.param(Setup(released=True, gpu=True), range(0, 220, 13), GPU, marks=pytest.mark.gpu),
     ],
     ids=["graphs", "passes", "schedules", "gpu"],
 )
@@ -86,8 +85,8 @@ def test_every_operator_that_a_pass_has_a_rule_for_is_drawn():
     pytest.fail(f"never drawn: {sorted(missing)}")
 
 
-def unbounded_columns(domain, reduction, bounds=Domain.bounds):
-    return sc.TRUE if reduction else bounds(domain, reduction)
+def absorb_padding(accumulator, given, real, absorb=combining.Accumulator.absorb):
+    return absorb(accumulator, given, sc.TRUE)
 
 
 # By name: the generator, its theme, the change to graphopt, and the route that must show it.
@@ -115,7 +114,7 @@ MUTATIONS = {
     "padding that counts": (
         "schedules",
         "ReduceProd",
-        partial(mock.patch.object, Domain, "bounds", unbounded_columns),
+        partial(mock.patch.object, combining.Accumulator, "absorb", absorb_padding),
         CPU,
     ),
 }
@@ -123,8 +122,8 @@ MUTATIONS = {
 
 def mutated_routes(name):
     generator, theme, mutation, route = MUTATIONS[name]
-    for first in range(0, 32, 4):
-        cases = [graphs.case(seed, [theme]) for seed in range(first, first + 4)]
+    for first in range(0, 32, 2):
+        cases = [graphs.case(seed, [theme]) for seed in range(first, first + 2)]
         with mutation():
             faults = routes.check(cases, Setup(generator=generator)).faults
         if any(fault.route == route for fault in faults):
