@@ -1,0 +1,54 @@
+"""What to time a model on: which device, and which inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import onnx.parser
+
+from graphopt.errors import InputError
+from graphopt.io import runtime
+from graphopt.io.runtime import CUDA, RuntimeFailure, Session
+from graphopt.io.shapes import with_fixed_shapes
+from graphopt.ir.model import Model
+from graphopt.verify.feeds import Feeds, made_up
+
+_USUAL_LENGTH = 128
+
+
+def has_gpu() -> bool:
+    """onnxruntime lists its CUDA provider even where that cannot start."""
+    text = '<ir_version: 8, opset_import: ["": 17]> g (float[1] x) => (float[1] y) { y = Relu(x) }'
+    model = onnx.parser.parse_model(text).SerializeToString()
+    try:
+        return CUDA in runtime.providers() and Session(model, provider=CUDA).provider == CUDA
+    except RuntimeFailure:
+        return False
+
+
+def working_device(wanted: str | None) -> str:
+    """The device that was asked for, or else the best that works."""
+    if wanted != "cpu" and has_gpu():
+        return "cuda"
+    if wanted == "cuda":
+        raise InputError(
+            "onnxruntime has no working CUDA provider here: it needs a GPU and onnxruntime-gpu"
+        )
+    return "cpu"
+
+
+def workloads(model: Model, given: Feeds | None) -> Iterator[Feeds]:
+    """The user's feeds; or guesses, the first with a batch of 1 and 128 for the other dims."""
+    if given is not None:
+        yield given
+        return
+    shapes = {
+        value.name: [
+            (_USUAL_LENGTH if axis else 1) if size.static is None else size.static
+            for axis, size in enumerate(value.shape)
+        ]
+        for value in model.graph.inputs
+        if value.shape and value.name not in model.defaults
+    }
+    yield from made_up(with_fixed_shapes(model, shapes, {}))
+    yield from made_up(model)

@@ -1,0 +1,254 @@
+"""Attention in the forms that exporters write, against the original, fully masked rows included."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+import graphopt
+from tests.devices import DEVICES, run_on
+from tests.helpers import assert_same, operators, parse, run
+
+HEADS, DEPTH = 4, 8
+WIDTH = HEADS * DEPTH
+LOWEST = {"float": float(np.finfo(np.float32).min), "float16": -65504.0}
+
+PROJECTED = """
+    qp = MatMul(x, wq) qb = Add(bq, qp) q4 = Reshape(qb, by_head)
+    q = Transpose<perm = [0, 2, 1, 3]>(q4)
+    kp = MatMul(memory, wk) k4 = Reshape(kp, by_head) k = Transpose<perm = [0, 2, 1, 3]>(k4)
+    vp = MatMul(memory, wv) v4 = Reshape(vp, by_head) v = Transpose<perm = [0, 2, 1, 3]>(v4)"""
+GROUPED = """
+    qp = MatMul(x, wq) q4 = Reshape(qp, by_head) q = Transpose<perm = [0, 2, 1, 3]>(q4)
+    kp = MatMul(x, nk) k4 = Reshape(kp, by_pair) kn = Transpose<perm = [0, 2, 1, 3]>(k4)
+    vp = MatMul(x, nv) v4 = Reshape(vp, by_pair) vn = Transpose<perm = [0, 2, 1, 3]>(v4)
+    {cache}
+    ku = Unsqueeze(keys, two) ke = Expand(ku, twice) k = Reshape(ke, all_heads)
+    vu = Unsqueeze(values, two) ve = Expand(vu, twice) v = Reshape(ve, all_heads)"""
+SCALED = "kt = Transpose<perm = [0, 1, 3, 2]>(k) raw = MatMul(q, kt) scores = Div(raw, root)"
+# As torch.export has it: half the scale on each side, and the transpose between two Reshapes.
+HALVED = """ks = Shape(k) length = Gather(ks, two) lead = Slice(ks, nought, two)
+    flat = Concat<axis = 0>(minus_one, length, depth) k3 = Reshape(k, flat)
+    k3t = Transpose<perm = [0, 2, 1]>(k3) back = Concat<axis = 0>(lead, depth, length)
+    kt = Reshape(k3t, back) qh = Mul(q, half) kh = Mul(kt, half) scores = MatMul(qh, kh)"""
+PLAIN = "p = Softmax<axis = -1>(logits)"
+GUARDED = "s = Softmax<axis = -1>(logits) bad = IsNaN(s) p = Where(bad, zero, s)"
+WIDENED = "w = Cast<to = 1>(logits) s = Softmax<axis = 3>(w) p = CastLike(s, logits)"
+PADDING = """seen = Cast<to = 9>(mask) padding = Unsqueeze(seen, one_two)"""
+CAUSAL = f"""{PADDING} xs = Shape(x) ms = Shape(mask) n = Gather(xs, i1) m = Gather(ms, i1)
+    old = Sub(m, n) rows = Range(old, m, i1) columns = Range(i0, m, i1) row = Unsqueeze(rows, one)
+    earlier = LessOrEqual(columns, row) visible = And(earlier, padding)"""
+MASKS = {
+    "none": "logits = Identity(scores)",
+    "padding": f"""{PADDING} f = CastLike(padding, scores) g = Sub(unit, f) b = Mul(g, lowest)
+        logits = Add(scores, b)""",
+    "mild padding": f"{PADDING} b = Where(padding, zero, mild) logits = Add(b, scores)",
+    "causal": f"{CAUSAL} b = Where(visible, zero, lowest) logits = Add(scores, b)",
+    "causal, infinite": f"{CAUSAL} b = Where(visible, zero, never) logits = Add(scores, b)",
+    "filled": f"{PADDING} hidden = Not(padding) logits = Where(hidden, mild, scores)",
+    "filled with infinity": f"{CAUSAL} logits = Where(visible, scores, never)",
+    "filled, then added": f"""{CAUSAL} c = Where(earlier, scores, lowest)
+        b = Where(padding, zero, lowest) logits = Add(c, b)""",
+    "a bias by head": f"""{CAUSAL} far = Sub(columns, row) d = CastLike(far, scores)
+        bias = Mul(d, slopes) b = Where(padding, bias, lowest) logits = Add(scores, b)""",
+    "subtracted": f"{PADDING} b = Where(padding, zero, large) logits = Sub(scores, b)",
+}
+
+
+def block(
+    mask="padding",
+    source="memory = Identity(x)" + PROJECTED,
+    scores=SCALED,
+    softmax=PLAIN,
+    *,
+    inputs="",
+    outputs="",
+    type="float",
+    opset=18,
+):
+    total = "T" if inputs else "S"
+    model = parse(
+        f"""({type}[B,S,{WIDTH}] x, int64[B,{total}] mask{inputs}) =>
+        ({type}[B,S,{WIDTH}] y{outputs})
+        <int64[4] by_head = {{0, 0, {HEADS}, {DEPTH}}}, int64[4] by_pair = {{0, 0, 2, {DEPTH}}},
+        int64[4] all_heads = {{0, {HEADS}, -1, {DEPTH}}}, int64[3] joined = {{0, 0, {WIDTH}}},
+        int64[5] twice = {{1, 1, 2, 1, 1}}, int64[2] one_two = {{1, 2}}, int64[1] nought = {{0}},
+        int64[1] one = {{1}}, int64[1] two = {{2}}, int64[1] minus_one = {{-1}},
+        int64[1] depth = {{{DEPTH}}}, int64 i0 = {{0}}, int64 i1 = {{1}}>
+        {{ {source} {scores} {MASKS.get(mask, mask)} {softmax} mixed = MatMul(p, v)
+        t = Transpose<perm = [0, 2, 1, 3]>(mixed) y = Reshape(t, joined) }}""",
+        opset,
+    )
+    random = np.random.default_rng(0)
+    sizes = {"wq": WIDTH, "wk": WIDTH, "wv": WIDTH, "nk": 2 * DEPTH, "nv": 2 * DEPTH}
+    weights = {name: random.normal(0, 0.2, (WIDTH, size)) for name, size in sizes.items()}
+    weights |= {"bq": random.normal(0, 1, WIDTH), "slopes": random.random((HEADS, 1, 1))}
+    weights |= {"zero": 0, "unit": 1, "root": DEPTH**0.5, "half": DEPTH**-0.25, "mild": -1e4}
+    weights |= {"lowest": LOWEST[type], "large": -LOWEST[type], "never": -np.inf}
+    for name, value in weights.items():
+        array = np.asarray(value, {"float": np.float32, "float16": np.float16}[type])
+        model.graph.initializer.append(numpy_helper.from_array(array, name))
+    return model
+
+
+def feeds(model, batch, length, total=None):
+    """The first sequence is padded on the left, the second wholly, and the third on the right."""
+    random, total = np.random.default_rng(length), total or length
+    mask = np.ones((batch, total), np.int64)
+    mask[:1, : total // 2], mask[1:2], mask[2:, -1:] = 0, 0, 0
+    sizes, found = {"B": batch, "S": length, "T": total, "P": total - length}, {}
+    for info in model.graph.input:
+        type = info.type.tensor_type
+        shape = [dim.dim_value or sizes[dim.dim_param] for dim in type.shape.dim]
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(type.elem_type)
+        found[info.name] = random.standard_normal(shape).astype(dtype)
+    return found | {"mask": mask}
+
+
+def rewritten(model, *sizes, tolerance=None, **options):
+    """The result's operators, after checking it against the original."""
+    result = graphopt.optimize(model, fuse="never", verify=False, **options).model
+    onnx.checker.check_model(result, full_check=True)
+    for each in sizes or [(3, 7), (1, 1), (3, 16)]:
+        given = feeds(model, *each)
+        assert_same(run(result, given), run(model, given), tolerance)
+    return operators(result)
+
+
+@pytest.mark.parametrize("softmax", [PLAIN, GUARDED], ids=["plain", "guarded"])
+@pytest.mark.parametrize("mask", MASKS)
+def test_each_mask_keeps_its_result_on_fully_masked_rows(mask, softmax):
+    # Scores beside -10000 keep three decimals.
+    left = rewritten(block(mask, softmax=softmax), tolerance=2e-3 if "mild" in mask else None)
+    assert (left["MultiHeadAttention"], left["Softmax"], left["MatMul"]) == (1, 0, 1)
+
+
+@pytest.mark.parametrize("softmax", [PLAIN, GUARDED, WIDENED], ids=["plain", "guarded", "widened"])
+@pytest.mark.parametrize("mask", ["none", "causal", "causal, infinite", "filled"])
+def test_float16(mask, softmax):
+    model = block(mask, scores=HALVED, softmax=softmax, type="float16")
+    assert rewritten(model, tolerance=2e-2)["MultiHeadAttention"] == 1
+
+
+@pytest.mark.parametrize("mask", ["none", "causal"])
+def test_empty_inputs(mask):
+    assert rewritten(block(mask), (0, 5), (2, 0))["MultiHeadAttention"] == 1
+
+
+def test_one_mask_may_serve_the_whole_batch():
+    model = block()
+    given = feeds(model, 3, 7) | {"mask": np.array([[1, 1, 0, 1, 1, 0, 0]])}
+    result = graphopt.optimize(model, fuse="never", verify=False).model
+    assert_same(run(result, given), run(model, given))
+
+
+CROSS = {"source": PROJECTED, "inputs": f", float[B,T,{WIDTH}] memory"}
+CACHE = {
+    "source": GROUPED.format(
+        cache="keys = Concat<axis = 2>(old_keys, kn) values = Concat<axis = 2>(old_values, vn)"
+    ),
+    "inputs": f", float[B,2,P,{DEPTH}] old_keys, float[B,2,P,{DEPTH}] old_values",
+    "outputs": f", float[B,2,T,{DEPTH}] keys, float[B,2,T,{DEPTH}] values",
+}
+UNCACHED = {"source": GROUPED.format(cache="keys = Identity(kn) values = Identity(vn)")}
+UNEVEN = [(3, 1, 9), (3, 8, 13), (3, 8, 16), (1, 5, 5)]
+
+
+@pytest.mark.parametrize("target", ["cpu", "all"])
+@pytest.mark.parametrize("mask", ["none", "padding", "causal, infinite"])
+def test_cross_attention(mask, target):
+    left = rewritten(block(mask, softmax=GUARDED, **CROSS), *UNEVEN, target=target)
+    assert left["MultiHeadAttention"] == 1
+    assert bool(left["Pad"]) == (target == "all" and mask != "none")
+
+
+def test_cuda_never_gets_aligned_queries_with_a_ragged_bias():
+    model = block(**CROSS)
+    result = graphopt.optimize(model, fuse="never", verify=False).model
+    (node,) = (node for node in result.graph.node if node.op_type == "MultiHeadAttention")
+    result.graph.output.add(name=node.input[5])
+    for sizes, rows in (((8, 13), 9), ((16, 4), 17), ((8, 16), 8), ((5, 13), 5)):
+        assert run(result, feeds(model, 1, *sizes))[1].shape[2:] == (rows, sizes[1])
+
+
+@pytest.mark.parametrize("scores", [SCALED, HALVED], ids=["scaled", "halved"])
+def test_grouped_heads(scores):
+    assert rewritten(block("causal", scores=scores, **UNCACHED))["MultiHeadAttention"] == 1
+
+
+@pytest.mark.parametrize("target", ["all", "onnx"])
+@pytest.mark.parametrize("scores", [SCALED, HALVED], ids=["scaled", "halved"])
+def test_a_grouped_cache_is_not_repeated(scores, target):
+    model = block("causal, infinite", scores=scores, softmax=GUARDED, **CACHE)
+    assert not rewritten(model, *UNEVEN, target=target)["Expand"]
+
+
+@pytest.mark.parametrize("form", [{}, CROSS, CACHE], ids=["self", "cross", "cache"])
+def test_standard_operators_only_for_the_onnx_target(form):
+    for opset, count in ((22, 0), (23, 1)):
+        model = block("causal", opset=opset, **form)
+        left = rewritten(model, *(UNEVEN if form else ()), target="onnx")
+        assert (left["Attention"], left["MultiHeadAttention"]) == (count, 0)
+
+
+STACKED = """ks = Shape(k) length = Gather(ks, two)
+    flat = Concat<axis = 0>(minus_one, length, depth)
+    q3 = Reshape(q, flat) k3 = Reshape(k, flat) v3 = Reshape(v, flat)
+    kt = Transpose<perm = [0, 2, 1]>(k3) scores3 = MatMul(q3, kt)
+    lead = Slice(ks, nought, two) square = Concat<axis = 0>(lead, length, length)
+    stack = Concat<axis = 0>(minus_one, length, length) scores = Reshape(scores3, square)"""
+
+
+@pytest.mark.parametrize("mask", ["none", "causal"])
+def test_batch_and_heads_as_one_axis(mask):
+    model = block(mask, scores=STACKED, softmax="l3 = Reshape(logits, stack) p = Softmax(l3)")
+    (mixing,) = (node for node in model.graph.node if node.output == ["mixed"])
+    mixing.input[1], mixing.output[0] = "v3", "mixed3"
+    model.graph.node.insert(
+        len(model.graph.node) - 2, onnx.helper.make_node("Reshape", ["mixed3", "ks"], ["mixed"])
+    )
+    assert rewritten(model)["MultiHeadAttention"] == 1
+
+
+NOT_ATTENTION = {
+    "the weights are an output": {"outputs": f", float[B,{HEADS},S,S] p"},
+    "the scores are an output": {"outputs": f", float[B,{HEADS},S,S] scores"},
+    "another axis": {"softmax": "p = Softmax<axis = 2>(logits)"},
+    "capped scores": {"mask": "logits = Tanh(scores)"},
+    "a fill that hides nothing": {"mask": f"{PADDING} logits = Where(padding, scores, zero)"},
+    "NaN becomes 1": {"softmax": GUARDED.replace("zero", "unit"), "mask": "causal, infinite"},
+    "a bias from a product": {
+        "mask": "vt = Transpose<perm = [0, 1, 3, 2]>(v) b = MatMul(q, vt) logits = Add(scores, b)"
+    },
+}
+
+
+@pytest.mark.parametrize("form", NOT_ATTENTION.values(), ids=list(NOT_ATTENTION))
+def test_what_only_looks_like_attention_stays(form):
+    assert rewritten(block(**form))["Softmax"] == 1
+
+
+def test_layers_share_one_bias():
+    model = block("causal")
+    again = block("causal")
+    model = onnx.compose.merge_models(
+        model, onnx.compose.add_prefix(again, "next/"), [("y", "next/x")]
+    )
+    del model.graph.input[2:]
+    for node in model.graph.node:
+        node.input[:] = ["mask" if name == "next/mask" else name for name in node.input]
+    left = rewritten(model)
+    assert (left["MultiHeadAttention"], left["ReduceMax"]) == (2, 1)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "form",
+    [CROSS, CACHE, UNCACHED, {"type": "float16"}],
+    ids=["cross", "cache", "grouped", "float16"],
+)
+def test_with_the_kernels_around_it(form, device, compiled):
+    model = block("causal, infinite", softmax=GUARDED, **form)
+    given = [feeds(model, *sizes) for sizes in (UNEVEN if "inputs" in form else [(3, 7), (2, 8)])]
+    for got, each in zip(run_on(device, compiled(model, fuse="auto"), given), given, strict=True):
+        assert_same(got, run(model, each), 2e-2 if "type" in form else 1e-4)
