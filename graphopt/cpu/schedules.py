@@ -12,9 +12,11 @@ from graphopt.fusion.schedule import (
     Keep,
     Schedule,
     Tile,
+    Tuning,
     across_grid,
     inner_run,
     reduces_outer_axis,
+    tiled_domain,
     transposed_axis,
 )
 from graphopt.ir import scalar as sc
@@ -59,12 +61,9 @@ def transpose(nest: Nest, axis: sc.Expr, accesses: list[Access]) -> Schedule:
 
     Without `accesses`, the loops are tiled but the operands are read where they lie.
     """
-    domain, (lead, run) = Domain(nest.rows), inner_run(nest, nest.rows)
-    bands, column = domain.split(domain.axes([axis])[0], _TILE_COLUMNS, "band column")
-    chunks, row = domain.split(domain.merge(domain.axes(run), "run"), _TILE_ROWS, "chunk row")
-    domain.reorder(chunks, bands)
-    others = domain.axes(other for other in lead if other is not axis)
-    domain.bind(Binding.GRID, *others, chunks, bands)
+    domain, row, column = tiled_domain(
+        nest, axis, lambda _, is_run: _TILE_ROWS if is_run else _TILE_COLUMNS
+    )
     fetch, step = domain.clone(), len(domain.history)
     for each, slow, fast in ((domain, column, row), (fetch, row, column)):
         each.reorder(slow, fast)
@@ -119,13 +118,9 @@ def outer_reduction(nest: Nest, tile: int = _COLUMN_VECTORS, split: bool = False
     return Schedule(f"{'split ' * split}outer reduction", nest, domain)
 
 
-def _whole_reduction(nest: Nest) -> Schedule:
-    return outer_reduction(nest) if reduces_outer_axis(nest) else inner_reduction(nest)
-
-
-def choose(nest: Nest, thorough: bool) -> Choice:
+def choose(nest: Nest, thorough: bool, tuning: Tuning) -> Choice:
     """A `thorough` choice has a schedule for each range of sizes; otherwise just the safest."""
-    choice = Choice()
+    choice = Choice(tuning.avoided)
     if not nest.columns:
         lead, run = inner_run(nest, nest.rows)
         if thorough and lead and not volume(run).is_const:
@@ -134,11 +129,12 @@ def choose(nest: Nest, thorough: bool) -> Choice:
             axis, accesses = found
             choice.offer(extent(axis) >= LANES, partial(transpose, nest, axis, accesses))
             choice.offer(sc.TRUE, partial(transpose, nest, axis, []))
-        choice.offer(sc.TRUE, partial(pointwise, nest))
-        return choice
+        return choice.otherwise(partial(pointwise, nest))
 
     rows, length = volume(nest.rows), volume(nest.columns)
-    split = partial(across_grid, nest, consume=_whole_reduction, pointwise=pointwise)
+    split = partial(
+        across_grid, nest, inner=inner_reduction, outer=outer_reduction, pointwise=pointwise
+    )
     if reduces_outer_axis(nest):
         if thorough:
             narrow = (rows < LANES // 4) & (length >= _SHARE_VECTORS)  # they would idle the lanes
@@ -150,8 +146,7 @@ def choose(nest: Nest, thorough: bool) -> Choice:
             choice.offer(
                 few | (length >= 1 << 16), lambda: split(partial(outer_reduction, split=True))
             )
-        choice.offer(sc.TRUE, partial(outer_reduction, nest))
-        return choice
+        return choice.otherwise(partial(outer_reduction, nest))
     if thorough and nest.rows:
         choice.offer(length < LANES, partial(outer_reduction, nest, tile=1))
     if len(nest.sweeps) > 1 and (thorough or length.is_const):
@@ -160,5 +155,4 @@ def choose(nest: Nest, thorough: bool) -> Choice:
         # Very long rows are split for accuracy too: no lane then sums more than 65,536 terms.
         few = (rows < _ENOUGH_TASKS) & (length >= 2 * _SHARE_VECTORS * LANES)
         choice.offer(few | (length > 1 << 20), partial(split, split_inner_reduction))
-    choice.offer(sc.TRUE, partial(inner_reduction, nest))
-    return choice
+    return choice.otherwise(partial(inner_reduction, nest))

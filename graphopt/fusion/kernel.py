@@ -10,6 +10,7 @@ from graphopt.fusion.decompose import SHAPE_OPERANDS, decompose
 from graphopt.fusion.nest import Nest
 from graphopt.fusion.planning import plan_nests
 from graphopt.fusion.primitives import Program, Refusal
+from graphopt.fusion.schedule import Tuning
 from graphopt.io.lowering import graph_of
 from graphopt.ir import dtypes
 from graphopt.ir import scalar as sc
@@ -22,6 +23,7 @@ from graphopt.ir.types import Type, likely
 from graphopt.version import generator_digest
 
 _NAMED_OPERATORS = 4
+_UNTUNED = Tuning()
 
 
 @dataclass(frozen=True)
@@ -40,14 +42,14 @@ class Plan:
 class Kernel:
     """`body` has dims of its own, d0, d1, ... `likely` is each in terms of the model's dims."""
 
-    def __init__(self, body: Graph, sizes: Mapping[Expr, Expr]) -> None:
-        self.body, self.likely = body, sizes
+    def __init__(self, body: Graph, sizes: Mapping[Expr, Expr], tuning: Tuning = _UNTUNED) -> None:
+        self.body, self.likely, self.tuning = body, sizes, tuning
         first_alike: dict[Expr, Expr] = {}
         guesses = {d: s if s.is_const else first_alike.setdefault(s, d) for d, s in sizes.items()}
         self.expected = {dim: size for dim, size in guesses.items() if size is not dim}
         hashes = graph_hashes(body)
         self.structure = hashes.dag
-        self.key = digest(hashes.shape, str(self.expected), generator_digest())[:16]
+        self.key = digest(hashes.shape, str(self.expected), tuning, generator_digest())[:16]
 
     @cached_property
     def operators(self) -> list[str]:

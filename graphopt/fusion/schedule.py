@@ -6,8 +6,9 @@ import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import TypeAlias
 
-from graphopt.fusion.domain import Binding, Domain
+from graphopt.fusion.domain import Axis, Binding, Domain
 from graphopt.fusion.nest import Access, Nest, cut_between_sweeps, in_fewer_sweeps
 from graphopt.fusion.primitives import Buffer, Index, Stage, extent, extents, linear, load, volume
 from graphopt.ir import scalar as sc
@@ -108,36 +109,87 @@ class Schedule:
         return Nest(self.nest.rows, columns, tuple(stages), self.nest.exported)
 
 
+@dataclass(frozen=True)
+class Tuning:
+    """A departure from the schedulers' own choices, which `--tune` found faster on one device."""
+
+    device: str = ""
+    grain: int = 0  # each step up gives a thread or a block about twice the work
+    avoided: str = ""  # a schedule that gives way to the next in line
+
+    def on(self, device: str) -> Tuning:
+        return self if device == self.device else Tuning()
+
+    def scaled(self, size: int) -> int:
+        return int(size * 2.0**self.grain)
+
+
+Build: TypeAlias = Callable[[], Schedule | Sequence[Schedule]]
+
+
 @dataclass
 class Choice:
     """Ways to run one nest. The launcher takes the first whose condition holds."""
 
+    avoided: str = ""
     options: list[tuple[Expr, Sequence[Schedule]]] = field(default_factory=list)
+    optional: list[tuple[Expr, str]] = field(default_factory=list)  # those that can be avoided
 
     @property
     def is_complete(self) -> bool:
         return bool(self.options) and self.options[-1][0] is sc.TRUE
 
-    def offer(self, condition: Expr, build: Callable[[], Schedule | Sequence[Schedule]]) -> None:
+    def offer(self, condition: Expr, build: Build) -> None:
         if condition is not sc.FALSE and not self.is_complete:
-            built = build()
-            self.options.append((condition, [built] if isinstance(built, Schedule) else built))
+            schedules = _listed(build())
+            if schedules[0].name != self.avoided:
+                self.options.append((condition, schedules))
+                self.optional.append((condition, schedules[0].name))
+
+    def otherwise(self, build: Build) -> Choice:
+        """End with a schedule that is right for all sizes."""
+        if not self.is_complete:
+            self.options.append((sc.TRUE, _listed(build())))
+        return self
+
+
+def _listed(built: Schedule | Sequence[Schedule]) -> Sequence[Schedule]:
+    return [built] if isinstance(built, Schedule) else built
+
+
+def tiled_domain(
+    nest: Nest, axis: Expr, size: Callable[[Axis, bool], int]
+) -> tuple[Domain, Axis, Axis]:
+    """A grid of tiles over `axis` and the innermost run, and a tile's row and column.
+
+    `size(whole, is_run)` is a tile's extent along each.
+    """
+    domain, (lead, run) = Domain(nest.rows), inner_run(nest, nest.rows)
+    across, along = domain.axes([axis])[0], domain.merge(domain.axes(run), "run")
+    bands, column = domain.split(across, size(across, False), "band column")
+    chunks, row = domain.split(along, size(along, True), "chunk row")
+    domain.reorder(chunks, bands)
+    others = domain.axes(other for other in lead if other is not axis)
+    domain.bind(Binding.GRID, *others, chunks, bands)
+    return domain, row, column
 
 
 def across_grid(
     nest: Nest,
     produce: Callable[[Nest], Schedule],
-    consume: Callable[[Nest], Schedule],
+    *,
+    inner: Callable[[Nest], Schedule],
+    outer: Callable[[Nest], Schedule],
     pointwise: Callable[[Nest], Schedule],
 ) -> list[Schedule]:
     """A split reduction: each sweep is a launch for the shares and a launch that joins them."""
     schedules = []
     for piece in cut_between_sweeps(in_fewer_sweeps(nest)):
         if piece.columns:
-            producer = produce(piece)
-            schedules += (
-                [producer, consume(producer.consumer())] if producer.spans_grid else [producer]
-            )
+            schedules.append(producer := produce(piece))
+            if producer.spans_grid:
+                rest = producer.consumer()
+                schedules.append((outer if reduces_outer_axis(rest) else inner)(rest))
         else:
             schedules.append(pointwise(piece))
     return schedules

@@ -10,6 +10,7 @@ from graphopt.fusion import cost
 from graphopt.fusion.decompose import DECOMPOSITIONS
 from graphopt.fusion.groups import Group, Grouping
 from graphopt.fusion.kernel import Kernel, cut_out
+from graphopt.fusion.placement import would_add_copies
 from graphopt.fusion.primitives import Refusal
 from graphopt.fusion.protected import is_free, left_to_runtime
 from graphopt.ir.graph import Graph
@@ -63,7 +64,9 @@ class Segmenter:
 class _Segmentation:
     def __init__(self, segmenter: Segmenter, graph: Graph) -> None:
         self.segmenter, self.graph, self.grouping = segmenter, graph, Grouping(graph)
-        self.protected = {} if segmenter.always else left_to_runtime(graph, segmenter.for_cpu)
+        self.protected: dict[Node, str] = {}
+        if not segmenter.always:
+            self.protected = would_add_copies(graph) | left_to_runtime(graph, segmenter.for_cpu)
         self.constant: set[Node] = set()
         self.alone: dict[Node, float] = {}  # what each fusable node costs in onnxruntime
         self.estimates: dict[Group, Estimate] = {}
@@ -109,12 +112,12 @@ class _Segmentation:
             fnmatchcase(name, glob) for glob in self.segmenter.keep for name in node.origin.names
         ):
             raise Refusal("--keep names it")
-        if node in self.protected:
-            raise Refusal(self.protected[node])
         if node in self.constant:
             raise Refusal("it does not depend on any input")
         if node.out.type.values is not None:
             raise Refusal("it is shape arithmetic")
+        if node in self.protected:
+            raise Refusal(self.protected[node])
         for value in values:
             if value.shape is None or len(value.shape) > MAX_RANK:
                 raise Refusal(f"a rank is unknown, or above {MAX_RANK}")

@@ -14,10 +14,12 @@ from graphopt.fusion.schedule import (
     Keep,
     Schedule,
     Tile,
+    Tuning,
     across_grid,
     contiguous_along,
     inner_run,
     reduces_outer_axis,
+    tiled_domain,
     transposed_axis,
 )
 from graphopt.ir import scalar as sc
@@ -78,30 +80,22 @@ def _onto(domain: Domain, axis: Axis, binding: Binding, size: Expr | int, name: 
     return rest
 
 
-def pointwise(nest: Nest, flat: bool = False) -> Schedule:
+def pointwise(nest: Nest, flat: bool = False, block: int = _BLOCK) -> Schedule:
     domain = Domain(nest.rows)
     vectors = _vectorised(domain, nest, nest.rows, flat)
-    domain.bind(Binding.GRID, _onto(domain, vectors, Binding.THREAD_X, _BLOCK, "block"))
+    domain.bind(Binding.GRID, _onto(domain, vectors, Binding.THREAD_X, block, "block"))
     return Schedule("pointwise", nest, domain)
 
 
 def transpose(nest: Nest, axis: Expr, accesses: list[Access]) -> Schedule:
-    domain, (lead, run) = Domain(nest.rows), inner_run(nest, nest.rows)
     widest = max(access.buffer.dtype.computed_as.size for access in accesses)
 
-    def tiled(whole: Axis, names: str) -> tuple[Axis, Axis]:
+    def side(whole: Axis, _: bool) -> int:
         size = whole.extent.static
-        small = (size is not None and 0 < size % 64 <= 32 and size < 512) or widest * len(
-            accesses
-        ) > 8
-        return domain.split(whole, 32 if small else 64, names)
+        wasteful = size is not None and 0 < size % 64 <= 32 and size < 512
+        return 32 if wasteful or widest * len(accesses) > 8 else 64
 
-    bands, column = tiled(domain.axes([axis])[0], "band column")
-    chunks, row = tiled(domain.merge(domain.axes(run), "run"), "chunk row")
-    domain.reorder(chunks, bands)
-    domain.bind(
-        Binding.GRID, *domain.axes(other for other in lead if other is not axis), chunks, bands
-    )
+    domain, row, column = tiled_domain(nest, axis, side)
     fetch, step, width = domain.clone(), len(domain.history), _width(nest, nest.rows)
     threads = min(_BLOCK, int(row.extent * column.extent) // width)
     for each, slow, fast in ((domain, column, row), (fetch, row, column)):
@@ -128,17 +122,21 @@ def _across_threads(domain: Domain, nest: Nest, threads: Axis) -> None:
     domain.bind(Binding.GRID, _onto(domain, rows, Binding.THREAD_Z, together, "block"))
 
 
-def _kept_vectors(nest: Nest) -> int:
-    """How many vectors of its row each thread holds."""
+def _kept_vectors(nest: Nest, elements: int) -> int:
+    """How many vectors of its row each thread holds: about this many elements, if they fit."""
     vectors, width = _row_domain(nest)[1].extent.static, _width(nest, nest.columns)
     if vectors is None:
-        return _KEPT_ELEMENTS // 2 // width
+        return elements // width
 
     def waste(count: int) -> tuple[bool, float, int]:
         threads = -(-vectors // count)
         padded = -(-threads // WARP) * WARP if threads > WARP else 1 << (threads - 1).bit_length()
         # Fewer threads to a row mean fewer steps to join them, as long as their loads coalesce.
-        return padded > _ROW_THREADS, round(padded * count / vectors, 1), abs(count * width - 16)
+        return (
+            padded > _ROW_THREADS,
+            round(padded * count / vectors, 1),
+            abs(count * width - elements),
+        )
 
     counts = range(1, _KEPT_ELEMENTS // width + 1)
     fitting = [count for count in counts if count == 1 or vectors // count >= 8]
@@ -146,8 +144,8 @@ def _kept_vectors(nest: Nest) -> int:
     return min(one_warp or fitting, key=waste)
 
 
-def persistent(nest: Nest) -> Schedule:
-    (domain, vectors), count = _row_domain(nest), _kept_vectors(nest)
+def persistent(nest: Nest, elements: int = _KEPT_ELEMENTS // 2) -> Schedule:
+    (domain, vectors), count = _row_domain(nest), _kept_vectors(nest, elements)
     steps, threads = domain.split(vectors, count, "step threads", outer=True)
     domain.bind(Binding.UNROLLED, steps)
     _across_threads(domain, nest, threads)
@@ -199,10 +197,6 @@ def outer_reduction(nest: Nest, split: bool = False) -> Schedule:
     return Schedule(f"{'split ' * split}outer reduction", nest, domain)
 
 
-def _whole_reduction(nest: Nest) -> Schedule:
-    return outer_reduction(nest) if reduces_outer_axis(nest) else inner_reduction(nest)
-
-
 def _blocks(schedule: Schedule) -> Expr:
     return sc.product(leaf.extent for leaf in schedule.domain.bound_to(Binding.GRID))
 
@@ -215,9 +209,9 @@ def shared_layout(sizes: list[Expr]) -> list[Expr]:
     return starts
 
 
-def choose(nest: Nest, thorough: bool) -> Choice:
+def choose(nest: Nest, thorough: bool, tuning: Tuning) -> Choice:
     """A `thorough` choice has a schedule for each range of sizes; otherwise just the safest."""
-    choice = Choice()
+    choice = Choice(tuning.avoided)
     if not nest.columns:
         lead, run = inner_run(nest, nest.rows)
         if thorough and (found := transposed_axis(nest, lead)) is not None:
@@ -225,22 +219,23 @@ def choose(nest: Nest, thorough: bool) -> Choice:
             choice.offer(roomy, partial(transpose, nest, *found))
         if thorough and lead and not volume(run).is_const:
             choice.offer(volume(run) < _SHORT_RUN, partial(pointwise, nest, flat=True))
-        choice.offer(sc.TRUE, partial(pointwise, nest))
-        return choice
+        return choice.otherwise(partial(pointwise, nest, block=tuning.scaled(_BLOCK)))
 
     length, streaming = volume(nest.columns), in_fewer_sweeps(nest)
-    split = partial(across_grid, nest, consume=_whole_reduction, pointwise=pointwise)
+    split = partial(
+        across_grid, nest, inner=inner_reduction, outer=outer_reduction, pointwise=pointwise
+    )
     if reduces_outer_axis(nest):
         whole = outer_reduction(streaming)
         if thorough:
             idle = (_blocks(whole) < _BUSY_BLOCKS) & (length >= 512)
             choice.offer(idle, lambda: split(partial(outer_reduction, split=True)))
-        choice.offer(sc.TRUE, lambda: whole)
-        return choice
+        return choice.otherwise(lambda: whole)
     vectors = _row_domain(nest)[1].extent
     if thorough or vectors.is_const:
-        fits = (vectors > 0) & (vectors <= _kept_vectors(nest) * _ROW_THREADS)
-        choice.offer(fits, partial(persistent, nest))
+        elements = tuning.scaled(_KEPT_ELEMENTS // 2)
+        fits = (vectors > 0) & (vectors <= _kept_vectors(nest, elements) * _ROW_THREADS)
+        choice.offer(fits, partial(persistent, nest, elements))
     if thorough:
         idle = (volume(nest.rows) < _BUSY_BLOCKS // 2) & (vectors >= 2 * _BLOCK * _SHARE_STEPS)
         choice.offer(idle, lambda: split(partial(inner_reduction, split=True)))
@@ -250,5 +245,4 @@ def choose(nest: Nest, thorough: bool) -> Choice:
         needed = shared_layout([buffer.size * buffer.symbol.dtype.size for buffer in buffers])[-1]
         if needed.lo <= 227 << 10:  # the most that any device has
             choice.offer(needed <= SHARED_LIMIT, lambda: kept)
-    choice.offer(sc.TRUE, partial(inner_reduction, streaming))
-    return choice
+    return choice.otherwise(partial(inner_reduction, streaming))

@@ -24,6 +24,7 @@ from graphopt.ir.scalar import Expr
 
 # Half of what 32 bits hold, since a padded thread's offsets overshoot its tensor.
 NARROW_INDEX_LIMIT = 1 << 30
+_GRAIN_STEPS = 8
 
 
 def _require(condition: str, complaint: str) -> str:
@@ -127,13 +128,15 @@ class CpuLauncher(Launcher):
         return on_host(self.kernel.usual.condition)
 
     def choose(self, nest: Nest, usual: bool) -> Choice:
-        return cpu_schedules.choose(nest, thorough=usual)
+        return cpu_schedules.choose(nest, usual, self.kernel.tuning.on("cpu"))
 
     def start(self, name: str, schedule: Schedule, usual: bool) -> list[str]:
         printed = cpu_emitter.emit(name, schedule, self.quick)
         self.functions.append(printed)
         tasks = printed.host(extent(printed.function.task))
-        work = on_host(schedule.nest.points * work_per_point(schedule.nest))
+        # The runtime cuts the work into pieces of one size, so less work means a coarser grain.
+        total = schedule.nest.points * (work_per_point(schedule.nest) * _GRAIN_STEPS)
+        work = on_host(total // self.kernel.tuning.on("cpu").scaled(_GRAIN_STEPS))
         arguments = [f"const auto a{i} = {code};" for i, code in enumerate(printed.arguments)]
         names = "".join(f", a{i}" for i in range(len(arguments)))
         run = [
@@ -153,7 +156,7 @@ class CudaLauncher(Launcher):
         return None if condition is sc.FALSE else f"call.aligned() && {tight(on_host(condition))}"
 
     def choose(self, nest: Nest, usual: bool) -> Choice:
-        return gpu_schedules.choose(nest, thorough=usual)
+        return gpu_schedules.choose(nest, usual, self.kernel.tuning.on("cuda"))
 
     def start(self, name: str, schedule: Schedule, usual: bool) -> list[str]:
         printed = gpu_emitter.emit(name, schedule, aligned=usual, quick=self.quick)

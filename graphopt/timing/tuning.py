@@ -1,0 +1,173 @@
+"""`--tune`: each kernel's candidates and its unfused nodes, timed on the model's own tensors."""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+import statistics
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from graphopt.cpu import schedules as cpu_schedules
+from graphopt.errors import InputError
+from graphopt.fusion.kernel import Kernel
+from graphopt.fusion.schedule import Tuning
+from graphopt.gpu import schedules as gpu_schedules
+from graphopt.io.lowering import graph_of, lower
+from graphopt.io.runtime import RuntimeFailure, Session
+from graphopt.io.writing import write_model
+from graphopt.ir import scalar as sc
+from graphopt.ir.graph import Graph
+from graphopt.ir.hashing import digest
+from graphopt.ir.model import Call, Model
+from graphopt.ir.node import Node, Value
+from graphopt.ir.operators import known
+from graphopt.library.build import build_library, library_id
+from graphopt.library.cache import cache_folder, cached
+from graphopt.timing.stopwatch import Setup, Stopwatch, race
+from graphopt.timing.workload import workloads
+from graphopt.verify.feeds import Feeds
+from graphopt.verify.kernels import alone
+
+_SECONDS_PER_KERNEL = 0.5
+_MARGIN = 0.97  # a rival must take less than this share of the default's time, in most rounds
+_GRAINS = {"cpu": (-2, 2), "cuda": (-1, 1)}
+_SHARED_BYTES = 48 << 10  # what every GPU has
+
+
+def candidates(kernel: Kernel, device: str, operands: Feeds) -> list[Kernel]:
+    """The kernel with a finer and a coarser grain, and without each schedule that it would take."""
+    sizes = {gpu_schedules.SHARED_LIMIT: _SHARED_BYTES}
+    for value, array in zip(kernel.body.inputs, operands.values(), strict=True):
+        given = (*known(value.shape), *(value.type.values or ()))
+        numbers = (*array.shape, *(array.ravel().tolist() if value.type.values else ()))
+        sizes |= {dim: n for dim, n in zip(given, numbers, strict=True) if not dim.is_const}
+    choose = cpu_schedules.choose if device == "cpu" else gpu_schedules.choose
+    tunings = [Tuning(device, grain) for grain in _GRAINS[device]]
+    for nest in kernel.usual.nests:
+        offered = choose(nest, True, Tuning()).optional
+        taken = [name for condition, name in offered if sc.evaluate(condition, sizes)]
+        tunings += [Tuning(device, avoided=name) for name in taken[:1]]
+    return [Kernel(kernel.body, kernel.likely, tuning) for tuning in dict.fromkeys(tunings)]
+
+
+def winner(samples: Sequence[Sequence[float]]) -> int:
+    """The first, unless another beats it clearly."""
+
+    def upper_quartile(times: Sequence[float]) -> float:
+        return statistics.quantiles([t / d for t, d in zip(times, samples[0], strict=True)])[-1]
+
+    clear = [i for i, times in enumerate(samples) if i and upper_quartile(times) < _MARGIN]
+    return min(clear, key=lambda i: statistics.median(samples[i]), default=0)
+
+
+def _hardware(device: str) -> str:
+    if device == "cuda":
+        command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+        return subprocess.run(command, capture_output=True, text=True, check=False).stdout
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    model = {line for line in lines if line.startswith(("model name", "CPU part"))}
+    return f"{platform.machine()} {sorted(model)} {len(os.sched_getaffinity(0))}"
+
+
+@dataclass
+class Tuner:
+    """`kernels` gains the winners. Calls inside If, Loop and Scan are left as they are."""
+
+    kernels: dict[str, Kernel]
+    device: str
+    feeds: Feeds | None
+    architectures: Sequence[str]
+    on_progress: Callable[[float], None]
+    choices: list[dict[str, Any]] = field(default_factory=list)
+
+    def run(self, model: Model) -> Graph:
+        calls: dict[str, Call] = {}
+        for node in model.graph.nodes:
+            if isinstance(node, Call):
+                calls.setdefault(node.op.name, node)
+        if not calls:
+            return model.graph
+        chosen: dict[str, Kernel | None] = {}
+        for name, operands in zip(calls, self._operands(model, list(calls.values())), strict=True):
+            chosen[name] = self._chosen(self.kernels[name], operands, model)
+            self.on_progress(len(chosen) / len(calls))
+        self.kernels |= {kernel.name: kernel for kernel in chosen.values() if kernel is not None}
+
+        def visit(_: Node, node: Node) -> Sequence[Value] | None:
+            if not isinstance(node, Call) or (kernel := chosen[node.op.name]) is None:
+                return node.function.apply(node.operands) if isinstance(node, Call) else None
+            if kernel.name == node.op.name:
+                return None
+            call = Call(kernel.name, node.function, node.operands, node.origin)
+            call.known_types = node.types
+            return call.outputs
+
+        return model.graph.transform(visit)
+
+    def _operands(self, model: Model, calls: Sequence[Call]) -> Iterator[Feeds]:
+        """What each call is given when the model runs."""
+        wanted = list(dict.fromkeys(v for call in calls for v in call.operands if v.tensor is None))
+        probe = graph_of(model.graph.inputs, wanted)
+        for info, value in zip(probe.shell.input, probe.inputs, strict=True):
+            info.name = value.name
+        for index, info in enumerate(probe.shell.output):
+            info.name = f"graphopt.operand{index}"
+        with tempfile.TemporaryDirectory(prefix="graphopt-") as folder:
+            write_model(lower(replace(model, graph=probe)), Path(folder) / "m.onnx", external=True)
+            arrays = dict(zip(wanted, self._outputs(Path(folder) / "m.onnx", model), strict=True))
+        for call in calls:
+            given = (arrays[v] if v.tensor is None else v.tensor.array() for v in call.operands)
+            yield {f"x{index}": array for index, array in enumerate(given)}
+
+    def _outputs(self, path: Path, model: Model) -> Sequence[Any]:
+        complaint, session = "graphopt cannot make up inputs for it", None
+        for feeds in workloads(model, self.feeds):
+            try:
+                session = session or Session(path)
+                return session.run(feeds)
+            except RuntimeFailure as failure:
+                complaint = str(failure)
+        raise InputError(f"--tune must run the model, and --inputs gives it feeds: {complaint}")
+
+    def _chosen(self, kernel: Kernel, operands: Feeds, model: Model) -> Kernel | None:
+        import onnxruntime
+
+        shapes = [list(array.shape) for array in operands.values()]
+        key = digest(kernel.key, shapes, _hardware(self.device), onnxruntime.__version__)
+        entry = cache_folder() / "tuning" / f"{key}.json"
+        was_cached = entry.exists()
+        cached(
+            entry, lambda path: path.write_text(json.dumps(self._timed(kernel, operands, model)))
+        )
+        choice = json.loads(entry.read_text())
+        self.choices.append(
+            {"kernel": kernel.name, "shapes": shapes, "cached": was_cached, **choice}
+        )
+        if choice["tuning"] is None:
+            return None
+        return Kernel(kernel.body, kernel.likely, Tuning(**choice["tuning"]))
+
+    def _timed(self, kernel: Kernel, operands: Feeds, model: Model) -> Mapping[str, Any]:
+        """The winner's tuning, which is None for the unfused nodes."""
+        rivals = [kernel, *candidates(kernel, self.device, operands)]
+        model, setup = replace(model, library_id=library_id(rivals)), Setup(self.device)
+        build = build_library(rivals, model.call_domain, self.device == "cuda", self.architectures)
+        if build.missing:
+            raise InputError(f"--tune needs kernels to time, but {build.missing[0]}")
+        watches = [Stopwatch(alone(each, model), build.library, operands, setup) for each in rivals]
+        with suppress(RuntimeFailure):  # the provider may lack one of the operators
+            watches.append(Stopwatch(alone(kernel, model), None, operands, setup))
+        samples = race(watches, _SECONDS_PER_KERNEL)
+        best = winner(samples)
+        return {
+            "tuning": asdict(rivals[best].tuning) if best < len(rivals) else None,
+            "default_seconds": statistics.median(samples[0]),
+            "seconds": statistics.median(samples[best]),
+        }
