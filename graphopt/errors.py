@@ -1,6 +1,11 @@
 """The errors that graphopt reports to its users."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from graphopt.explain.reproducer import Reproducer
 
 
 class GraphoptError(Exception):
@@ -16,8 +21,14 @@ class BuildError(GraphoptError):
 
 
 class VerificationError(GraphoptError):
-    """The optimised model does not compute what the original does."""
+    """The optimised model does not compute what the original does.
 
-    def __init__(self, detail: str, stats: dict[str, Any]) -> None:
+    `stats["fault"]` says which pass or fusion is wrong, and how to do without it. `reproducer`, if
+    one was found, has a method `save(folder)`.
+    """
+
+    def __init__(
+        self, detail: str, stats: dict[str, Any], reproducer: Reproducer | None = None
+    ) -> None:
         super().__init__(f"verification failed: {detail}")
-        self.stats = stats
+        self.stats, self.reproducer = stats, reproducer

@@ -5,7 +5,8 @@ from functools import cache
 from pathlib import Path
 
 VERSION = "0.1.0"
-FORMAT_VERSION = 1  # of optimised models, kernel manifests, dumps and `--json`
+FORMAT_VERSION = 1  # of optimised models, kernel manifests, reproducers and `--json`
+DUMP_FORMAT_VERSION = 2
 
 
 @cache

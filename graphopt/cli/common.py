@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import click
 
-from graphopt.errors import GraphoptError, VerificationError
+from graphopt.errors import GraphoptError
 
 _SHAPE = re.compile(r"(?:(.*):)?\[?(\d+(?:, ?\d+)*)?\]?", re.DOTALL)
 _LISTS = {"--input-shape": r".*:\d+(,\d+)*", "--dim": r".+=\d+", "--arch": r"sm_\d+"}
 FILE = click.Path(dir_okay=False, path_type=Path)
+TARGETS = click.Choice(["all", "cuda", "cpu", "onnx"])
 
 
 class _Trouble(click.ClickException):
@@ -35,12 +37,32 @@ class Command(click.Command):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except VerificationError as error:
-            if ctx.params.get("as_json"):
-                click.echo(json.dumps({**error.stats, "files": {}}, indent=1))
-            raise click.ClickException(f"{error}; nothing was written") from None
+        except BrokenPipeError:
+            raise  # as under `| head`: click ends quietly
         except (GraphoptError, OSError) as error:
-            raise _Trouble(str(error)) from None
+            from graphopt.ir.text import printable
+
+            raise _Trouble(printable(str(error))) from None
+
+
+def check_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Those of a numeric comparison."""
+    for name, kind, help in (
+        ("--atol", click.FloatRange(0), "The check's absolute tolerance."),
+        ("--rtol", click.FloatRange(0), "The check's relative tolerance."),
+        ("--inputs", FILE, "An .npz file of inputs for the check."),
+    ):
+        command = click.option(name, type=kind, help=help)(command)
+    return command
+
+
+def echo_json(found: Mapping[str, Any]) -> None:
+    click.echo(json.dumps(found, indent=1))
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        click.echo(f"Warning: {warning}", err=True)
 
 
 def parse_shapes(

@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 import gc
-import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import click
 
-from graphopt.cli.common import FILE, Command, parse_dims, parse_shapes
+from graphopt.cli.common import (
+    FILE,
+    TARGETS,
+    Command,
+    check_options,
+    echo_json,
+    parse_dims,
+    parse_shapes,
+    warn,
+)
+from graphopt.errors import InputError, VerificationError
 
 
 @click.command(cls=Command)
@@ -17,7 +27,7 @@ from graphopt.cli.common import FILE, Command, parse_dims, parse_shapes
 @click.option("-o", "--output", type=FILE, help="The optimised model.  [default: MODEL.opt.onnx]")
 @click.option(
     "--target",
-    type=click.Choice(["all", "cuda", "cpu", "onnx"]),
+    type=TARGETS,
     default="all",
     show_default=True,
     help="The devices to plan for. onnx: standard operators only, and no library.",
@@ -55,16 +65,16 @@ from graphopt.cli.common import FILE, Command, parse_dims, parse_shapes
     help="Fix a named dim.",
 )
 @click.option("--verify/--no-verify", default=True, help="Check the result against the original.")
-@click.option("--inputs", type=FILE, help="An .npz file of inputs for the check.")
-@click.option("--rtol", type=click.FloatRange(0), help="The check's relative tolerance.")
-@click.option("--atol", type=click.FloatRange(0), help="The check's absolute tolerance.")
+@check_options
 @click.option("--passes", metavar="A,B", help="Run only these passes.")
 @click.option("--skip", multiple=True, metavar="A,B", help="Leave these passes out.")
 @click.option(
     "--dump-dir",
     type=click.Path(file_okay=False, path_type=Path),
-    help="Write the IR here after each pass that changes it.",
+    help="Write the IR here after each pass that changes it, and each fusion's loops.",
 )
+@click.option("--dump-onnx", is_flag=True, help="With --dump-dir, write each step as a model too.")
+@click.option("--report", type=FILE, metavar="FILE.html", help="Write a page about the run.")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 def optimize(model: Path, output: Path | None, as_json: bool, **options: Any) -> None:
     """Write a smaller model, and a library of fused kernels beside it.
@@ -72,18 +82,47 @@ def optimize(model: Path, output: Path | None, as_json: bool, **options: Any) ->
     Exits 0 on success, 1 if the result fails verification, and 2 on bad usage or input.
     """
     gc.set_threshold(200_000)  # a graph is many small objects, and few of them are garbage
-    from graphopt import pipeline, result, terminal
+    from graphopt import pipeline, result
+    from graphopt.explain import terminal
 
     output = output or model.with_name(f"{model.name.removesuffix('.onnx')}.opt.onnx")
     result.refuse_overwriting(output, [model])
-    with terminal.progress_display() as progress:
-        optimised = pipeline.optimize(model, progress=progress, **options)
-        progress("Writing", None)
-        files = optimised.save(output)
-    for warning in optimised.stats["warnings"]:
-        click.echo(f"Warning: {warning}", err=True)
-    if as_json:
-        paths = {role: str(path) for role, path in files.items()}
-        click.echo(json.dumps({**optimised.stats, "files": paths}, indent=1))
-    else:
-        terminal.show_summary(optimised.stats, files)
+    extras = {"report": options["report"], "dumps": options["dump_dir"]}
+    explained = {role: path for role, path in extras.items() if path is not None}
+    if output.resolve() in (path.resolve() for path in explained.values()):
+        raise InputError(f"{output} is the output, and cannot be anything else as well")
+    try:
+        with terminal.progress_display() as progress:
+            optimised = pipeline.optimize(model, progress=progress, **options)
+            progress("Writing", None)
+            files = explained | optimised.save(output)
+    except VerificationError as error:
+        rows = _reproduced(error, output.with_suffix(".repro"), explained)
+        rows += [(role.title(), str(path)) for role, path in extras.items() if path is not None]
+        if as_json:
+            _echo_stats(error.stats, explained)
+        message = terminal.failure_text(error, error.stats["fault"], rows)
+        raise click.ClickException(message) from None
+    warn(optimised.stats["warnings"])
+    (_echo_stats if as_json else terminal.show_summary)(optimised.stats, files)
+
+
+def _echo_stats(stats: Mapping[str, Any], files: Mapping[str, Path]) -> None:
+    echo_json({**stats, "files": {role: str(path) for role, path in files.items()}})
+
+
+def _reproduced(
+    error: VerificationError, folder: Path, files: dict[str, Path]
+) -> list[tuple[str, str]]:
+    """Save the reproducer, add it to the files, and say what to tell the user."""
+    from graphopt.explain.wording import counted
+
+    if error.reproducer is None:
+        return [("Reproducer", "none was found")]
+    try:
+        command = error.reproducer.save(folder)
+    except (InputError, OSError) as trouble:  # the failed check matters more
+        return [("Reproducer", f"not written: {trouble}")]
+    files["reproducer"] = folder
+    size = counted(error.reproducer.nodes, "node")
+    return [("Reproducer", f"{folder}, a model of {size}. This fails on it:"), ("", command)]

@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from graphopt.ir.graph import Graph
 from graphopt.ir.hashing import node_hashes
-from graphopt.ir.node import ABSENT, Node, Value
+from graphopt.ir.node import ABSENT, Node, Value, upstream
 from graphopt.ir.tensor import Tensor
+from graphopt.ir.types import Type, input_label, input_number
 
 _SHOWN_ELEMENTS = 8
 
@@ -19,6 +20,20 @@ _SHOWN_ELEMENTS = 8
 def quoted(name: str) -> str:
     """A name from a model, on one line of plain ASCII."""
     return name if re.fullmatch(r"[\w./:-]+", name, re.ASCII) else json.dumps(name)
+
+
+def printable(text: str) -> str:
+    """Text that may hold such names, without the characters that would steer a terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def type_text(type: Type) -> str:
+    """A type, with the names of its dims quoted."""
+    text = str(type)
+    symbols = {symbol for dim in type.shape or () for symbol in dim.free if input_label(symbol)}
+    safe = {s.name: f"{quoted(input_label(s))}#{input_number(s)}" for s in symbols}
+    odd = sorted((name for name in safe if safe[name] != name), key=len, reverse=True)
+    return re.sub("|".join(map(re.escape, odd)), lambda m: safe[m[0]], text) if odd else text
 
 
 def _constant(tensor: Tensor) -> str:
@@ -35,40 +50,119 @@ def _attribute(value: Any) -> str:
     )
 
 
-def listing(graph: Graph) -> str:
-    unknown: dict[str, int] = {}  # numbered afresh, so that two listings compare
-    text = "\n".join(_lines(graph)) + "\n"
-    return re.sub(r"\?\d{9}", lambda m: f"?{unknown.setdefault(m[0], len(unknown))}", text)
+def _is_inline(node: Node) -> bool:
+    return node.tensor is not None and node.tensor.size <= _SHOWN_ELEMENTS
 
 
-def _lines(graph: Graph) -> Iterator[str]:
-    hashes = node_hashes(graph, weight=lambda tensor: tensor.sample)
-    names, taken = {ABSENT: "_"}, Counter[str]()
+class Line(NamedTuple):
+    code: str
+    hashes: str = ""
+    note: str = ""
 
-    def name(value: Value) -> str:
-        if value.tensor is not None and value.tensor.size <= _SHOWN_ELEMENTS:
-            return _constant(value.tensor)
-        if value not in names:
-            wanted = quoted(value.name or value.node.op.name.lower())
-            taken[wanted] += 1
-            names[value] = f"%{wanted}" + (f"~{taken[wanted]}" if taken[wanted] > 1 else "")
-        return names[value]
 
-    def line(node: Node) -> str:
-        results = ", ".join(f"{name(value)}: {value.type}" for value in node.outputs)
-        attributes = (f"{quoted(k)}={_attribute(v)}" for k, v in node.attributes.items())
-        call = f"{quoted(node.op.name)}({', '.join([*map(name, node.operands), *attributes])})"
-        origin = " ".join(map(quoted, filter(None, (*node.origin.names, node.origin.location))))
-        return f"{results} = {call}  # {hashes[node].shape[:8]} {hashes[node].dag[:8]} {origin}"
+def rendered(lines: Iterable[Line], hashes: bool) -> list[str]:
+    """A Merkle hash changes all the way downstream of an edit, so a diff is better without."""
+    notes = ((line.code, f"{line.hashes * hashes} {line.note}".strip()) for line in lines)
+    return [f"{code}  # {note}" if note else code for code, note in notes]
 
-    for role, values in (("input", graph.inputs), ("capture", graph.captures)):
-        yield from (f"{role} {name(value)}: {value.type}" for value in values)
-    for node in graph.nodes:
-        if node.tensor is not None and node.tensor.size > _SHOWN_ELEMENTS:
-            yield f"weight {name(node.out)}: {node.out.type}"
-        elif not node.is_leaf:
-            yield line(node).rstrip()
-            for label, body in node.bodies.items():
-                yield f"  {quoted(label)}:"
-                yield from (f"    {inner}" for inner in _lines(body))
-    yield f"return {', '.join(map(name, graph.outputs))}"
+
+def listing(graph: Graph, hashes: bool = True) -> str:
+    return "\n".join(rendered(Lister().lines(graph), hashes)) + "\n"
+
+
+class Lister:
+    """Lists one version of a graph after another. What lasts keeps its name and its place."""
+
+    def __init__(self, unknown: dict[Hashable, int] | None = None) -> None:
+        self.names: dict[Value, str] = {}  # in the latest listing, nested graphs included
+        self._taken = Counter[str]()
+        self._holders: dict[Hashable, list[str]] = {}  # the last listing's names, last first
+        self._places: dict[str, int] = {}
+        self._nested: dict[tuple[str, str], Lister] = {}
+        self._unknown = {} if unknown is None else unknown  # by where each first shows
+
+    def lines(self, graph: Graph) -> list[Line]:
+        return list(self._lines(graph, {}))
+
+    def _name_values(self, graph: Graph) -> None:
+        earlier, self._holders, self.names = self._holders, {}, {ABSENT: "_"}
+        used: set[str] = set()
+        parameters = [value.node for value in (*graph.inputs, *graph.captures)]
+        for node in dict.fromkeys([*parameters, *graph.nodes]):
+            if node.tensor is not None and _is_inline(node):
+                self.names[node.out] = _constant(node.tensor)
+                continue
+            made_of = (
+                node.tensor.digest if node.tensor else tuple(map(self.names.get, node.operands))
+            )
+            for value in node.outputs:
+                # Names may be missing, or repeat after unrolling: operands tell which is which.
+                key = value.name or (node.op.name, node.origin.names, value.slot)
+                keys = ((key, made_of), key)
+                name = next((n for k in keys for n in _drained(earlier, k) if n not in used), None)
+                self.names[value] = name = name or self._fresh_name(value)
+                used.add(name)
+                for each in keys:
+                    self._holders.setdefault(each, []).append(name)
+        for names in self._holders.values():
+            names.reverse()
+
+    def _fresh_name(self, value: Value) -> str:
+        wanted = quoted(value.name or value.node.op.name.lower())
+        self._taken[wanted] += 1
+        return f"%{wanted}" + (f"~{self._taken[wanted]}" if self._taken[wanted] > 1 else "")
+
+    def _in_order(self, graph: Graph) -> list[Node]:
+        """As last time, with each new node just ahead of its first reader."""
+        places = {
+            node: max((self._places.get(self.names[v], -1) for v in node.outputs), default=-1)
+            for node in graph.nodes
+        }
+        placed = sorted((node for node in places if places[node] >= 0), key=places.__getitem__)
+        nodes = list(upstream([*placed, *graph.nodes], lambda _: True))
+        self._places = {self.names[v]: i for i, node in enumerate(nodes) for v in node.outputs}
+        return nodes
+
+    def _lines(self, graph: Graph, numbers: dict[str, int]) -> Iterator[Line]:
+        self._name_values(graph)
+        hashes, name = node_hashes(graph), self.names.__getitem__
+
+        def declared(value: Value) -> str:
+            def numbered(symbol: re.Match[str]) -> str:
+                if symbol[0] not in numbers:
+                    key = (self, name(value), symbol.start())
+                    numbers[symbol[0]] = self._unknown.setdefault(key, len(self._unknown))
+                return f"?{numbers[symbol[0]]}"
+
+            return f"{name(value)}: " + re.sub(r"\?\d{9}", numbered, type_text(value.type))
+
+        for role, values in (("input", graph.inputs), ("capture", graph.captures)):
+            yield from (Line(f"{role} {declared(value)}") for value in values)
+        for node in self._in_order(graph):
+            if node.tensor is not None and not _is_inline(node):
+                yield Line(f"weight {declared(node.out)}", note=node.tensor.digest.hex()[:8])
+            elif not node.is_leaf:
+                given = (f"{quoted(k)}={_attribute(v)}" for k, v in node.attributes.items())
+                call = f"{quoted(node.op.name)}({', '.join([*map(name, node.operands), *given])})"
+                origin = filter(None, (*node.origin.names, node.origin.location))
+                yield Line(
+                    f"{', '.join(map(declared, node.outputs))} = {call}",
+                    f"{hashes[node].shape[:8]} {hashes[node].dag[:8]}",
+                    " ".join(map(quoted, origin)),
+                )
+                yield from self._bodies(node, numbers)
+        yield Line(f"return {', '.join(map(name, graph.outputs))}")
+
+    def _bodies(self, node: Node, numbers: dict[str, int]) -> Iterator[Line]:
+        for label, body in node.bodies.items():
+            inner = self._nested.setdefault((self.names[node.out], label), Lister(self._unknown))
+            yield Line(f"  {quoted(label)}:")
+            yield from (
+                line._replace(code=f"    {line.code}") for line in inner._lines(body, numbers)
+            )
+            self.names.update({v: name for v, name in inner.names.items() if v not in self.names})
+
+
+def _drained(stacks: dict[Hashable, list[str]], key: Hashable) -> Iterator[str]:
+    while stacks.get(key):
+        yield stacks[key].pop()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -61,6 +61,7 @@ class Context:
         self.model, self.target = model, target
         self.pool = ConstantPool()
         self.log: list[tuple[str, Node]] = []  # each rewrite of the pass in hand, and its node
+        self.results: dict[Node, Sequence[Value]] = {}  # what took such a node's place, if known
         self.unfoldable: set[object] = set()
         self.constant_uses: Counter[Value] = Counter()
         graphs = model.graph.all_graphs()
@@ -70,7 +71,7 @@ class Context:
 
     def begin(self, graph: Graph) -> None:
         """Start a pass. Nested graphs share constants, so their uses are counted across all."""
-        self.log = []
+        self.log, self.results = [], {}
         self.constant_uses = Counter()
         for inner in graph.all_graphs():
             for node in inner.nodes:

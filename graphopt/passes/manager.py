@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from graphopt.errors import GraphoptError
 from graphopt.ir.graph import Graph
@@ -53,7 +53,8 @@ class Step:
     name: str
     seconds: float
     graph: Graph
-    rewrites: Sequence[tuple[str, Node]]
+    rewrites: Sequence[tuple[str, Node]] = ()
+    results: Mapping[Node, Sequence[Value]] = field(default_factory=dict)
 
 
 class PassManager:
@@ -100,7 +101,8 @@ class PassManager:
             self._settled_on[each.name] = result
             return False
         self.graph = result
-        self._on_change(Step(each.name, time.perf_counter() - start, result, self.context.log))
+        seconds = time.perf_counter() - start
+        self._on_change(Step(each.name, seconds, result, self.context.log, self.context.results))
         return True
 
     def _everywhere(self, each: Pass, graph: Graph) -> Graph:

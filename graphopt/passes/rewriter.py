@@ -44,6 +44,7 @@ class Rewriter:
                 self._uses[after] += self.graph.use_count(before)
             self._hand_down_origin(new, results)
             self.context.log.append((found[0], old))
+            self.context.results[old] = results
             return results
 
         return self.graph.transform(visit)

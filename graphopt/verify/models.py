@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -14,19 +12,15 @@ import numpy as np
 from graphopt.errors import InputError
 from graphopt.fusion.kernel import Kernel
 from graphopt.io import runtime
-from graphopt.io.lowering import lower
 from graphopt.io.runtime import CPU, CUDA, RuntimeFailure, Session
-from graphopt.io.writing import write_model
-from graphopt.ir.graph import Graph
 from graphopt.ir.model import Model
-from graphopt.ir.node import Node, Value
-from graphopt.ir.operators import is_random
 from graphopt.ir.types import input_number
 from graphopt.library.build import Build
 from graphopt.verify import feeds as inputs
 from graphopt.verify.compare import Comparison, Tolerance, compare, within_noise
 from graphopt.verify.feeds import Feeds
 from graphopt.verify.kernels import alone, check_kernel
+from graphopt.verify.trials import Side, Trials, trials
 
 Status = Literal["passed", "failed", "inconclusive", "skipped"]
 _HINT = "give real inputs with --inputs"
@@ -43,146 +37,160 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Subject:
-    """What is checked. `source` is the original as the user gave it."""
+    """What `optimize` checks."""
 
-    source: Path | bytes
-    original: Model
+    original: Side
     optimised: Model
     kernels: Sequence[Kernel]
     build: Build
+
+    @cached_property
+    def providers(self) -> list[str]:
+        return [name for name in runtime.providers() if name == CPU or self._works(name)]
+
+    def _works(self, provider: str) -> bool:
+        """onnxruntime lists CUDA even where there is no GPU."""
+        if not self.build.architectures:
+            return False
+        try:
+            session = Session(alone(self.kernels[0], self.optimised), provider=provider)
+        except RuntimeFailure:
+            return False
+        return session.provider == provider
+
+    def kernel_verdicts(self) -> Iterator[tuple[Kernel, Verdict]]:
+        """Of the kernels that can be checked alone."""
+        if self.build.library is None:
+            return
+        for kernel in self.kernels:
+            try:
+                found = check_kernel(kernel, self.optimised, self.build.library, self.providers)
+            except RuntimeFailure as failure:
+                yield kernel, Verdict("failed", f"the kernel {kernel.name} does not run: {failure}")
+                continue
+            if found is not None and found.misses:
+                yield kernel, Verdict("failed", f"a kernel differs from its nodes: {found.where}")
+            elif found is not None:
+                yield kernel, Verdict("passed")
 
 
 def verify(
     subject: Subject, feeds: Feeds | None, rtol: float | None = None, atol: float | None = None
 ) -> Verdict:
-    checked, library = 0, subject.build.library
-    providers = [name for name in runtime.providers() if name == CPU or _works(subject, name)]
-    try:
-        for kernel in subject.kernels:
-            found = check_kernel(kernel, subject.optimised, library, providers) if library else None
-            if found is not None and found.misses:
-                return Verdict("failed", f"a kernel differs from its nodes: {found.where}")
-            checked += found is not None
-        with tempfile.TemporaryDirectory(prefix="graphopt-") as folder:
-            verdict = _ModelCheck(subject, Path(folder), feeds, rtol, atol).verdict(providers)
-    except RuntimeFailure as failure:
-        return Verdict("failed", f"the optimised model does not run: {failure}")
-    return replace(verdict, kernels_checked=checked, ran_cuda=CUDA in providers and checked > 0)
+    checked = 0
+    for _, verdict in subject.kernel_verdicts():
+        if verdict.status == "failed":
+            return verdict
+        checked += 1
+    with trials() as bench:
+        reference = Reference(subject.original, bench, feeds, rtol, atol)
+        optimised = Side(subject.optimised, library=subject.build.library)
+        verdict = reference.verdict(optimised, subject.providers)
+    ran_cuda = CUDA in subject.providers and checked > 0
+    return replace(verdict, kernels_checked=checked, ran_cuda=ran_cuda)
 
 
-def _works(subject: Subject, provider: str) -> bool:
-    """onnxruntime lists CUDA even where there is no GPU."""
-    if not subject.build.architectures:
-        return False
-    try:
-        return (
-            Session(alone(subject.kernels[0], subject.optimised), provider=provider).provider
-            == provider
-        )
-    except RuntimeFailure:
-        return False
+class Reference:
+    """A model that others are held against, on the given feeds or the first guess that it takes.
 
+    `feeds` is None if it ran on none.
+    """
 
-def _pinned(graph: Graph) -> Graph:
-    def visit(_: Node, node: Node) -> Sequence[Value] | None:
-        if node.bodies:
-            bodies = {name: _pinned(body) for name, body in node.bodies.items()}
-            return node.with_bodies(bodies, node.captured).outputs
-        if not is_random(node):
-            return None
-        seeded = {**node.attributes, "seed": 1 if node.kind == "Dropout" else 1.0}
-        return Node(node.op, node.operands, seeded, node.output_count, node.origin).outputs
-
-    return graph.transform(visit)
-
-
-class _ModelCheck:
     def __init__(
         self,
-        subject: Subject,
-        folder: Path,
-        feeds: Feeds | None,
+        side: Side,
+        trials: Trials,
+        given: Feeds | None,
         rtol: float | None,
         atol: float | None,
+        guesses: Iterable[Feeds] | None = None,
     ) -> None:
-        self.subject, self.given, self.graph = subject, feeds, subject.original.graph
-        self.random = any(map(is_random, self.graph.operators()))
+        self.side, self.trials, self.graph = side, trials, side.model.graph
         self.tolerance = Tolerance.of(self.graph, rtol, atol)
-        self.strict = rtol is not None or atol is not None
-        self.names = [info.name for info in self.graph.shell.output]
+        self.feeds: Feeds | None = None
+        self._strict, self._made_up = rtol is not None or atol is not None, given is None
+        self._names = [info.name for info in self.graph.shell.output]
+        self._outputs: dict[str, Sequence[Any]] = {}  # by provider
+        guesses = inputs.made_up(side.model) if guesses is None else guesses
+        self._doubt = self._first_run(guesses if given is None else [given])
 
-        def written(model: Model, name: str) -> Path:
-            graph = _pinned(model.graph) if self.random else model.graph
-            write_model(lower(replace(model, graph=graph)), folder / name, external=True)
-            return folder / name
-
-        self.before = written(subject.original, "before.onnx") if self.random else subject.source
-        self.after = written(subject.optimised, "after.onnx")
-
-    def _first_run(self, candidates: Iterable[Feeds]) -> tuple[Feeds, Sequence[Any]] | str:
-        """The first feeds that the original takes, and its outputs; or why there are none."""
+    def _first_run(self, candidates: Iterable[Feeds]) -> str:
+        """Settle on feeds, and say why agreement on them would prove little, if it would."""
         complaint = "graphopt cannot make up inputs of these types or sizes"
         try:
-            session = Session(self.before)
+            session = self.trials.session(self.side)
         except RuntimeFailure as failure:
             return f"onnxruntime cannot load the original on the CPU: {failure}"
         for feeds in candidates:
             try:
                 outputs = session.run(feeds)
             except RuntimeFailure as failure:
-                if self.given is not None:
+                if not self._made_up:
                     raise InputError(f"the original model fails on the feeds: {failure}") from None
                 complaint = "the original fails on made-up inputs"
                 continue
-            # A failed run may have used up some random numbers.
-            return feeds, Session(self.before).run(feeds) if self.random else outputs
+            if self.side.is_random:  # a failed run may have used up some random numbers
+                outputs = self.trials.session(self.side).run(feeds)
+            self.feeds, self._outputs[CPU] = feeds, outputs
+            return self._triviality(outputs) if self._made_up else ""
         return f"{complaint}; {_HINT}"
 
-    def _noise(
-        self, feeds: Feeds, want: Sequence[Any], provider: str
-    ) -> Iterator[Callable[[], Comparison]]:
+    def _noise(self, feeds: Feeds, provider: str) -> Iterator[Callable[[], Comparison]]:
         def disturbed(seed: int) -> Comparison:
             try:
-                session = Session(self.before, provider=provider, optimised=True)
-                return compare(
-                    session.run(inputs.nudged(feeds, seed)), want, self.names, self.tolerance
-                )
+                session = self.trials.session(self.side, provider, optimised=True)
+                got = session.run(inputs.nudged(feeds, seed))
             except RuntimeFailure:
                 return Comparison()
+            return compare(got, self._outputs[provider], self._names, self.tolerance)
 
-        return (partial(disturbed, seed) for seed in range(0 if self.strict else 4))
+        return (partial(disturbed, seed) for seed in range(0 if self._strict else 4))
 
-    def verdict(self, providers: Sequence[str]) -> Verdict:
-        run = self._first_run(
-            inputs.made_up(self.subject.original) if self.given is None else [self.given]
-        )
-        if isinstance(run, str):
-            return Verdict("inconclusive", run)
-        (feeds, on_cpu), library = run, self.subject.build.library
-        error, doubt = 0.0, "" if self.given is not None else self._triviality(on_cpu)
-        for provider, kernels in [(CPU, None), *((p, library) for p in providers if library)]:
-            try:
-                want = (
-                    on_cpu
-                    if provider == CPU
-                    else Session(self.before, provider=provider).run(feeds)
-                )
-            except RuntimeFailure as failure:
-                doubt = f"the original does not run on {provider}: {failure}"
-                continue
-            got = Session(self.after, kernels, provider).run(feeds)
-            found = compare(got, want, self.names, self.tolerance)
-            error = max(error, found.error)
-            if kernels and found.leeway(self.graph):
-                doubt = found.leeway(self.graph)
-            elif found.misses and not within_noise(found, self._noise(feeds, want, provider)):
-                how = f"with the library on {provider}" if kernels else "without a library"
-                return Verdict("failed", f"{how}, {found.where}", error if error < np.inf else None)
-            elif found.misses:
-                doubt = "the outputs differ, but the original's are as sensitive to rounding"
-        status: Status = "inconclusive" if doubt else "passed"
-        detail = f"{doubt}; {_HINT}" if doubt and self.given is None else doubt
-        return Verdict(status, detail, error if error < np.inf else None)
+    def judge(self, other: Side, provider: str = CPU) -> Verdict:
+        """One run of another model. Its outputs are found by their names."""
+        if self.feeds is None:
+            return Verdict("inconclusive", self._doubt)
+        try:
+            if provider not in self._outputs:
+                self._outputs[provider] = self.trials.session(self.side, provider).run(self.feeds)
+        except RuntimeFailure as failure:
+            return Verdict("inconclusive", f"the original does not run on {provider}: {failure}")
+        how = f"with the library on {provider}" if other.library else "without a library"
+        try:
+            outputs = self.trials.session(other, provider).run(self.feeds)
+        except RuntimeFailure as failure:
+            return Verdict("failed", f"{how}, the model does not run: {failure}")
+        by_name = dict(zip((i.name for i in other.model.graph.shell.output), outputs, strict=True))
+        got = [by_name.get(name) for name in self._names]
+        found = compare(got, self._outputs[provider], self._names, self.tolerance)
+        error = found.error if found.error < np.inf else None
+        if (other.library or self.side.library) and (leeway := found.leeway(self.graph)):
+            return Verdict("inconclusive", leeway, error)
+        if not found.misses:
+            return Verdict("passed", "", error)
+        if within_noise(found, self._noise(self.feeds, provider)):
+            doubt = "the outputs differ, but the original's are as sensitive to rounding"
+            return Verdict("inconclusive", doubt, error)
+        return Verdict("failed", f"{how}, {found.where}", error)
+
+    @staticmethod
+    def runs(other: Side, providers: Sequence[str]) -> list[tuple[Side, str]]:
+        """A model is tried without its library, and then with it on each provider."""
+        served = [(other, provider) for provider in providers if other.library]
+        return [(replace(other, library=None), CPU), *served]
+
+    def verdict(self, other: Side, providers: Sequence[str]) -> Verdict:
+        if self.feeds is None:
+            return Verdict("inconclusive", self._doubt)
+        doubt, errors = self._doubt, []
+        for side, provider in self.runs(other, providers):
+            found = self.judge(side, provider)
+            if found.status == "failed":
+                return found
+            doubt = found.detail or doubt
+            errors += [] if found.max_error is None else [found.max_error]
+        detail = f"{doubt}; {_HINT}" if doubt and self._made_up else doubt
+        return Verdict("inconclusive" if doubt else "passed", detail, max(errors, default=None))
 
     def _triviality(self, outputs: Sequence[Any]) -> str:
         """Why agreement on made-up inputs would prove little, if it would."""

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from graphopt.dumps import Dumper
 from graphopt.fusion.kernel import Kernel
 from graphopt.ir.graph import Graph
 from graphopt.ir.model import Call, Model
@@ -19,6 +19,12 @@ def node_count(graph: Graph) -> int:
     return sum(1 for _ in graph.operators())
 
 
+def operator_counts(graph: Graph) -> dict[str, int]:
+    """The commonest first. All fusions go together."""
+    names = ("(fused)" if isinstance(n, Call) else quoted(n.op.name) for n in graph.operators())
+    return dict(Counter(names).most_common())
+
+
 def calls_by_kernel(graph: Graph) -> dict[str, list[Call]]:
     calls: dict[str, list[Call]] = {}
     for node in graph.operators():
@@ -30,19 +36,17 @@ def calls_by_kernel(graph: Graph) -> dict[str, list[Call]]:
 class History:
     """The passes that changed the graph, from its import on."""
 
-    def __init__(self, dumper: Dumper | None) -> None:
-        self._dumper, self._steps = dumper, list[dict[str, Any]]()
+    def __init__(self) -> None:
+        self.passes: list[dict[str, Any]] = []
 
     def record(self, step: Step) -> None:
         nodes, seconds = node_count(step.graph), round(step.seconds, 4)
-        self._steps.append({"name": step.name, "nodes": nodes, "seconds": seconds})
-        if self._dumper is not None:
-            self._dumper.write(step)
+        self.passes.append({"name": step.name, "nodes": nodes, "seconds": seconds})
 
     def stats(self) -> dict[str, Any]:
-        unfused = [step["nodes"] for step in self._steps if step["name"] != "fuse"]
-        nodes = {"before": unfused[0], "simplified": unfused[-1], "after": self._steps[-1]["nodes"]}
-        return {"nodes": nodes, "passes": self._steps}
+        unfused = [step["nodes"] for step in self.passes if step["name"] != "fuse"]
+        nodes = {"before": unfused[0], "simplified": unfused[-1], "after": self.passes[-1]["nodes"]}
+        return {"nodes": nodes, "passes": self.passes}
 
 
 def fusion_stats(model: Model, kernels: Sequence[Kernel], build: Build) -> dict[str, Any]:
@@ -55,7 +59,7 @@ def fusion_stats(model: Model, kernels: Sequence[Kernel], build: Build) -> dict[
             "inputs": [str(value.type) for value in kernel.body.inputs],
             "outputs": [str(value.type) for value in kernel.body.outputs],
             "uses": len(calls[kernel.name]),
-            "cuda": build.resources[kernel.name],
+            "cuda": build.resources.get(kernel.name, {}),
         }
         for kernel in kernels
     ]

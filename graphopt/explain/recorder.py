@@ -1,0 +1,64 @@
+"""Making the record of a run, step by step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+
+from graphopt.explain.record import Mention, Record, Refusal, Rewrite, Stage
+from graphopt.ir.node import Node, Origin, Value, upstream
+from graphopt.ir.text import Line, Lister, rendered
+from graphopt.passes.manager import Step
+from graphopt.run import Run
+
+
+def identity(node: Node) -> tuple[str, Origin]:
+    """It stays the same when a node is rebuilt on other operands."""
+    return node.op.name, node.origin
+
+
+def rewrites_of(step: Step, names: Mapping[Value, str]) -> Iterator[Rewrite]:
+    """Each with the nodes that went with the one that it matched, being of use to nothing else."""
+    lasting = set(map(identity, step.graph.operators()))
+    claimed = {node for _, node in step.rewrites}
+
+    def went_with(matched: Node) -> list[Node]:
+        def is_gone(node: Node) -> bool:
+            return not (node.is_leaf or node in claimed or identity(node) in lasting)
+
+        return list(upstream([value.node for value in matched.operands], is_gone))
+
+    for rule, node in step.rewrites:
+        gone = went_with(node)
+        claimed.update(gone)
+        by = [names[value] for value in step.results.get(node, ()) if value in names]
+        yield Rewrite(rule, [Mention.of(each) for each in (*gone, node)], by)
+
+
+class Recorder:
+    """Watches a run from before its first stage."""
+
+    def __init__(
+        self, run: Run, on_stage: Callable[[Stage, Step, list[Line]], None] | None = None
+    ) -> None:
+        self._run, self._on_stage, self._lister = run, on_stage, Lister()
+        self._stages: list[Stage] = []
+        run.observers.append(self._add)
+
+    def _add(self, step: Step) -> None:
+        lines, figures = self._lister.lines(step.graph), self._run.history.passes[-1]
+        stage = Stage(
+            number=len(self._stages),
+            rewrites=list(rewrites_of(step, self._lister.names)),
+            listing=rendered(lines, hashes=False),
+            name=step.name,
+            nodes=figures["nodes"],
+            seconds=figures["seconds"],
+        )
+        self._stages.append(stage)
+        if self._on_stage is not None:
+            self._on_stage(stage, step, lines)
+
+    def record(self) -> Record:
+        run = self._run
+        refusals = [Refusal(why, [*map(Mention.of, nodes)]) for nodes, why in run.refusals.items()]
+        return Record(self._stages, refusals, "fuse" in run.options.enabled, run.stats())

@@ -1,0 +1,132 @@
+"""What `inspect` says of a model or a record when it is asked nothing in particular."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from graphopt.explain.listings import entries
+from graphopt.explain.record import Record
+from graphopt.explain.recorder import Recorder
+from graphopt.figures import calls_by_kernel, node_count, operator_counts
+from graphopt.io.fused import import_with_calls
+from graphopt.io.importing import import_model
+from graphopt.io.reading import Source
+from graphopt.ir import dtypes
+from graphopt.ir.model import Model
+from graphopt.ir.text import listing, quoted
+from graphopt.passes.context import Target
+from graphopt.run import FORMAT_KEY, Options, Run
+from graphopt.verify.pair import library_state
+
+_LARGEST_WEIGHTS = 5
+
+
+def _declared(type: onnx.TypeProto) -> str:
+    kind = (type.WhichOneof("value") or "unknown").removesuffix("_type")
+    if kind in ("sequence", "optional"):
+        return f"{kind}({_declared(getattr(type, f'{kind}_type').elem_type)})"
+    if kind != "tensor":
+        return kind
+    tensor = type.tensor_type
+    dims = (
+        str(dim.dim_value) if dim.HasField("dim_value") else dim.dim_param and quoted(dim.dim_param)
+        for dim in tensor.shape.dim
+    )
+    sizes = ", ".join(dim or "?" for dim in dims) if tensor.HasField("shape") else "*"
+    return f"{dtypes.from_code(tensor.elem_type)}[{sizes}]"
+
+
+def interface(model: Model) -> dict[str, list[dict[str, str]]]:
+    shell = model.graph.shell
+    return {
+        role: [{"name": info.name, "type": _declared(info.type)} for info in infos]
+        for role, infos in (("inputs", shell.input), ("outputs", shell.output))
+    }
+
+
+def _weights(model: Model) -> dict[str, Any]:
+    nodes = dict.fromkeys(node for graph in model.graph.all_graphs() for node in graph.nodes)
+    named = [(node.out.name, node.tensor) for node in nodes if node.tensor is not None]
+    tensors = sorted([*named, *model.defaults.items()], key=lambda each: -each[1].nbytes)
+    by_type = Counter[str]()
+    for _, tensor in tensors:
+        by_type[tensor.dtype.name] += tensor.nbytes
+    largest = [
+        {"name": name, "type": f"{tensor.dtype}{list(tensor.shape)}", "bytes": tensor.nbytes}
+        for name, tensor in tensors[:_LARGEST_WEIGHTS]
+    ]
+    return {"count": len(tensors), "bytes": dict(by_type), "largest": largest}
+
+
+def model_listing(path: Path, hashes: bool) -> list[str]:
+    """The main graph, and then each fusion's."""
+    graph = import_with_calls(Source(path)).graph
+    lines = listing(graph, hashes).splitlines()
+    for name, calls in calls_by_kernel(graph).items():
+        body = listing(calls[0].function, hashes).splitlines()
+        lines += ["", f"{quoted(name)}:", *(f"    {line}" for line in body)]
+    return lines
+
+
+def of_model(path: Path) -> dict[str, Any]:
+    source = Source(path)
+    model = import_with_calls(source)
+    kernels = [
+        {
+            "name": name,
+            "operators": [node.op.name for node in calls[0].function.operators()],
+            "uses": len(calls),
+        }
+        for name, calls in calls_by_kernel(model.graph).items()
+    ]
+    return {
+        "bytes": source.size,
+        "producer": f"{model.shell.producer_name} {model.shell.producer_version}".strip(),
+        "ir_version": model.shell.ir_version,
+        "opsets": {domain or "ai.onnx": version for domain, version in model.opsets.items()},
+        **interface(model),
+        "nodes": node_count(model.graph),
+        "operators": operator_counts(model.graph),
+        "weights": _weights(model),
+        "optimised": any(entry.key == FORMAT_KEY for entry in model.shell.metadata_props),
+        "library": library_state(model, path),
+        "kernels": kernels,
+    }
+
+
+def planned(path: Path, target: Target) -> Record:
+    """What `optimize` would do, short of compiling."""
+    source = Source(path)
+    run = Run(source, import_model(source), Options(target))
+    recorder = Recorder(run)
+    run.plan()
+    return recorder.record()
+
+
+def of_record(record: Record) -> dict[str, Any]:
+    """What a dump does not record is None."""
+    operators = {kernel["name"]: kernel["operators"] for kernel in record.stats.get("kernels", ())}
+    uses = Counter(entry.op for entry in entries(record.stages[-1].listing) if entry.is_fusion)
+    return {
+        "passes": [
+            {
+                "step": stage.number,
+                "name": stage.name,
+                "nodes": stage.nodes,
+                "seconds": stage.seconds,
+                "rewrites": len(stage.rewrites),
+            }
+            for stage in record.stages
+        ],
+        "kernels": [
+            {"name": name, "operators": operators.get(name), "uses": count}
+            for name, count in uses.items()
+        ],
+        "refusals": [asdict(refusal) for refusal in record.refusals],
+        **{key: record.stats.get(key) for key in ("verification", "fault", "error")},
+    }

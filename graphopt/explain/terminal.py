@@ -1,0 +1,154 @@
+"""What a person sees of `optimize` and `verify`: progress, a summary, or what went wrong."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console, RenderableType
+from rich.filesize import decimal
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from graphopt.explain.wording import counted, fault_rows, mention, verdict_notes
+from graphopt.ir.text import printable, quoted
+
+_COLOURS = {"passed": "green", "failed": "red", "inconclusive": "yellow", "skipped": "yellow"}
+_SHOWN_KERNELS = 12
+_PIPED_WIDTH = 100_000  # a pipe has no edge, and a folded name cannot be searched for
+Cell = str | Text
+
+
+@contextmanager
+def progress_display() -> Iterator[Callable[[str, float | None], None]]:
+    console = Console(stderr=True)
+    columns = (
+        SpinnerColumn(),
+        TextColumn("{task.description:12}"),
+        BarColumn(),
+        TimeElapsedColumn(),
+    )
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bars:
+        task = bars.add_task("Starting", total=None)
+
+        def show(stage: str, fraction: float | None) -> None:
+            bars.tasks[0].total = None if fraction is None else 1
+            bars.update(task, description=stage, completed=fraction or 0)
+
+        yield show
+
+
+def show(*parts: RenderableType) -> None:
+    """Tables are folded to the terminal. Plain lines are not, so that they can be copied."""
+    console = Console(highlight=False, markup=False, emoji=False)
+    if not console.is_terminal and "COLUMNS" not in os.environ:
+        console.width = _PIPED_WIDTH
+    with console.capture() as captured:
+        for part in parts:
+            is_line = isinstance(part, str | Text)
+            console.print(_safe(part) if isinstance(part, str) else part, soft_wrap=is_line)
+    console.file.writelines(f"{line.rstrip()}\n" for line in captured.get().splitlines())
+
+
+def _safe(cell: Cell) -> Text:
+    return cell if isinstance(cell, Text) else Text(printable(cell))
+
+
+def facts(rows: Iterable[tuple[str, Cell]]) -> Table:
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="bold", no_wrap=True)
+    grid.add_column(overflow="fold")
+    for label, value in rows:
+        grid.add_row(label, _safe(value))
+    return grid
+
+
+def table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    """A title that starts with ">" is that of a column of numbers."""
+    made = Table(box=None, pad_edge=False)
+    for title in titles:
+        if title.startswith(">"):
+            made.add_column(title[1:], justify="right", no_wrap=True)
+        else:
+            made.add_column(title, overflow="fold")
+    for row in rows:
+        made.add_row(*(_safe(f"{cell:,}" if isinstance(cell, int) else str(cell)) for cell in row))
+    return made
+
+
+def verdict(found: Mapping[str, Any], word: str = "") -> Text:
+    notes = (f"; {printable(note)}" for note in verdict_notes(found))
+    return Text.assemble((word or found["status"], _COLOURS[found["status"]]), *notes)
+
+
+def _kernel_table(kernels: list[dict[str, Any]]) -> Table:
+    """A row for each structure: kernels that differ only in their sizes go together."""
+    families: dict[str, list[dict[str, Any]]] = {}
+    for kernel in kernels:
+        families.setdefault(kernel["structure"], []).append(kernel)
+    rows = [
+        (sum(k["uses"] for k in f), len(f), " ".join(f[0]["operators"])) for f in families.values()
+    ]
+    shown: list[Sequence[object]] = [*sorted(rows, key=lambda row: -row[0])[:_SHOWN_KERNELS]]
+    if len(rows) > _SHOWN_KERNELS:
+        shown.append(("", "", f"and {len(rows) - _SHOWN_KERNELS} more"))
+    return table((">Uses", ">Kernels", "Fused operators"), shown)
+
+
+def show_summary(stats: Mapping[str, Any], files: Mapping[str, Path]) -> None:
+    nodes, size = stats["nodes"], stats["bytes"]
+    stages = [f"{nodes['before']:,}", f"{nodes['simplified']:,} simplified"]
+    stages += [f"{nodes['after']:,} fused"] * bool(stats["fusions"])
+    rows: list[tuple[str, Cell]] = [
+        ("Nodes", " -> ".join(stages)),
+        ("Size", f"{decimal(size['before'])} -> {decimal(size['after'])}"),
+    ]
+    if stats["target"] != "onnx":
+        kernels = counted(len(stats["kernels"]), "kernel")
+        rows.append(("Fusions", f"{stats['fusions']:,}, served by {kernels}"))
+    if stats["cuda_architectures"]:
+        ran = "and run" if stats["verification"]["ran_cuda"] else "but not run"
+        rows.append(("CUDA", f"compiled for {', '.join(stats['cuda_architectures'])} {ran}"))
+    rows.append(("Verification", verdict(stats["verification"])))
+    rows.append(("Wrote", "\n".join(map(str, reversed(list(files.values()))))))
+    show(facts(rows))
+    if stats["kernels"]:
+        show("", _kernel_table(stats["kernels"]))
+    if "library" in files:
+        lines = [
+            "options = onnxruntime.SessionOptions()",
+            f"options.register_custom_ops_library({str(files['library'].absolute())!r})",
+            f"session = onnxruntime.InferenceSession({str(files['model'].absolute())!r}, options)",
+        ]
+        show("\nTo serve it:", *(f"  {line}" for line in lines))
+
+
+def failure_text(
+    error: Exception, fault: Mapping[str, Any] | None, more: Sequence[tuple[str, str]]
+) -> str:
+    """It is not folded, since it holds options and a command to copy."""
+    rows = [*(fault_rows(fault) if fault else ()), *more]
+    lines = [f"{error}; no model was written", *(f"{label:13}{text}" for label, text in rows)]
+    return printable("\n".join(lines))
+
+
+def show_comparison(found: Mapping[str, Any]) -> None:
+    words = {"passed": "agree", "failed": "differ"}
+    rows: list[tuple[str, Cell]] = [("Verdict", verdict(found, words.get(found["status"], "")))]
+    if first := found["first_divergence"]:
+        rows += [("First wrong", f"%{quoted(first['tensor'])}"), ("", first["detail"])]
+        rows += [("In A", mention(first["a"])), ("In B", mention(first["b"]))]
+        rows += [("", f"its weight {quoted(name)} differs") for name in first["weights"]]
+    rtol, atol = found["tolerance"]["rtol"], found["tolerance"]["atol"]
+    absolute = "rtol times the median magnitude" if atol is None else f"{atol:g}"
+    rows += [
+        ("Inputs", found["inputs"] or "made up"),
+        ("Tolerance", f"rtol {rtol:g}, atol {absolute}"),
+    ]
+    show(facts([*rows, *(("Library", path) for path in found["libraries"])]))

@@ -1,0 +1,43 @@
+"""Sentences that the terminal and the report both use."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from graphopt.explain.record import Mention
+from graphopt.ir.text import quoted
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def mention(stored: Mapping[str, Any]) -> str:
+    return str(Mention(**stored))
+
+
+def verdict_notes(found: Mapping[str, Any]) -> list[str]:
+    notes = [found["detail"]] if found["detail"] else []
+    if found["max_error"] is not None:
+        notes.append(f"largest difference {found['max_error']:.1e}")
+    if found.get("kernels_checked"):
+        notes.append(f"{counted(found['kernels_checked'], 'kernel')} checked alone")
+    return notes
+
+
+def fault_rows(fault: Mapping[str, Any]) -> list[tuple[str, str]]:
+    if fault["pass"] == "import":
+        return [("At fault", "reading or writing the model: it is wrong with no pass at all")]
+    rows = [] if fault["kernels"] else [("At fault", f"the pass {fault['pass']}")]
+    for kernel in fault["kernels"]:
+        rows.append(("At fault", f"the fusion {kernel['name']}"))
+        rows += [("", f"  {mention(node)}") for node in kernel["nodes"]]
+    label = "Rewrite" if len(fault["rewrites"]) == 1 else "Suspect"
+    rows += [(label, f"{each['rule']}, at {mention(each['node'])}") for each in fault["rewrites"]]
+    if fault["tensor"] is not None:
+        rows.append(("First wrong", f"%{quoted(fault['tensor'])}, after step {fault['step']}"))
+    rows.append(("To avoid it", shlex.join(fault["advice"])))
+    tried = "no longer fails" if fault["advice_verified"] else "still fails, for another reason"
+    return [*rows, ("", f"(tried: with this added, verification {tried})")]

@@ -1,0 +1,75 @@
+"""Schedules and the loop IR as text, for dumps and reports."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from graphopt.fusion import loops
+from graphopt.fusion.emit.scopes import indented
+from graphopt.fusion.primitives import extent
+from graphopt.fusion.schedule import Schedule
+from graphopt.ir import scalar as sc
+from graphopt.ir.dtypes import INDEX
+from graphopt.ir.scalar import Expr
+
+_INLINE_SIZE = 12  # a larger value gets a name: printed as a tree, a DAG can be exponential
+
+
+def domain_lines(schedule: Schedule) -> list[str]:
+    """The domain as it was scheduled, and then each level that rfactor makes of it."""
+    lines = ["before rfactor:", *indented(str(schedule.domain).splitlines())]
+    if len(schedule.chain) == 1:
+        return ["no rfactor:", *lines[1:]]
+    for number, level in enumerate(schedule.chain, 1):
+        role = "the last consumer" if level.rfactor_domain is None else f"producer {number}"
+        shown = (x for x in str(level).splitlines() if x.startswith(("root", "rfactor", "leaves")))
+        reduced = ", ".join(leaf.name for leaf in level.reduced)
+        lines += [f"after rfactor, {role} reduces {reduced}:", *indented(list(shown))]
+    return lines
+
+
+def loop_lines(function: loops.Function) -> list[str]:
+    indices = zip(
+        ("grid", "thread.x", "thread.y", "thread.z", "vector"),
+        (function.task, *function.threads, function.lane),
+        strict=True,
+    )
+    head = [f"{role} {i} < {extent(i)}" for role, i in indices if i is not sc.ZERO]
+    head += [f"shared {b.symbol}: {b.symbol.dtype}[{b.size}]" for b in function.shared]
+    return [*head, *_statements(function.body, itertools.count())]
+
+
+def _statements(body: Sequence[loops.Statement], serial: Iterator[int]) -> list[str]:
+    lines: list[str] = []
+
+    def named(expr: Expr) -> Expr:
+        if expr.dtype is INDEX or expr.size <= _INLINE_SIZE:
+            return expr
+        name = sc.symbol(f"t{next(serial)}", expr.dtype)
+        lines.append(f"let {name} = {expr}")
+        return name
+
+    for statement in body:
+        short = sc.Rewrite({}, named)  # afresh, since the statement before may have changed a local
+        match statement:
+            case loops.Loop(index, start, stop, inner, unrolled):
+                lines.append(f"{'unrolled ' * unrolled}for {index} in {start} .. {stop}:")
+                lines += indented(_statements(inner, serial))
+            case loops.When(condition, inner):
+                lines += [f"if {condition}:", *indented(_statements(inner, serial))]
+            case loops.Declare(local, slots):
+                lines.append(f"local {local}: {local.dtype}[{slots}]")
+            case loops.Assign(targets, slot, values):
+                right = ", ".join(str(short(value)) for value in values)
+                lines.append(f"{', '.join(f'{local}[{slot}]' for local in targets)} = {right}")
+            case loops.Store(buffer, offset, value, guard):
+                stored = f"{buffer}[{offset}] = {short(value)}"
+                lines.append(stored if guard is sc.TRUE else f"{stored} if {guard}")
+            case loops.Turn(source, target, _, (rows, columns)):
+                lines.append(f"{target} = transpose({source}, {rows} by {columns})")
+            case loops.Barrier():
+                lines.append("barrier")
+            case loops.Note(note):
+                lines.append(f"# {note}")
+    return lines

@@ -1,0 +1,193 @@
+"""One run of the optimiser, stage by stage. If a stage fails, the earlier ones can be looked at."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, partial
+from typing import Any, Literal, get_args
+
+import onnx
+
+from graphopt import figures
+from graphopt.errors import InputError
+from graphopt.fusion.kernel import Kernel
+from graphopt.fusion.segmenter import Segmenter
+from graphopt.io.lowering import Lowered, lower
+from graphopt.io.reading import Source
+from graphopt.io.runtime import installation_warnings
+from graphopt.io.writing import size_of
+from graphopt.ir.graph import Graph
+from graphopt.ir.model import Model
+from graphopt.ir.node import Node
+from graphopt.library.build import Build, build_library, library_id
+from graphopt.passes.context import Pass, Target
+from graphopt.passes.manager import FINAL, REPEATED, PassManager, Step
+from graphopt.verify.feeds import Feeds
+from graphopt.verify.models import Subject, Verdict, verify
+from graphopt.verify.trials import Side
+from graphopt.version import FORMAT_VERSION, VERSION
+
+Fuse = Literal["auto", "always", "never"]
+Progress = Callable[[str, float | None], None]
+FORMAT_KEY = "graphopt.format"
+
+
+def _fusion(segmenter: Segmenter) -> Pass:
+    summary = "group memory-bound operators into kernels"
+    return Pass("fuse", summary, lambda graph, _: segmenter.run(graph))
+
+
+def all_passes() -> list[Pass]:
+    return [*REPEATED, *FINAL, _fusion(Segmenter())]
+
+
+@dataclass(frozen=True)
+class Options:
+    """Those that decide the result and the verdict."""
+
+    target: Target = "all"
+    fuse: Fuse = "auto"
+    keep: tuple[str, ...] = ()
+    arch: tuple[str, ...] = ()
+    passes: tuple[str, ...] | None = None
+    skip: tuple[str, ...] = ()
+    rtol: float | None = None
+    atol: float | None = None
+
+    def __post_init__(self) -> None:
+        for option, value, choices in (("target", self.target, Target), ("fuse", self.fuse, Fuse)):
+            if value not in get_args(choices):
+                known = ", ".join(get_args(choices))
+                raise InputError(f"{option} is one of {known}, not {value!r}")
+        names = [each.name for each in all_passes()]
+        if unknown := {*(self.passes or ()), *self.skip}.difference(names):
+            known = ", ".join(names)
+            raise InputError(f"there is no pass {min(unknown)!r}; the passes are: {known}")
+
+    @property
+    def enabled(self) -> set[str]:
+        wanted = [each.name for each in all_passes()] if self.passes is None else self.passes
+        unfused = self.target == "onnx" or self.fuse == "never"
+        return set(wanted).difference(self.skip, ["fuse"] * unfused)
+
+    def flags(self) -> list[str]:
+        """As they are given to `graphopt optimize`, less the defaults."""
+        words: list[str] = []
+        for name, value in asdict(self).items():
+            for item in map(str, value if isinstance(value, tuple) else [value]):
+                if value != getattr(Options, name):
+                    words += [f"--{name}={item}"] if item.startswith("-") else [f"--{name}", item]
+        return words
+
+
+def _stamped(model: Model) -> Model:
+    shell = onnx.ModelProto()
+    shell.CopyFrom(model.shell)
+    if all(entry.key != FORMAT_KEY for entry in shell.metadata_props):
+        shell.metadata_props.add(key=FORMAT_KEY, value=str(FORMAT_VERSION))
+    return replace(model, shell=shell)
+
+
+class Run:
+    """`plan`, `compile` and `verify` are called in that order."""
+
+    def __init__(
+        self,
+        source: Source,
+        original: Model,
+        options: Options,
+        feeds: Feeds | None = None,
+        progress: Progress = lambda stage, fraction: None,
+        started: float | None = None,
+    ) -> None:
+        self.source, self.original, self.options, self.feeds = source, original, options, feeds
+        self.progress, self._started = progress, started or time.perf_counter()
+        self.history, self.optimised = figures.History(), original
+        self.build, self.verdict = Build(), Verdict("skipped")
+        self._segmenter = Segmenter(
+            always=options.fuse == "always", for_cpu=options.target != "cuda", keep=options.keep
+        )
+        self._manager = PassManager(original, options.target, options.enabled, self._record)
+        self.observers: list[Callable[[Step], None]] = []
+
+    def _record(self, step: Step) -> None:
+        self.history.record(step)
+        for observer in self.observers:
+            observer(step)
+
+    def plan(self) -> None:
+        self._record(Step("import", time.perf_counter() - self._started, self.original.graph))
+        self.progress("Simplifying", None)
+        try:
+            self._manager.simplify()
+            self.progress("Fusing", None)
+            self._manager.run(_fusion(self._segmenter))
+        finally:
+            self.optimised = _stamped(self.model_of(self._manager.graph))
+
+    def keep_steps(self) -> list[Step]:
+        """A list that gets each step. Graphs share most of their nodes, so this is cheap."""
+        steps: list[Step] = []
+        self.observers.append(steps.append)
+        return steps
+
+    def model_of(self, graph: Graph) -> Model:
+        """The whole model around the graph of any step."""
+        model = self._manager.model
+        return replace(model, graph=graph, library_id=library_id(self._kernels_of(graph)))
+
+    def _kernels_of(self, graph: Graph) -> list[Kernel]:
+        known = self._segmenter.kernels
+        return [known[name] for name in figures.calls_by_kernel(graph)] if known else []
+
+    @cached_property
+    def kernels(self) -> list[Kernel]:
+        return self._kernels_of(self.optimised.graph)
+
+    @property
+    def refusals(self) -> Mapping[tuple[Node, ...], str]:
+        return self._segmenter.refusals
+
+    def compile(self) -> None:
+        if self.kernels:
+            compiled = partial(self.progress, "Compiling")
+            compiled(0)
+            domain, options = self.optimised.call_domain, self.options
+            self.build = build_library(
+                self.kernels, domain, options.target != "cpu", options.arch, compiled
+            )
+
+    @cached_property
+    def subject(self) -> Subject:
+        given = self.source.path or self.source.proto.SerializeToString()
+        return Subject(Side(self.original, given), self.optimised, self.kernels, self.build)
+
+    def verify(self) -> None:
+        self.progress("Verifying", None)
+        self.verdict = verify(self.subject, self.feeds, self.options.rtol, self.options.atol)
+
+    def fails(self) -> bool:
+        """Go through all the stages, and say whether the result is wrong."""
+        self.plan()
+        self.compile()
+        self.verify()
+        return self.verdict.status == "failed"
+
+    @cached_property
+    def lowered(self) -> Lowered:
+        return lower(self.optimised)
+
+    def stats(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT_VERSION,
+            "graphopt": VERSION,
+            "target": self.options.target,
+            "bytes": {"before": self.source.size, "after": size_of(self.lowered)},
+            **self.history.stats(),
+            **figures.fusion_stats(self.optimised, self.kernels, self.build),
+            "verification": asdict(self.verdict),
+            "warnings": [*self.build.missing, *installation_warnings()],
+            "seconds": round(time.perf_counter() - self._started, 3),
+        }

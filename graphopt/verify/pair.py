@@ -1,0 +1,130 @@
+"""`graphopt verify`: any two model files, run on the same inputs."""
+
+from __future__ import annotations
+
+import itertools
+import shutil
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from graphopt.errors import InputError
+from graphopt.io import runtime
+from graphopt.io.fused import import_with_calls
+from graphopt.io.reading import Source
+from graphopt.io.runtime import CPU, RuntimeFailure
+from graphopt.ir.model import Model
+from graphopt.ir.node import Node
+from graphopt.serving import library_path
+from graphopt.verify import feeds
+from graphopt.verify.compare import Tolerance
+from graphopt.verify.divergence import Divergence, first_divergence
+from graphopt.verify.models import Reference, Verdict
+from graphopt.verify.trials import Side, Trials, trials
+from graphopt.version import FORMAT_VERSION
+
+
+def library_state(model: Model, path: Path) -> str | None:
+    """Whether the library beside a model is "present", "missing" or "stale", if it has kernels."""
+    if not model.library_id:
+        return None
+    if not (library := library_path(path)).is_file():
+        return "missing"
+    return "present" if f"{model.call_domain}\0".encode() in library.read_bytes() else "stale"
+
+
+def _opened(path: Path, copy: Path, warnings: list[str]) -> Side:
+    side = Side(import_with_calls(Source(path)), path)
+    state = library_state(side.model, path)
+    if state == "present":  # `dlopen` knows a file by its name, which may once have meant another
+        return replace(side, library=shutil.copyfile(library_path(path), copy))
+    if state is not None:
+        warnings.append(f"{library_path(path)} is {state}, so {path} ran without its kernels")
+    return side
+
+
+def _interface_difference(a: Model, b: Model) -> str:
+    def ends(model: Model) -> set[str]:
+        fed = (value for value in model.graph.inputs if value.name not in model.defaults)
+        inputs = {f"the input {value.name!r} of {value.dtype}" for value in fed}
+        return inputs | {f"the output {info.name!r}" for info in model.graph.shell.output}
+
+    ours, theirs = ends(a), ends(b)
+    alone = (("first", ours - theirs), ("second", theirs - ours))
+    return "; ".join(f"only the {side} has {min(found)}" for side, found in alone if found)
+
+
+def _guesses(a: Model, b: Model) -> Iterator[feeds.Feeds]:
+    """Either model may have fixed sizes that the other leaves open."""
+    for guess in itertools.chain(feeds.made_up(a), feeds.made_up(b)):
+        try:
+            yield feeds.checked(b, feeds.checked(a, guess))
+        except InputError:
+            continue
+
+
+def _providers(side: Side, bench: Trials) -> list[str]:
+    def works(provider: str) -> bool:
+        try:
+            return bench.session(side, provider).provider == provider
+        except RuntimeFailure:
+            return False
+
+    return [name for name in runtime.providers() if name == CPU or (side.library and works(name))]
+
+
+def _described(divergence: Divergence) -> dict[str, Any]:
+    def node(each: Node) -> dict[str, Any]:
+        return {"op": each.op.name, "names": list(each.origin.names)}
+
+    a, b = divergence.a.node, divergence.b.node
+    weights = [
+        own.name
+        for own, other in zip(a.operands, b.operands if a.op == b.op else (), strict=False)
+        if own.tensor and other.tensor and own.tensor.digest != other.tensor.digest
+    ]
+    found = {"tensor": divergence.name, "detail": divergence.detail}
+    return {**found, "a": node(a), "b": node(b), "weights": weights}
+
+
+def verify_files(
+    first: Path, second: Path, inputs: Path | None, rtol: float | None, atol: float | None
+) -> dict[str, Any]:
+    """What `graphopt verify --json` prints. The first model is the reference."""
+    warnings: list[str] = []
+    with trials() as bench:
+        a = _opened(first, bench.folder / "a.so", warnings)
+        b = _opened(second, bench.folder / "b.so", warnings)
+        # By default, the less precise of the two decides.
+        loosest = max(Tolerance.of(side.model.graph, rtol).rtol for side in (a, b))
+        tolerance, divergence = Tolerance(loosest, atol), None
+        if difference := _interface_difference(a.model, b.model):
+            verdict = Verdict("failed", difference)
+        else:
+            given = feeds.checked(b.model, feeds.checked(a.model, inputs)) if inputs else None
+            reference = Reference(a, bench, given, rtol, atol, _guesses(a.model, b.model))
+            reference.tolerance, providers = tolerance, _providers(b, bench)
+            verdict = reference.verdict(b, providers)
+            if verdict.status == "failed":
+                divergence = _divergence(reference, b, providers)
+    return {
+        "format": FORMAT_VERSION,
+        "status": verdict.status,
+        "detail": verdict.detail,
+        "max_error": verdict.max_error,
+        "tolerance": asdict(tolerance),
+        "inputs": None if inputs is None else str(inputs),
+        "libraries": [
+            str(library_path(path)) for path, side in ((first, a), (second, b)) if side.library
+        ],
+        "first_divergence": divergence and _described(divergence),
+        "warnings": warnings,
+    }
+
+
+def _divergence(reference: Reference, other: Side, providers: list[str]) -> Divergence | None:
+    for side, provider in reference.runs(other, providers):
+        if reference.judge(side, provider).status == "failed":
+            return first_divergence(reference, reference.side, side, provider)
+    return None
