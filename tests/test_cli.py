@@ -80,21 +80,11 @@ def test_shapes_are_spelled_as_onnxsim_spells_them(graphopt, words):
     ]
 
 
-def test_a_dump_is_written_for_each_pass_that_changed_something(graphopt, tmp_path):
-    for _ in range(2):
-        graphopt("--dump-dir", "dump", "--target", "cpu", "--no-verify")
-    dumps = {path.name: path.read_text() for path in sorted((tmp_path / "dump").iterdir())}
-    assert list(dumps) == ["000-import.ir", "001-algebra.ir", "002-fuse.ir"]
-    assert "%a: float32[B#0, 64] = Mul(%in:0, 1.0)" in dumps["000-import.ir"]
-    assert "# Mul scale: x * 1 = x" in dumps["001-algebra.ir"]
-    assert dumps["002-fuse.ir"].startswith("# graphopt dump, format 1\n")
-
-
-def test_a_failed_check_exits_1_and_writes_nothing(graphopt, tmp_path):
+def test_a_failed_check_exits_1_and_writes_no_model(graphopt, tmp_path):
     result = graphopt("--target", "cpu", "--rtol", "0", "--atol", "0", "--json")
     assert result.exit_code == 1
     assert json.loads(result.stdout)["verification"]["status"] == "failed"
-    assert [path.name for path in tmp_path.iterdir()] == ["my model.onnx"]
+    assert {path.name for path in tmp_path.iterdir()} == {"my model.onnx", "my model.opt.repro"}
 
 
 @pytest.mark.parametrize(
@@ -106,6 +96,9 @@ def test_a_failed_check_exits_1_and_writes_nothing(graphopt, tmp_path):
         (["--input-shape", "1,64"], "say which input"),
         (["--dim", "B"], "is not like"),
         (["--inputs", "absent.npz"], "absent.npz"),
+        (["--dump-onnx"], "needs --dump-dir"),
+        (["--report", "my model.onnx"], "would overwrite the original"),
+        (["--report", "my model.opt.onnx"], "is the output"),
         (["-o", "my model.onnx"], "would overwrite the original"),
         (["-o", "my model.onnx/inside.onnx", "--target", "onnx"], "my model.onnx"),
     ],

@@ -16,7 +16,7 @@ from graphopt.explain.summaries import interface
 from graphopt.explain.wording import fault_rows, verdict_notes
 from graphopt.figures import calls_by_kernel, operator_counts
 from graphopt.ir.graph import Graph
-from graphopt.ir.text import Lister, quoted, type_text
+from graphopt.ir.text import Lister, quoted
 from graphopt.run import Run
 
 _SUPPORT = Path(__file__).parent / "support"
@@ -32,16 +32,16 @@ def _drawing(body: Graph) -> list[dict[str, Any]]:
         {
             "role": "input" if node.is_leaf else "node",
             "label": node.out.name if node.is_leaf else node.op.name,
-            "caption": type_text(node.out.type)
+            "caption": str(node.out.type)
             if node.is_leaf
             else ", ".join(lister.names[value] for value in node.operands if value.tensor),
-            "title": " ".join(map(quoted, node.origin.names)) + f": {type_text(node.out.type)}",
+            "title": " ".join(map(quoted, node.origin.names)) + f": {node.out.type}",
             "reads": [index[value.node] for value in node.operands if value.node in index],
         }
         for node in nodes
     ]
     for position, value in enumerate(body.outputs):
-        label, type = f"y{position}", type_text(value.type)
+        label, type = f"y{position}", str(value.type)
         end = {"role": "output", "label": label, "caption": type, "title": f"{label}: {type}"}
         boxes.append({**end, "reads": [index[value.node]]})
     return boxes
@@ -72,8 +72,9 @@ def _data(run: Run, record: Record, texts: Mapping[str, Mapping[str, str]]) -> d
             "boxes": _drawing(calls[kernel.name][0].function),
             "texts": texts[kernel.name],
         }
-        for kernel in run.kernels
+        for kernel in sorted(run.kernels, key=lambda kernel: -len(calls[kernel.name]))
     ]
+    operators = [(op, before.get(op, 0), after.get(op, 0)) for op in before | after]
     stopped = [("Stopped by", stats["error"])] if "error" in stats else []
     return {
         "model": run.source.path.name if run.source.path else run.original.graph.shell.name,
@@ -82,10 +83,10 @@ def _data(run: Run, record: Record, texts: Mapping[str, Mapping[str, str]]) -> d
         "notes": [*verdict_notes(stats["verification"]), *stats["warnings"]],
         "fault": fault_rows(stats["fault"]) if stats.get("fault") else stopped,
         **interface(run.original),
-        "operators": [(op, before.get(op, 0), after.get(op, 0)) for op in before | after],
+        "operators": sorted(operators, key=lambda row: -max(row[1:])),
         "passes": _passes(record),
         "listings": {"After": record.stages[-1].listing, "Before": record.stages[0].listing},
-        "kernels": sorted(kernels, key=lambda kernel: -len(calls[str(kernel["name"])])),
+        "kernels": kernels,
         "refusals": [
             (reason, list(map(str, refusals)))
             for reason, refusals in by_reason(record.refusals).items()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from graphopt.explain.record import Mention, Record, Refusal, Rewrite, Stage
+from graphopt.ir.model import Call
 from graphopt.ir.node import Node, Origin, Value, upstream
 from graphopt.ir.text import Line, Lister, rendered
 from graphopt.passes.manager import Step
@@ -16,7 +17,7 @@ def identity(node: Node) -> tuple[str, Origin]:
     return node.op.name, node.origin
 
 
-def rewrites_of(step: Step, names: Mapping[Value, str]) -> Iterator[Rewrite]:
+def _rewrites(step: Step, names: Mapping[Value, str]) -> Iterator[Rewrite]:
     """Each with the nodes that went with the one that it matched, being of use to nothing else."""
     lasting = set(map(identity, step.graph.operators()))
     claimed = {node for _, node in step.rewrites}
@@ -27,11 +28,18 @@ def rewrites_of(step: Step, names: Mapping[Value, str]) -> Iterator[Rewrite]:
 
         return list(upstream([value.node for value in matched.operands], is_gone))
 
+    def named(values: Iterable[Value]) -> list[str]:
+        return [names[value] for value in values if value in names]
+
     for rule, node in step.rewrites:
         gone = went_with(node)
         claimed.update(gone)
-        by = [names[value] for value in step.results.get(node, ()) if value in names]
+        by = named(step.results.get(node, ()))
         yield Rewrite(rule, [Mention.of(each) for each in (*gone, node)], by)
+    for call in step.graph.operators():
+        if isinstance(call, Call):  # only the last step has any
+            members = list(map(Mention.of, call.function.operators()))
+            yield Rewrite(f"these are one kernel, {call.op.name}", members, named(call.outputs))
 
 
 class Recorder:
@@ -48,7 +56,7 @@ class Recorder:
         lines, figures = self._lister.lines(step.graph), self._run.history.passes[-1]
         stage = Stage(
             number=len(self._stages),
-            rewrites=list(rewrites_of(step, self._lister.names)),
+            rewrites=list(_rewrites(step, self._lister.names)),
             listing=rendered(lines, hashes=False),
             name=step.name,
             nodes=figures["nodes"],

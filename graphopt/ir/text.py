@@ -10,11 +10,14 @@ from typing import Any, NamedTuple
 
 from graphopt.ir.graph import Graph
 from graphopt.ir.hashing import node_hashes
+from graphopt.ir.infer.control import typed_bodies
 from graphopt.ir.node import ABSENT, Node, Value, upstream
+from graphopt.ir.scalar import Expr
 from graphopt.ir.tensor import Tensor
 from graphopt.ir.types import Type, input_label, input_number
 
 _SHOWN_ELEMENTS = 8
+_LONG_FORMULA = 28
 
 
 def quoted(name: str) -> str:
@@ -27,10 +30,8 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
-def type_text(type: Type) -> str:
-    """A type, with the names of its dims quoted."""
-    text = str(type)
-    symbols = {symbol for dim in type.shape or () for symbol in dim.free if input_label(symbol)}
+def _dim(size: Expr) -> str:
+    text, symbols = str(size), filter(input_label, size.free)
     safe = {s.name: f"{quoted(input_label(s))}#{input_number(s)}" for s in symbols}
     odd = sorted((name for name in safe if safe[name] != name), key=len, reverse=True)
     return re.sub("|".join(map(re.escape, odd)), lambda m: safe[m[0]], text) if odd else text
@@ -70,19 +71,55 @@ def listing(graph: Graph, hashes: bool = True) -> str:
     return "\n".join(rendered(Lister().lines(graph), hashes)) + "\n"
 
 
+class _Dims:
+    """Spells dims. Unknown sizes and long formulas get numbers, which last from step to step."""
+
+    def __init__(self) -> None:
+        self._unknown: dict[Hashable, int] = {}  # by where each first shows
+        self._formulas: dict[str, int] = {}
+        self._numbers: dict[str, int] = {}
+        self._spelled: dict[Expr, str] = {}
+
+    def type(self, type: Type, place: Hashable) -> str:
+        if type.is_sequence or type.shape is None:
+            return str(type)
+        for axis, size in enumerate(type.shape):
+            if size not in self._spelled:
+                self._spelled[size] = self._spell(size, (place, axis))
+        return f"{type.dtype}[{', '.join(self._spelled[size] for size in type.shape)}]"
+
+    def _spell(self, size: Expr, place: Hashable) -> str:
+        def numbered(symbol: re.Match[str]) -> str:
+            if symbol[0] not in self._numbers:
+                key = (place, symbol.start())
+                self._numbers[symbol[0]] = self._unknown.setdefault(key, len(self._unknown))
+            return f"?{self._numbers[symbol[0]]}"
+
+        text = re.sub(r"\?\d{9}", numbered, _dim(size))
+        is_long = bool(size.args) and len(text) > _LONG_FORMULA
+        return f"${self._formulas.setdefault(text, len(self._formulas))}" if is_long else text
+
+    def finish(self) -> list[Line]:
+        """End a listing, and define the formulas that it used."""
+        used, self._numbers, self._spelled = set(self._spelled.values()), {}, {}
+        return [Line(f"dim ${n} = {text}") for text, n in self._formulas.items() if f"${n}" in used]
+
+
 class Lister:
     """Lists one version of a graph after another. What lasts keeps its name and its place."""
 
-    def __init__(self, unknown: dict[Hashable, int] | None = None) -> None:
+    def __init__(self, dims: _Dims | None = None) -> None:
         self.names: dict[Value, str] = {}  # in the latest listing, nested graphs included
         self._taken = Counter[str]()
         self._holders: dict[Hashable, list[str]] = {}  # the last listing's names, last first
         self._places: dict[str, int] = {}
         self._nested: dict[tuple[str, str], Lister] = {}
-        self._unknown = {} if unknown is None else unknown  # by where each first shows
+        self._dims = dims or _Dims()
 
     def lines(self, graph: Graph) -> list[Line]:
-        return list(self._lines(graph, {}))
+        lines = list(self._lines(graph))
+        lines[len(graph.inputs) : len(graph.inputs)] = self._dims.finish()
+        return lines
 
     def _name_values(self, graph: Graph) -> None:
         earlier, self._holders, self.names = self._holders, {}, {ABSENT: "_"}
@@ -119,22 +156,19 @@ class Lister:
             for node in graph.nodes
         }
         placed = sorted((node for node in places if places[node] >= 0), key=places.__getitem__)
-        nodes = list(upstream([*placed, *graph.nodes], lambda _: True))
+        order: dict[Node, None] = {}
+        for node in upstream([*placed, *graph.nodes], lambda n: not n.is_leaf or places[n] >= 0):
+            order |= dict.fromkeys([*(v.node for v in node.operands if v.present), node])
+        nodes = list(order | dict.fromkeys(graph.nodes))
         self._places = {self.names[v]: i for i, node in enumerate(nodes) for v in node.outputs}
         return nodes
 
-    def _lines(self, graph: Graph, numbers: dict[str, int]) -> Iterator[Line]:
+    def _lines(self, graph: Graph) -> Iterator[Line]:
         self._name_values(graph)
         hashes, name = node_hashes(graph), self.names.__getitem__
 
         def declared(value: Value) -> str:
-            def numbered(symbol: re.Match[str]) -> str:
-                if symbol[0] not in numbers:
-                    key = (self, name(value), symbol.start())
-                    numbers[symbol[0]] = self._unknown.setdefault(key, len(self._unknown))
-                return f"?{numbers[symbol[0]]}"
-
-            return f"{name(value)}: " + re.sub(r"\?\d{9}", numbered, type_text(value.type))
+            return f"{name(value)}: {self._dims.type(value.type, (self, name(value)))}"
 
         for role, values in (("input", graph.inputs), ("capture", graph.captures)):
             yield from (Line(f"{role} {declared(value)}") for value in values)
@@ -150,16 +184,14 @@ class Lister:
                     f"{hashes[node].shape[:8]} {hashes[node].dag[:8]}",
                     " ".join(map(quoted, origin)),
                 )
-                yield from self._bodies(node, numbers)
+                yield from self._bodies(node)
         yield Line(f"return {', '.join(map(name, graph.outputs))}")
 
-    def _bodies(self, node: Node, numbers: dict[str, int]) -> Iterator[Line]:
-        for label, body in node.bodies.items():
-            inner = self._nested.setdefault((self.names[node.out], label), Lister(self._unknown))
+    def _bodies(self, node: Node) -> Iterator[Line]:
+        for label, body in typed_bodies(node).items():
+            inner = self._nested.setdefault((self.names[node.out], label), Lister(self._dims))
             yield Line(f"  {quoted(label)}:")
-            yield from (
-                line._replace(code=f"    {line.code}") for line in inner._lines(body, numbers)
-            )
+            yield from (line._replace(code=f"    {line.code}") for line in inner._lines(body))
             self.names.update({v: name for v, name in inner.names.items() if v not in self.names})
 
 

@@ -74,6 +74,13 @@ def _providers(side: Side, bench: Trials) -> list[str]:
     return [name for name in runtime.providers() if name == CPU or (side.library and works(name))]
 
 
+def _require_loadable(side: Side, bench: Trials) -> None:
+    try:
+        bench.session(side)
+    except RuntimeFailure as failure:
+        raise InputError(f"onnxruntime cannot load the second model: {failure}") from None
+
+
 def _described(divergence: Divergence) -> dict[str, Any]:
     def node(each: Node) -> dict[str, Any]:
         return {"op": each.op.name, "names": list(each.origin.names)}
@@ -107,6 +114,7 @@ def verify_files(
             reference.tolerance, providers = tolerance, _providers(b, bench)
             verdict = reference.verdict(b, providers)
             if verdict.status == "failed":
+                _require_loadable(b, bench)
                 divergence = _divergence(reference, b, providers)
     return {
         "format": FORMAT_VERSION,
