@@ -2,6 +2,7 @@
 
 import click
 
+from graphopt.cli.bench import bench
 from graphopt.cli.inspect import inspect
 from graphopt.cli.optimize import optimize
 from graphopt.cli.passes import passes
@@ -10,7 +11,7 @@ from graphopt.version import VERSION
 
 
 @click.group(
-    commands=[optimize, inspect, verify, passes],
+    commands=[bench, inspect, optimize, passes, verify],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(VERSION, prog_name="graphopt")
