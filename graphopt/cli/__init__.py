@@ -3,13 +3,16 @@
 import click
 
 from graphopt.cli.bench import bench
+from graphopt.cli.inspect import inspect
 from graphopt.cli.optimize import optimize
 from graphopt.cli.passes import passes
+from graphopt.cli.verify import verify
 from graphopt.version import VERSION
 
 
 @click.group(
-    commands=[bench, optimize, passes], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[bench, inspect, optimize, passes, verify],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(VERSION, prog_name="graphopt")
 def main() -> None:
