@@ -19,7 +19,7 @@ def bar_chart(title, speedups):
         parts += [
             f'<text x="{LABELS - 8}" y="{top + 14}" text-anchor="end">{escape(name)}</text>',
             f'<rect x="{LABELS}" y="{top}" width="{length}" height="{ROW - 7}" fill="#3b76af"/>',
-            f'<text x="{LABELS + length + 6}" y="{top + 14}">{speedup:.1f}x</text>',
+            f'<text x="{LABELS + length + 6}" y="{top + 14}">{speedup:.2f}x</text>',
         ]
     par = round(LABELS + scale)
     parts += [

@@ -39,15 +39,21 @@ def optimised(original, tmp_path_factory):
     return result.stats, result.save(tmp_path_factory.mktemp("minilm") / "model.onnx")["model"]
 
 
-def test_norms_gelu_and_softmax_are_fused(optimised):
+def test_a_layer_is_nine_nodes(optimised):
     stats, path = optimised
     onnx.checker.check_model(path, full_check=True)
     assert stats["verification"]["status"] == "passed"
-    assert not {"ReduceMean", "Erf", "Softmax", "Add", "Mul"} & set(operators(onnx.load(path)))
+    left = operators(onnx.load(path))
+    assert not {"ReduceMean", "Erf", "Softmax", "Add", "Mul", "Transpose"} & set(left)
     uses = Counter()
     for kernel in stats["kernels"]:
         uses[" ".join(kernel["operators"][:3])] += kernel["uses"]
-    assert (uses["Add Add ReduceMean"], uses["Add Div Erf"], uses["Add Softmax"]) == (12, 6, 6)
+    assert (uses["Add Add ReduceMean"], uses["Add Div Erf"], uses["Add Split Reshape"]) == (
+        12,
+        6,
+        6,
+    )
+    assert (left["MultiHeadAttention"], left["MatMul"]) == (6, 24)
     functions = [f for k in stats["kernels"] for arch in k["cuda"].values() for f in arch.values()]
     assert functions
     assert not any(function["spill_bytes"] for function in functions)

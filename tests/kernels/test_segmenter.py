@@ -1,4 +1,4 @@
-"""What is fused and what is refused. Nothing here is compiled."""
+"""What is fused and what is refused."""
 
 import numpy as np
 import onnx
@@ -6,6 +6,8 @@ import onnxruntime as ort
 import pytest
 from onnx import numpy_helper
 
+import graphopt
+from graphopt.fusion import placement
 from graphopt.fusion.segmenter import Segmenter
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
@@ -90,39 +92,109 @@ def test_shape_arithmetic_and_data_dependent_shapes_stay_outside():
 
 
 IMAGE = "(float[1,16,8,8] x) => (float[?,?,?,?] y)"
+# Each with the operator that onnxruntime makes of it.
 PROTECTED = {
-    "a Conv's epilogue": f"{IMAGE} {{ c = Conv(x, w) a = Add(c, x) r = Relu(a) y = Conv(r, w) }}",
-    "a blocked layout": f"""{IMAGE} {{ c = Conv(x, w) d = Conv(c, w) s = Add(c, d) m = Mul(s, c)
-    r = Relu(m)
+    "a Conv's epilogue": (
+        f"{IMAGE} {{ c = Conv(x, w) a = Add(c, x) r = Relu(a) y = Conv(r, w) }}",
+        "Conv",
+    ),
+    "the activation of a Conv in one dimension": (
+        """(float[1,16,8] x) => (float[?,?,?] y) {
+        c = Conv(x, line) r = Tanh(c) n = Neg(r) y = Conv(n, line) }""",
+        "FusedConv",
+    ),
+    "a blocked layout": (
+        f"""{IMAGE} {{ c = Conv(x, w) d = Conv(c, w) s = Add(c, d) m = Mul(s, c) r = Relu(m)
         y = Conv(r, w) }}""",
-    "a scaled product": """(float[B,8,8] x) => (float[?,?,?] y) <float k = {3}> {
+        "ReorderOutput",
+    ),
+    "a scaled product": (
+        """(float[B,8,8] x) => (float[?,?,?] y) <float k = {3}> {
         t = Transpose<perm = [0, 2, 1]>(x) a = Mul(t, k) y = MatMul(x, a) }""",
-    "dynamic quantisation": """(float[N,2] x) => (float[?,?] y) <int8[2,2] q = {1, 2, 3, 4},
-    float k = {0.1},
-        float[2] b = {1, 2}> { a, s, z = DynamicQuantizeLinear(x) m = MatMulInteger(a, q, z)
-        f = Cast<to = 1>(m)
+        "FusedMatMul",
+    ),
+    "a Gemm's activation": (
+        "(float[N,16] x) => (float[?,?] y) { g = Gemm(x, square) r = Relu(g) y = Neg(r) }",
+        "FusedGemm",
+    ),
+    "dynamic quantisation": (
+        """(float[N,2] x) => (float[?,?] y)
+        <int8[2,2] q = {1, 2, 3, 4}, float k = {0.1}, float[2] b = {1, 2}> {
+        a, s, z = DynamicQuantizeLinear(x) m = MatMulInteger(a, q, z) f = Cast<to = 1>(m)
         both = Mul(s, k) p = Mul(f, both) y = Add(p, b) }""",
-    "QDQ": """(uint8[N,64] a, uint8[N,64] b) => (uint8[?,?] y) <float s = {0.1}, uint8 z = {0}> {
+        "DynamicQuantizeMatMul",
+    ),
+    "QDQ": (
+        """(uint8[N,64] a, uint8[N,64] b) => (uint8[?,?] y) <float s = {0.1}, uint8 z = {0}> {
         p = DequantizeLinear(a, s, z) q = DequantizeLinear(b, s, z) t = Add(p, q) r = Relu(t)
         y = QuantizeLinear(r, s, z) }""",
+        "QLinearAdd",
+    ),
 }
 
 
-@pytest.mark.parametrize("text", PROTECTED.values(), ids=list(PROTECTED))
-def test_what_the_runtime_fuses_is_left_to_it(text, tmp_path):
-    model = parse(text)
-    model.graph.initializer.append(
-        numpy_helper.from_array(np.ones((16, 16, 1, 1), np.float32), "w")
-    )
+def as_served(model, library, folder, provider="CPUExecutionProvider"):
+    """The operators of the graph that onnxruntime saves after its own optimisations."""
     options = ort.SessionOptions()
-    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "saved.onnx"), 3
-    ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
-    assert any(
-        node.domain.startswith("com.microsoft")
-        for node in onnx.load(tmp_path / "saved.onnx").graph.node
-    )
-    assert sorted(segment(model)[0]) == sorted(operators(model).elements())
+    options.optimized_model_filepath, options.log_severity_level = str(folder / "saved.onnx"), 3
+    if library is not None:
+        options.register_custom_ops_library(str(library))
+    ort.InferenceSession(model.SerializeToString(), options, providers=[provider])
+    return operators(onnx.load(folder / "saved.onnx"))
+
+
+@pytest.mark.parametrize(("text", "made"), PROTECTED.values(), ids=list(PROTECTED))
+def test_what_the_runtime_fuses_is_left_to_it(text, made, tmp_path):
+    model = parse(text)
+    for name, shape in {"w": (16, 16, 1, 1), "line": (16, 16, 1), "square": (16, 16)}.items():
+        model.graph.initializer.append(numpy_helper.from_array(np.ones(shape, np.float32), name))
+    stock = as_served(model, None, tmp_path)
+    assert stock[made] and stock != operators(model)
+    result = graphopt.optimize(model, target="cpu", verify=False)
+    assert as_served(result.model, result.library, tmp_path) == stock
     assert segment(model, always=True)[1].kernels
+
+
+RESIZED = parse("""(float[N,M] x) => (float[?,?] y) <float half = {0.5}> {
+    s = Shape(x) f = Cast<to = 1>(s) h = Mul(f, half) c = Ceil(h) t = Cast<to = 7>(c)
+    e = Exp(x) a = Abs(e) zero = Sub(t, t) y = Slice(a, zero, t) }""")
+
+
+def test_arithmetic_that_a_gpu_leaves_on_the_host_is_not_fused():
+    groups, segmenter = segment(RESIZED)
+    assert [group for group in groups if " " in group] == ["Exp Abs"]
+    assert placement.ON_HOST in segmenter.refusals.values()
+
+
+def test_no_kernel_asks_for_sizes_that_are_on_the_device():
+    groups, segmenter = segment(
+        parse("""(float[N,3] x) => (float[N,3] y) <int64 i = {0}, int64 j = {1}, int64 k = {3}> {
+        s = Shape(x) n = Gather(s, i) end = Add(n, k) r = Range(n, end, j) f = Cast<to = 1>(r)
+        m = Mul(x, f) y = Exp(m) }""")
+    )
+    assert groups[-3:] == ["Range", "Cast", "Mul Exp"]
+    assert placement.NEEDS_COPY in segmenter.refusals.values()
+
+
+@pytest.mark.gpu
+def test_fusing_adds_no_copy_between_host_and_device(tmp_path):
+    result = graphopt.optimize(RESIZED, verify=False)
+    stock, fused = (
+        as_served(*side, tmp_path, "CUDAExecutionProvider")
+        for side in ((RESIZED, None), (result.model, result.library))
+    )
+    assert all(fused[copy] <= stock[copy] for copy in ("MemcpyFromHost", "MemcpyToHost"))
+
+
+def test_results_in_different_layouts_share_a_launch():
+    groups, segmenter = segment(
+        parse("""(float[B,S,128] x) => (float[B,S,64] q, float[B,4,S,16] k)
+        <int64[2] halves = {64, 64}, int64[4] heads = {0, 0, 4, 16}> {
+        e = Exp(x) q, r = Split<axis = 2>(e, halves) h = Reshape(r, heads)
+        k = Transpose<perm = [0, 2, 1, 3]>(h) }""")
+    )
+    (kernel,) = segmenter.kernels.values()
+    assert (groups, len(kernel.usual.nests)) == (["Exp Split Reshape Transpose"], 1)
 
 
 def test_rounding_is_left_alone_ahead_of_dynamic_quantisation():

@@ -1,0 +1,95 @@
+"""`--tune`. The clock's verdict is dictated, so that no test depends on a time."""
+
+import numpy as np
+import pytest
+
+import graphopt
+from graphopt.fusion.segmenter import Segmenter
+from graphopt.io.importing import import_model
+from graphopt.io.reading import Source
+from graphopt.library import sources
+from graphopt.timing import tuning
+from tests.devices import DEVICES, run_on
+from tests.helpers import assert_same, draw, operators, parse, run
+
+MODEL = parse("(float[N,256] x) => (float[N,256] y) { a = Abs(x) y = Softmax(a) }")
+
+
+@pytest.fixture
+def dictate(monkeypatch, tmp_path):
+    """Makes one of the rivals win, and returns how many there were in each race."""
+    monkeypatch.setattr(tuning, "_hardware", lambda device: str(tmp_path))
+    monkeypatch.setattr(tuning, "_SECONDS_PER_KERNEL", 0)
+    races = []
+
+    def dictate(index):
+        def winner(samples):
+            races.append(len(samples))
+            return index % len(samples)
+
+        monkeypatch.setattr(tuning, "winner", winner)
+        return races
+
+    return dictate
+
+
+def tuned(**options):
+    return graphopt.optimize(MODEL, **{"target": "cpu", "tune": True, **options})
+
+
+def test_the_default_stays_if_it_wins(dictate):
+    dictate(0)
+    assert tuned().model == graphopt.optimize(MODEL, target="cpu").model
+
+
+def test_another_schedule_is_built_verified_and_remembered(dictate, tmp_path):
+    races = dictate(-2)
+    first, again = tuned(), tuned()
+    assert races == [5]  # the default, two grains, one other schedule, and the nodes
+    assert first.model == again.model
+    assert [result.stats["tuning"][0]["cached"] for result in (first, again)] == [False, True]
+    assert first.stats["verification"]["status"] == "passed"
+    (source,) = first.save(tmp_path / "m.onnx")["kernels"].glob("Abs*.cc")
+    assert "inner_reduction" in source.read_text() and "persistent" not in source.read_text()
+    tuned(inputs={"x": np.ones((7, 256), np.float32)})
+    assert len(races) == 2
+
+
+def test_a_fusion_that_loses_to_its_nodes_is_undone(dictate):
+    dictate(-1)
+    result = tuned()
+    assert (operators(result.model), result.library) == ({"Abs": 1, "Softmax": 1}, None)
+
+
+def test_only_a_clear_lead_wins():
+    default = [10, 11, 10, 12, 10, 11, 10]
+    assert tuning.winner([default, [t * 0.99 for t in default]]) == 0
+    assert tuning.winner([default, [5, 14, 5, 15, 5, 14, 5]]) == 0
+    assert tuning.winner([default, [t * 0.9 for t in default], [t * 0.8 for t in default]]) == 2
+
+
+def test_there_must_be_kernels_and_a_model_that_runs():
+    with pytest.raises(graphopt.InputError, match="--tune needs kernels"):
+        tuned(target="onnx")
+    text = """(int64[N] i) => (float[N] y) <float[2] table = {3, 4}, int64 base = {1000}> {
+        j = Sub(i, base) g = Gather(table, j) m = MatMul(g, g) a = Mul(g, m) y = Exp(a) }"""
+    with pytest.raises(graphopt.InputError, match="--tune must run the model"):
+        graphopt.optimize(parse(text), target="cpu", tune=True)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("last", ["Softmax", "Exp"])
+def test_every_candidate_differs_and_is_right(device, last, compiled, monkeypatch):
+    model = parse(f"(float[N,1024] x) => (float[N,1024] y) {{ a = Abs(x) y = {last}(a) }}")
+    feeds, segmenter = draw(model, N=5), Segmenter()
+    segmenter.run(import_model(Source(model)).graph)
+    (kernel,) = segmenter.kernels.values()
+    tuned_for = "cpu" if device == "cpu" else "cuda"
+    rivals = tuning.candidates(kernel, tuned_for, feeds)
+    source = sources.cpu_source if device == "cpu" else sources.cuda_sources
+    texts = {str(source(each)).replace(each.key, "") for each in (kernel, *rivals)}
+    assert len(texts) == len(rivals) + 1 >= 3
+    for rival in rivals:
+        monkeypatch.setattr(tuning.Tuner, "_chosen", lambda *_, rival=rival: rival)
+        (got,) = run_on(device, compiled(model, tune=True), [feeds])
+        assert_same(got, run(model, feeds))
