@@ -50,7 +50,7 @@ class Explainer:
         pass
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if isinstance(error, KeyboardInterrupt):
+        if isinstance(error, KeyboardInterrupt | SystemExit):
             return
         self._run.progress("Explaining", None)
         record = self._recorder.record()

@@ -95,10 +95,13 @@ def fate(record: Record, wanted: str) -> dict[str, Any]:
     listed = [entries(stage.listing) for stage in record.stages]
     subject = _subject(wanted, listed)
     history, left = list(_history(subject, record.stages, listed)), subject.among(listed[-1])
+    heirs = ", ".join(dict.fromkeys(entry.op for entry in left))
     if not left:
         outcome = f"removed by {history[-1]['pass']}"
-    elif fusions := [entry.op for entry in left if entry.is_fusion]:
-        outcome = f"fused into {', '.join(dict.fromkeys(fusions))}"
+    elif all(entry.is_fusion for entry in left):
+        outcome = f"fused into {heirs}"
+    elif rewriting := [event["pass"] for event in history if event["rewrites"]]:
+        outcome = f"rewritten by {rewriting[0]}, and is now part of {heirs}"
     else:
         reasons = _left_out(left[-1], record) if record.fusing and not left[-1].is_leaf else []
         outcome = ": ".join([f"left as {left[-1].op}", *reasons[:1]])

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from graphopt.ir.graph import Graph
 from graphopt.ir.hashing import node_hashes
 from graphopt.ir.infer.control import typed_bodies
+from graphopt.ir.model import Call
 from graphopt.ir.node import ABSENT, Node, Value, upstream
 from graphopt.ir.scalar import Expr
 from graphopt.ir.tensor import Tensor
@@ -40,7 +41,9 @@ def _dim(size: Expr) -> str:
 def _constant(tensor: Tensor) -> str:
     if tensor.size > _SHOWN_ELEMENTS or not tensor.dtype.is_plain:
         return f"{tensor.dtype}{list(tensor.shape)}"
-    return str(tensor.array().tolist())
+    array = tensor.array()
+    # The fewest digits that tell a float from its neighbours: 1e-05, not 9.999999747378752e-06.
+    return str((array.astype(str).astype(float) if array.dtype.kind == "f" else array).tolist())
 
 
 def _attribute(value: Any) -> str:
@@ -134,18 +137,19 @@ class Lister:
             )
             for value in node.outputs:
                 # Names may be missing, or repeat after unrolling: operands tell which is which.
-                key = value.name or (node.op.name, node.origin.names, value.slot)
+                maker, slot = node.function.outputs[value.slot] if isinstance(node, Call) else value
+                key = value.name or (maker.op.name, maker.origin.names, slot)
                 keys = ((key, made_of), key)
                 name = next((n for k in keys for n in _drained(earlier, k) if n not in used), None)
-                self.names[value] = name = name or self._fresh_name(value)
+                self.names[value] = name = name or self._fresh(value.name or maker.op.name.lower())
                 used.add(name)
                 for each in keys:
                     self._holders.setdefault(each, []).append(name)
         for names in self._holders.values():
             names.reverse()
 
-    def _fresh_name(self, value: Value) -> str:
-        wanted = quoted(value.name or value.node.op.name.lower())
+    def _fresh(self, name: str) -> str:
+        wanted = quoted(name)
         self._taken[wanted] += 1
         return f"%{wanted}" + (f"~{self._taken[wanted]}" if self._taken[wanted] > 1 else "")
 

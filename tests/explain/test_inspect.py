@@ -60,6 +60,13 @@ def test_what_became_of_a_node(cli, dump):
     assert removal["rewrites"][0]["rule"].startswith("x * 1 = x")
 
 
+def test_a_node_that_another_absorbed(cli, save):
+    save("""(float[2,3,4] x) => (float[?,?,?] y) {
+        t = Transpose<perm = [1, 0, 2]>(x) y = Transpose<perm = [0, 2, 1]>(t) }""")
+    outcome = answer(cli, "m.onnx --node t")["outcome"]
+    assert outcome == "rewritten by layout, and is now part of Transpose"
+
+
 def test_why_two_nodes_of_a_dump_are_apart(cli, dump):
     assert answer(cli, "dump --why first second")["fused"]
     assert answer(cli, "dump --why second kept")["reasons"] == ["kept: --keep names it"]

@@ -2,7 +2,7 @@
 
 // A fusion as an SVG in layers. Each box lists the earlier boxes that it reads.
 function drawing(boxes) {
-  const [ROW, GAP, MARGIN, LONGEST_CAPTION] = [56, 14, 16, 26];
+  const [ROW, GAP, MARGIN, LONGEST_CAPTION, SMALLEST_SCALE] = [56, 14, 16, 26, 0.7];
 
   function shape(tag, attributes, ...children) {
     const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
@@ -64,6 +64,7 @@ function drawing(boxes) {
   const width = Math.max(...places.map((place) => place.x + place.width / 2)) + MARGIN - left;
   const height = layers.length * ROW + MARGIN;
   const svg = shape("svg", { width, height, viewBox: `${left} 0 ${width} ${height}`, role: "img" });
+  svg.style.minWidth = `${SMALLEST_SCALE * width}px`;
   const middle = (place) => MARGIN / 2 + (place.layer + 0.5) * ROW;
   for (const place of places) {
     const { box, x } = place;
