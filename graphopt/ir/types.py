@@ -14,6 +14,7 @@ from graphopt.ir.scalar import Expr
 
 Shape: TypeAlias = tuple[Expr, ...]
 
+MAX_RANK = 64  # NumPy's own
 MAX_TRACKED_ELEMENTS = 64
 _MAX_DIM_SIZE = 200
 _serial = itertools.count()

@@ -8,7 +8,8 @@ from graphopt.ir.infer.schemas import infer_from_schema
 from graphopt.ir.infer.values import with_values
 from graphopt.ir.node import Node
 from graphopt.ir.operators import NotKnown
-from graphopt.ir.types import Type, bounded
+from graphopt.ir.scalar.expr import MAX_DIM
+from graphopt.ir.types import MAX_RANK, Type, bounded
 
 __all__ = ["control", "infer", "shapes"]
 
@@ -27,6 +28,7 @@ def infer(node: Node) -> tuple[Type, ...]:
 def _bounded(type: Type) -> Type:
     if type.shape is None:
         return type
-    if any(dim.hi < 0 for dim in type.shape):  # the node fails whenever it runs
+    # The node fails whenever it runs, or its rank is of no use. Either can double at every node.
+    if len(type.shape) > MAX_RANK or any(dim.hi < 0 or dim.lo > MAX_DIM for dim in type.shape):
         return Type(type.dtype)
     return Type(type.dtype, tuple(map(bounded, type.shape)))

@@ -13,6 +13,7 @@ from graphopt.ir.node import Node, Value
 from graphopt.ir.operators import NotKnown, dims, known
 from graphopt.ir.scalar import Expr
 from graphopt.ir.types import (
+    MAX_RANK,
     Shape,
     Type,
     agreed,
@@ -23,7 +24,6 @@ from graphopt.ir.types import (
 )
 
 rule = TYPE_RULES.on
-_MAX_RANK = 64
 
 
 def _like(node: Node, shape: Sequence[Expr]) -> Type:
@@ -40,7 +40,7 @@ def shape_operand(value: Value) -> Shape:
     if value.type.values is not None:
         return value.type.values
     shape = known(value.type.static_shape)
-    if len(shape) != 1 or shape[0] > _MAX_RANK:
+    if len(shape) != 1 or shape[0] > MAX_RANK:
         raise NotKnown
     return fresh_shape(shape[0])
 
