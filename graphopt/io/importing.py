@@ -9,31 +9,35 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import AttributeProto
+from onnx import AttributeProto, helper
 
 from graphopt.errors import InputError
+from graphopt.io import validity
 from graphopt.io.reading import Source
+from graphopt.io.sparse import Sparse
+from graphopt.io.validity import check_text
 from graphopt.ir import dtypes
 from graphopt.ir.attributes import from_attribute
+from graphopt.ir.dtypes import DType
 from graphopt.ir.graph import Graph
 from graphopt.ir.infer.schemas import from_type_proto
-from graphopt.ir.model import Model
+from graphopt.ir.model import CALL_DOMAIN, Model
 from graphopt.ir.node import ABSENT, DeviceData, Node, Origin, Value, constant, tensor_list
-from graphopt.ir.operators import (
-    attribute_types,
-    is_understood,
-    operator,
-    required_attributes,
-    schema,
-)
+from graphopt.ir.operators import is_understood, operator
 from graphopt.ir.tensor import Tensor
 from graphopt.ir.types import Type, input_dim
 
-MAX_NESTING = 64  # of graphs and function calls together
-MAX_NODES = 2_000_000
 # onnxruntime has kernels of its own for these domains, and prefers them to a local function.
 _RUNTIME_DOMAINS = ("", "ai.onnx.ml", "com.microsoft")
-_CONSTANT_TYPES: dict[str, Any] = {"float": np.float32, "int": np.int64, "string": object}
+_LITERALS: dict[tuple[str, int], DType] = {
+    ("value_float", AttributeProto.FLOAT): dtypes.FLOAT32,
+    ("value_floats", AttributeProto.FLOATS): dtypes.FLOAT32,
+    ("value_int", AttributeProto.INT): dtypes.INT64,
+    ("value_ints", AttributeProto.INTS): dtypes.INT64,
+    ("value_string", AttributeProto.STRING): dtypes.STRING,
+    ("value_strings", AttributeProto.STRINGS): dtypes.STRING,
+}
+_SPARSE_CONSTANTS = 11  # an opset
 
 
 def import_model(source: Source) -> Model:
@@ -60,7 +64,15 @@ class _Scope:
     arguments: Mapping[str, AttributeProto] = field(default_factory=dict)
     declared: Mapping[str, onnx.TypeProto] = field(default_factory=dict)
     prefix: str = ""
+    renamed: Mapping[str, str] = field(default_factory=dict)  # a function's outputs, by its caller
+    last_node: tuple[str, str] = ("", "")  # the name that it has in a fusion, and that of the call
     depth: int = 0
+
+    def value_name(self, name: str) -> str:
+        return name and (self.renamed.get(name) or self.prefix + name)
+
+    def node_name(self, name: str) -> str:
+        return name and (self.last_node[1] if name == self.last_node[0] else self.prefix + name)
 
     def find(self, name: str) -> Value | None:
         if name in self.values or self.parent is None:
@@ -74,8 +86,9 @@ class _Scope:
 def _reads(node: onnx.NodeProto) -> Iterator[str]:
     """The names that a node reads, through its nested graphs too."""
     yield from node.input
-    for graph in (a.g for a in node.attribute if a.HasField("g")):
+    for graph in validity.graphs_of(node):
         own = {v.name for v in graph.input} | {t.name for t in graph.initializer}
+        own.update(sparse.values.name for sparse in graph.sparse_initializer)
         own.update(name for inner in graph.node for name in inner.output)
         inner_reads = (name for inner in graph.node for name in _reads(inner))
         names = itertools.chain(inner_reads, (v.name for v in graph.output))
@@ -83,11 +96,7 @@ def _reads(node: onnx.NodeProto) -> Iterator[str]:
 
 
 def _sorted(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    producers: dict[str, int] = {}
-    for index, node in enumerate(nodes):
-        for name in filter(None, node.output):
-            if producers.setdefault(name, index) != index:
-                raise InputError(f"the value {name!r} is defined twice")
+    producers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
     done: dict[int, bool] = {}
     stack = [(index, False) for index in reversed(range(len(nodes)))]
     while stack:
@@ -109,28 +118,39 @@ class _Importer:
     def __init__(self, source: Source) -> None:
         self.source, self.proto = source, source.proto
         self.opsets = {_domain(entry.domain): entry.version for entry in self.proto.opset_import}
-        self.functions = {(f.domain, f.name, f.overload): f for f in self.proto.functions}
+        self.functions = {
+            (f.domain, f.name, f.overload): f
+            for f in self.proto.functions
+            if _domain(f.domain) not in _RUNTIME_DOMAINS
+        }
+        self.inlined_fusions: set[str] = set()
         self.defaults: dict[str, Tensor] = {}
         self.node_count = 0
 
     def model(self) -> Model:
         shell = _without(self.proto, "graph", "functions", "opset_import", "training_info")
-        if any(domain in _RUNTIME_DOMAINS for domain, _, _ in self.functions):
+        if any(_domain(f.domain) in _RUNTIME_DOMAINS for f in self.proto.functions):
             shell.functions.extend(self.proto.functions)
-        _check_text(*self.opsets)
+        check_text(*self.opsets)
         if any(not 0 <= version < 2**31 for version in self.opsets.values()):
             raise InputError(f"the model is damaged: it imports the opsets {self.opsets}")
+        if self.functions:
+            validity.check_expansion(self.proto.graph, self.functions)
         graph = self._graph(self.proto.graph, _Scope())
         return Model(graph, shell, self.opsets, self.defaults)
 
     def _graph(self, proto: onnx.GraphProto, scope: _Scope) -> Graph:
         is_main = scope.parent is None
         weights = self.source.initializers(proto, is_main)
-        weights |= {s.values.name: self._dense(s) for s in proto.sparse_initializer}
+        sparse = {s.values.name: Sparse.read(s, self.source) for s in proto.sparse_initializer}
+        weights |= {v.name: sparse.pop(v.name).dense() for v in proto.input if v.name in sparse}
         # Before IR version 4, every weight had to be listed as an input.
         overridable = self.proto.ir_version >= 4
         declared = [info for info in proto.input if overridable or info.name not in weights]
-        _check_text(*weights, *(info.name for info in proto.input))
+        check_text(*weights, *sparse, *(info.name for info in proto.input))
+        validity.check_distinct(info.name for info in declared)
+        if not all(info.name for info in (*declared, *proto.output)):
+            raise InputError(f"an input or an output of the graph {proto.name!r} has no name")
         if is_main:
             self.defaults = {v.name: weights[v.name] for v in declared if v.name in weights}
         numbers = itertools.count()
@@ -139,6 +159,7 @@ class _Importer:
             for info in declared
         )
         scope.values = {name: constant(tensor, name) for name, tensor in weights.items()}
+        scope.values |= {name: self._sparse(each, name) for name, each in sparse.items()}
         scope.values |= {value.name: value for value in inputs}
         scope.declared = {info.name: info.type for info in proto.value_info}
         self._nodes(proto.node, scope)
@@ -158,18 +179,16 @@ class _Importer:
 
     def _nodes(self, protos: Sequence[onnx.NodeProto], scope: _Scope) -> None:
         self.node_count += len(protos)
-        if self.node_count > MAX_NODES:
-            raise InputError(f"the model has more than {MAX_NODES:,} nodes")
-        if scope.depth > MAX_NESTING:
-            raise InputError(f"graphs and function calls nest more than {MAX_NESTING} deep")
+        validity.check_size(self.node_count, scope.depth)
+        validity.check_distinct([*scope.values, *(name for p in protos for name in p.output)])
         for proto in _sorted(list(protos)):
             results = self._node(proto, scope)
             scope.values.update(zip(proto.output, results, strict=False))
 
     def _node(self, proto: onnx.NodeProto, scope: _Scope) -> Sequence[Value]:
         label = f"the {proto.op_type} node {proto.name or next(iter(proto.output), '')!r}"
-        _check_text(proto.op_type, proto.name, proto.domain, *proto.output)
-        _check_text(proto.doc_string, *(attribute.name for attribute in proto.attribute))
+        check_text(proto.op_type, proto.name, proto.domain, *proto.output)
+        check_text(proto.doc_string, *(attribute.name for attribute in proto.attribute))
         operands = [self._value(name, scope, label) for name in proto.input]
         given = {
             a.name: scope.arguments[a.ref_attr_name] if a.ref_attr_name else a
@@ -178,22 +197,24 @@ class _Importer:
         }
         domain = _domain(proto.domain)
         function = self.functions.get((proto.domain, proto.op_type, proto.overload))
-        if function is not None and domain not in _RUNTIME_DOMAINS:
+        if function is not None:
             return self._inline(function, proto, operands, given, scope)
         if domain not in self.opsets:
             raise InputError(
                 f"{label} is of the domain {domain!r}, which the model does not import"
             )
         origin = Origin(
-            scope.prefix + proto.name if proto.name else "",
-            tuple(name and scope.prefix + name for name in proto.output),
+            scope.node_name(proto.name),
+            tuple(map(scope.value_name, proto.output)),
             doc=proto.doc_string,
             metadata=tuple((entry.key, entry.value) for entry in proto.metadata_props),
         )
         op = operator(proto.op_type, domain, self.opsets[domain])
-        _check_form(op.name, op.domain, op.version, operands, given, label)
-        if op.name == "Constant" and not domain and len(given) == 1:
-            return [constant(self._constant(*next(iter(given.items()))), origin.outputs[0])]
+        if op.kind == op.name:  # a newer opset may allow what the schemas that we have do not
+            validity.check_form(op, operands, len(proto.output), given, label)
+        is_constant = op.name == "Constant" and not domain and len(given) == len(proto.output) == 1
+        if is_constant and (value := self._constant(*next(iter(given.items())), origin.outputs[0])):
+            return [value]
         if op.kind == "SequenceConstruct":
             return [tensor_list(operands, dtypes.UNKNOWN, origin)]
         graphs = {name: a.g for name, a in given.items() if a.type == AttributeProto.GRAPH}
@@ -203,8 +224,10 @@ class _Importer:
             if name not in graphs
         }
         captures: dict[Value, Value] = {}
-        inner = replace(scope, parent=scope, captures=captures, depth=scope.depth + 1)
+        inner = replace(scope, parent=scope, captures=captures, renamed={}, depth=scope.depth + 1)
         bodies = {name: self._graph(graph, replace(inner)) for name, graph in graphs.items()}
+        if op.kind == op.name:
+            validity.check_bodies(op, len(operands), len(proto.output), bodies, label)
         while operands and not operands[-1].present and not bodies:
             operands.pop()
         node = Node(
@@ -231,74 +254,54 @@ class _Importer:
         given: dict[str, AttributeProto],
         caller: _Scope,
     ) -> Sequence[Value]:
+        check_text(*function.input, *function.output)
         for entry in function.opset_import:
             self.opsets.setdefault(_domain(entry.domain), entry.version)
+        results = zip(function.output, map(caller.value_name, call.output), strict=False)
         scope = _Scope(
-            dict(
-                zip(
-                    function.input,
-                    itertools.chain(operands, itertools.repeat(ABSENT)),
-                    strict=False,
-                )
-            ),
+            dict.fromkeys(function.input, ABSENT)
+            | dict(zip(function.input, operands, strict=False)),
             arguments={default.name: default for default in function.attribute_proto} | given,
             prefix=f"{caller.prefix}{call.name or function.name}/",
+            renamed=dict(results),
             depth=caller.depth + 1,
         )
+        if function.domain.startswith(f"{CALL_DOMAIN}.") and function.node:
+            # A fusion's body has the names of its first use, and a call has its last node's.
+            # Giving them back keeps names from growing each time that a model is optimised.
+            scope.last_node = function.node[-1].name, caller.node_name(call.name)
+            if function.name not in self.inlined_fusions:
+                scope.prefix = caller.prefix
+            self.inlined_fusions.add(function.name)
         self._nodes(function.node, scope)
         reader = f"the function {function.name!r}"
         return [self._value(name, scope, reader) for name in function.output]
 
-    def _constant(self, name: str, attribute: AttributeProto) -> Tensor:
-        if name == "value":
-            return self.source.tensor(attribute.t)
-        if name == "sparse_value":
-            return self._dense(attribute.sparse_tensor)
-        dtype = _CONSTANT_TYPES[name.removeprefix("value_").removesuffix("s")]
-        return Tensor.of(np.array(onnx.helper.get_attribute_value(attribute), dtype))
+    def _constant(self, key: str, attribute: AttributeProto, name: str) -> Value | None:
+        """None for a form that is not known, which is then carried through."""
+        form = key, attribute.type
+        if form == ("value", AttributeProto.TENSOR):
+            return constant(self.source.tensor(attribute.t), name)
+        if form == ("sparse_value", AttributeProto.SPARSE_TENSOR):
+            return self._sparse(Sparse.read(attribute.sparse_tensor, self.source), name)
+        if form not in _LITERALS:
+            return None
+        return constant(
+            np.array(helper.get_attribute_value(attribute), _LITERALS[form].numpy), name
+        )
 
-    def _dense(self, sparse: onnx.SparseTensorProto) -> Tensor:
-        """onnxruntime makes the same dense tensor when it loads the model."""
-        values, indices = (self.source.tensor(t).array() for t in (sparse.values, sparse.indices))
-        dense = np.full(tuple(sparse.dims), "" if values.dtype == object else 0, values.dtype)
-        if indices.ndim == 1:
-            dense.flat[indices] = values
-        else:
-            dense[tuple(indices.T)] = values
-        return Tensor.of(dense)
-
-
-def _check_text(*names: str | bytes) -> None:
-    """Protobuf hands over as bytes any string that is not UTF-8."""
-    for name in names:
-        if isinstance(name, bytes):
-            raise InputError(f"the model is damaged: {name!r} is not UTF-8")
-
-
-def _check_form(
-    name: str,
-    domain: str,
-    version: int,
-    operands: list[Value],
-    given: Mapping[str, AttributeProto],
-    label: str,
-) -> None:
-    """Rules count on a node's having the operands and attributes that its schema demands."""
-    if (found := schema(name, domain, version)) is None:
-        return
-    if not found.min_input <= len(operands) <= found.max_input:
-        raise InputError(f"{label} cannot take {len(operands)} inputs in opset {version}")
-    if missing := required_attributes(name, domain, version).difference(given):
-        raise InputError(f"{label} lacks the attribute {min(missing)!r}")
-    expected = attribute_types(name, domain, version)
-    for key, attribute in given.items():
-        if int(expected.get(key, attribute.type)) != attribute.type:
-            kind = expected[key].name
-            raise InputError(f"the attribute {key!r} of {label} is not of the type {kind}")
+    def _sparse(self, sparse: Sparse, name: str) -> Value:
+        """One that is worth its indices stays sparse, and no pass looks into it."""
+        opset = self.opsets.get("", 0)
+        if not sparse.saves_space or opset < _SPARSE_CONSTANTS:
+            return constant(sparse.dense(), name)
+        attributes, origin = {"sparse_value": sparse.attribute()}, Origin(outputs=(name,))
+        return Node(operator("Constant", "", opset), (), attributes, origin=origin).out
 
 
 def _input_type(info: onnx.ValueInfoProto, numbers: Iterator[int] | None) -> Type:
     """onnxruntime enforces the declared shapes of the main graph's inputs, and no others."""
+    check_text(*(dim.dim_param for dim in info.type.tensor_type.shape.dim))
     type = from_type_proto(info.type, {})
     if numbers is None or type.shape is None:
         return Type(type.dtype, is_sequence=type.is_sequence)

@@ -96,7 +96,8 @@ class _Context:
         for name, value in dict(zip(wanted, graph.outputs, strict=True)).items():
             if self._name(value, names) != name:
                 self._copy(value, names, name, proto)
-        annotations = [a for a in proto.quantization_annotation if a.tensor_name in names.values()]
+        kept = set(names.values())
+        annotations = [a for a in proto.quantization_annotation if a.tensor_name in kept]
         proto.ClearField("quantization_annotation")
         proto.quantization_annotation.extend(annotations)
 

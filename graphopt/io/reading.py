@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import mmap
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import onnx
@@ -12,10 +13,22 @@ from google.protobuf.message import DecodeError
 
 from graphopt.errors import InputError
 from graphopt.io import wire
+from graphopt.io.validity import check_text
 from graphopt.ir import dtypes
 from graphopt.ir.tensor import FileRange, OpenFile, Tensor
+from graphopt.ir.types import MAX_RANK
 
 _LEFT_IN_FILE_BYTES = 1 << 12
+_MAX_ELEMENTS = 1 << 56
+_MAX_DIGITS = 20
+
+
+def checked_shape(name: str, dims: Sequence[int]) -> tuple[int, ...]:
+    if len(dims) > MAX_RANK:
+        raise InputError(f"the tensor {name!r} has more than {MAX_RANK} axes")
+    if min(dims, default=0) < 0 or math.prod(filter(None, dims)) > _MAX_ELEMENTS:
+        raise InputError(f"the tensor {name!r} cannot have the shape {list(dims)}")
+    return tuple(dims)
 
 
 class Source:
@@ -47,6 +60,8 @@ class Source:
             try:
                 return self._parse_around_weights(data, file)
             except DecodeError as error:
+                if "depth" in str(error).lower():
+                    raise InputError(f"{path} nests graphs deeper than protobuf can read") from None
                 raise InputError(f"{path} is cut off, or is not an ONNX model: {error}") from None
 
     def _parse_around_weights(self, data: mmap.mmap, file: OpenFile) -> onnx.ModelProto:
@@ -79,37 +94,51 @@ class Source:
         }
 
     def tensor(self, proto: onnx.TensorProto, stored: FileRange | None = None) -> Tensor:
-        dtype, shape = dtypes.from_code(proto.data_type), tuple(proto.dims)
+        dtype, shape = dtypes.from_code(proto.data_type), checked_shape(proto.name, proto.dims)
         if proto.data_location == onnx.TensorProto.EXTERNAL:
             stored = self._external(proto)
         try:
             tensor = Tensor.from_proto(proto) if stored is None else Tensor(dtype, shape, stored)
         except (TypeError, ValueError, KeyError) as error:
             raise InputError(f"the tensor {proto.name!r} is damaged: {error}") from None
-        if dtype.is_plain and (
-            min(shape, default=0) < 0 or tensor.nbytes != tensor.size * dtype.size
-        ):
-            held = f"holds {tensor.nbytes} bytes, which is not {dtype}{list(shape)}"
-            raise InputError(f"the tensor {proto.name!r} {held}")
-        return tensor
+        if dtype is dtypes.STRING and len(proto.string_data) != tensor.size:
+            held = f"{len(proto.string_data)} strings"
+        elif dtype.bits and tensor.nbytes != dtype.bytes_of(tensor.size):
+            held = f"{tensor.nbytes} bytes"
+        else:
+            return tensor
+        raise InputError(
+            f"the tensor {proto.name!r} holds {held}, which is not {dtype}{list(shape)}"
+        )
 
     def _external(self, proto: onnx.TensorProto) -> FileRange:
         entries = {entry.key: entry.value for entry in proto.external_data}
         location, what = entries.get("location", ""), f"the data of {proto.name!r}"
+        check_text(*entries.values())
         if self.path is None:
             raise InputError(f"{what} is in {location}: pass the model's path, not a ModelProto")
-        # Judged by its spelling, so that the symbolic links of a model cache are followed.
-        if Path(location).is_absolute() or Path(os.path.normpath(location)).parts[:1] == ("..",):
-            raise InputError(f"{what} is in {location}, outside the model's folder")
         path = self.path.parent / location
         if path not in self.data_files:
+            if not _is_beside(self.path, location):
+                raise InputError(f"{what} is in {location!r}, outside the model's folder")
             self.data_files[path] = OpenFile(path, f"the external data of {self.path}")
         file, dtype = self.data_files[path], dtypes.from_code(proto.data_type)
-        if not all(entries.get(key, "0").isdecimal() for key in ("offset", "length")):
+        numbers = (entries.get(key, "0") for key in ("offset", "length"))
+        if not all(text.isdecimal() and len(text) <= _MAX_DIGITS for text in numbers):
             raise InputError(f"{what} has an offset or a length that is not a number")
         offset = int(entries.get("offset", 0))
-        implied = math.prod(proto.dims) * dtype.size if dtype.is_plain else file.size - offset
+        implied = (
+            dtype.bytes_of(math.prod(proto.dims)) if dtype.bits else max(file.size - offset, 0)
+        )
         length = int(entries.get("length", 0)) or implied
         if offset + length > file.size:
             raise InputError(f"{path} has {file.size} bytes, but {what} ends at {offset + length}")
         return FileRange(file, offset, length)
+
+
+def _is_beside(model: Path, location: str) -> bool:
+    """As in onnxruntime, a link may lead where the model's own does: to a cache's blobs."""
+    if Path(location).is_absolute() or "\0" in location:
+        return False
+    data = Path(os.path.realpath(model.parent / location))
+    return any(map(data.is_relative_to, (model.parent.resolve(), model.resolve().parent)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -38,6 +39,10 @@ class DType:
     def size(self) -> int:
         return -(-self.bits // 8)
 
+    def bytes_of(self, count: int) -> int:
+        """Elements of under a byte are packed."""
+        return -(-count * self.bits // 8)
+
     @property
     def limits(self) -> tuple[int, int]:
         if self.kind == "signed":
@@ -61,7 +66,7 @@ def _define(name: str, code: int, kind: Kind, bits: int) -> DType:
     return _BY_CODE.setdefault(code, DType(name, code, kind, bits))
 
 
-INDEX = _define("index", -1, "index", 64)  # sizes and positions: integers that never overflow
+INDEX = DType("index", -1, "index", 64)  # sizes and positions: integers that never overflow
 UNKNOWN = _define("?", 0, "other", 0)
 FLOAT32 = _define("float32", 1, "float", 32)
 UINT8 = _define("uint8", 2, "unsigned", 8)
@@ -83,7 +88,9 @@ def from_code(code: int) -> DType:
     if code in _BY_CODE:
         return _BY_CODE[code]
     names = {number: name.lower() for name, number in onnx.TensorProto.DataType.items()}
-    return _define(names.get(code, f"type{code}"), code, "other", 0)
+    name = names.get(code, f"type{code}")
+    width = re.search(r"(?:int|float|complex)(\d+)", name)
+    return _define(name, code, "other", int(width[1]) if width else 0)
 
 
 def from_numpy(dtype: np.dtype[Any]) -> DType:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 import os
+import resource
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from graphopt.ir.dtypes import DType
 Array: TypeAlias = NDArray[Any]
 
 _CHUNK_BYTES = 1 << 22
+_SPARE_DESCRIPTORS = 128
 
 
 class OpenFile:
@@ -35,6 +37,11 @@ class OpenFile:
         self.path, self.descriptor = path, os.open(path, os.O_RDONLY)
         self.size = os.fstat(self.descriptor).st_size
         weakref.finalize(self, os.close, self.descriptor)
+        # An exporter may write a file for each weight, and the usual soft limit is only 1,024.
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < (wanted := self.descriptor + _SPARE_DESCRIPTORS):
+            allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,6 @@ def _branch_outputs(node: Node, rw: Rewriter) -> Replacement:
 @rule("Loop", "a loop does not carry or collect what nothing reads")
 def _loop_outputs(node: Node, rw: Rewriter) -> Replacement:
     body, carried = node.bodies["body"], len(node.inputs) - 2
-    need(len(body.inputs) == len(node.inputs) and len(body.outputs) == node.output_count + 1)
     live = {value.slot for value in node.outputs if rw.uses(value)}
     live |= {0} if rw.opset < 11 else set()  # such a Loop must carry something
     while True:  # a carried value is needed if a needed one is computed from it
