@@ -17,6 +17,7 @@ Target = Literal["all", "cuda", "cpu", "onnx"]
 _GROWTH_FLOOR_BYTES = 16 << 10
 _GROWTH_SHARE = 0.005
 _RESIDENT_BYTES = 192 << 20
+_UNROLLING_FLOOR_NODES, _UNROLLING_FACTOR = 8192, 8
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,9 @@ class Context:
         weights = sum(n.tensor.nbytes for g in graphs for n in g.nodes if n.tensor is not None)
         self.growth_left = _GROWTH_FLOOR_BYTES + int(weights * _GROWTH_SHARE)
         self._resident_left = _RESIDENT_BYTES
+        nodes = sum(1 for _ in model.graph.operators())
+        # One allowance for the whole model, as unrolling a loop can make those inside it known.
+        self.unrolling_left = _UNROLLING_FLOOR_NODES + _UNROLLING_FACTOR * nodes
 
     def begin(self, graph: Graph) -> None:
         """Start a pass. Nested graphs share constants, so their uses are counted across all."""
