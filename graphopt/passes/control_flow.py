@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from graphopt.ir import dtypes
+from graphopt.ir import operators as ops
+from graphopt.ir import scalar as sc
 from graphopt.ir.graph import Graph
-from graphopt.ir.infer.control import declared_rank
-from graphopt.ir.node import Node, Value
-from graphopt.ir.operators import is_pure, known
+from graphopt.ir.infer.control import declared_rank, result_types, typed_bodies
+from graphopt.ir.infer.schemas import is_refused
+from graphopt.ir.node import Node, Value, tensor_list
+from graphopt.ir.types import Type
 from graphopt.passes.context import Pass
+from graphopt.passes.lists import sole_int
 from graphopt.passes.rewriter import Replacement, Rewriter, Rules, need
 
 RULES = Rules()
 rule = RULES.on
 MAX_TRIPS = 32
 MAX_UNROLLED_NODES = 1024
-
-
-def _truth(condition: Value) -> bool:
-    elements = known(condition.ints)
-    need(len(elements) == 1)
-    return bool(elements[0])
+_SEQUENCES = 11  # an opset
+# Where onnx's inference faults one of these, onnxruntime's kernel is sure to fail too.
+_STRICT = ops.BROADCASTING | ops.COMPARISONS | ops.REDUCTIONS | ops.VIEWS
+_STRICT |= {"Concat", "ConstantOfShape", "Expand", "Gather", "Gemm", "MatMul", "Split", "Where"}
 
 
 def _has_no_optionals(body: Graph) -> bool:
@@ -30,7 +34,7 @@ def _has_no_optionals(body: Graph) -> bool:
 
 @rule("If", "If(true, a, b) = a")
 def _inline(node: Node, rw: Rewriter) -> Replacement:
-    branch = node.bodies["then_branch" if _truth(node.operand(0)) else "else_branch"]
+    branch = node.bodies["then_branch" if sole_int(node.operand(0)) else "else_branch"]
     need(_has_no_optionals(branch))
     return branch.apply([], node.captured)
 
@@ -39,13 +43,14 @@ def _inline(node: Node, rw: Rewriter) -> Replacement:
 def _unroll(node: Node, rw: Rewriter) -> Replacement:
     body, (limit, condition, *states) = node.bodies["body"], node.inputs
     need(_has_no_optionals(body))
-    trips = known(limit.ints)[0]
-    need(trips <= MAX_TRIPS and trips * sum(1 for _ in body.operators()) <= MAX_UNROLLED_NODES)
-    need(is_pure(node) and len(body.inputs) == len(node.inputs))  # copies would share one draw
+    trips = sole_int(limit)
+    copies = max(trips, 0) * sum(1 for _ in body.operators())
+    need(trips <= MAX_TRIPS and copies <= min(MAX_UNROLLED_NODES, rw.context.unrolling_left))
+    need(ops.is_pure(node))  # copies would share one draw
     going = condition if condition.present else rw.literal(True, dtypes.BOOL)
     collected = []
     for trip in range(trips):
-        if not _truth(going):
+        if not sole_int(going):
             # The standard ignores the body's condition if the loop is given none; onnxruntime
             # obeys it. Such a loop stays as it is.
             need(condition.present)
@@ -57,7 +62,31 @@ def _unroll(node: Node, rw: Rewriter) -> Replacement:
         states, scanned = results[: len(states)], results[len(states) :]
         collected.append(scanned)
     need(collected or len(states) == node.output_count)
+    rw.context.unrolling_left -= copies
     return [*states, *(rw.stack(column, 0) for column in zip(*collected, strict=True))]
+
+
+def _must_fail(node: Node) -> bool:
+    shapes = (value.shape or () for value in node.operands)
+    return node.kind in _STRICT and all(sc.ZERO not in s for s in shapes) and is_refused(node)
+
+
+@rule("If Loop", "a graph that cannot succeed is an error that only a run reports")
+def _doomed(node: Node, rw: Rewriter) -> Replacement:
+    """Once its sizes are constants, onnxruntime would refuse the model, run the graph or not."""
+    need(rw.opset >= _SEQUENCES)
+    typed = typed_bodies(node)
+    doomed = {name: body for name, body in typed.items() if any(map(_must_fail, body.nodes))}
+    need(doomed and all(map(_has_no_optionals, doomed.values())))
+
+    def failure(type: Type) -> Value:
+        need(type.dtype is not dtypes.UNKNOWN)
+        item = rw.make("SequenceAt", tensor_list([], type.dtype), rw.literal(0))
+        return tensor_list([item], type.dtype) if type.is_sequence else item
+
+    for name, body in doomed.items():
+        typed[name] = replace(body, outputs=tuple(map(failure, result_types(body))))
+    return node.with_bodies(typed, node.captured).outputs
 
 
 PASS = Pass("control-flow", "inline an If on a constant; unroll a short counted Loop", RULES.run)

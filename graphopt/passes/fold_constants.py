@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -29,6 +30,8 @@ _WIDENING_BYTES = 64
 _UNROUNDED_BYTES = 1 << 16
 _ARITHMETIC = ops.UNARY | ops.BROADCASTING | ops.REDUCTIONS
 _MAX_RANGE = 1 << 20
+# No result is much larger than an operand, whatever the other operands and the attributes say.
+_BOUNDED = ops.VIEWS | ops.REDUCTIONS | {"Compress", "NonZero", "Slice", "Split", "TopK", "Unique"}
 
 
 def _fold(graph: Graph, context: Context) -> Graph:
@@ -52,7 +55,8 @@ def _folded(node: Node, rw: Rewriter, unrounded: dict[Value, Value]) -> Sequence
     need(all(type.dtype.is_plain and not type.is_sequence for type in node.types))
     need(cse_key(node) not in rw.context.unfoldable)
     tensors = {value: value.tensor for value in node.operands if value.tensor is not None}
-    freed = sum(t.nbytes for v, t in tensors.items() if rw.uses(v) <= node.operands.count(v))
+    reads = Counter(node.operands)
+    freed = sum(t.nbytes for v, t in tensors.items() if rw.uses(v) <= reads[v])
     allowed = freed + max(rw.context.growth_left, _FREE_BYTES)
     shapes = [type.static_shape for type in node.types]
     sizes = [math.prod(s or ()) * t.dtype.size for s, t in zip(shapes, node.types, strict=True)]
@@ -105,7 +109,7 @@ def _is_modest(node: Node) -> bool:
     if node.kind == "Range":
         start, limit, delta = (float(known(value.item)) for value in node.operands)
         return abs(limit - start) <= abs(delta) * _MAX_RANGE
-    return node.kind not in ("ConstantOfShape", "Expand", "Tile", "Resize", "Upsample", "Pad")
+    return node.kind in _BOUNDED
 
 
 def _evaluated(node: Node, context: Context, allowed: int) -> list[Value]:

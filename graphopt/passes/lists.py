@@ -17,6 +17,12 @@ rule = RULES.on
 MAX_LIST_LENGTH = 1024
 
 
+def sole_int(value: Value) -> int:
+    elements = known(value.ints)
+    need(len(elements) == 1)
+    return elements[0]
+
+
 def _items(value: Value) -> list[Value]:
     need(value.kind == "TensorList")
     return list(value.node.operands)
@@ -24,7 +30,7 @@ def _items(value: Value) -> list[Value]:
 
 def _position(operand: Value, length: int, last: int) -> int:
     """Out of range, it is left for onnxruntime to report."""
-    position = known(operand.ints)[0] if operand.present else last
+    position = sole_int(operand) if operand.present else last
     need(-length <= position <= last and last >= 0)
     return position + length if position < 0 else position
 
@@ -71,7 +77,7 @@ def _split(node: Node, rw: Rewriter) -> Replacement:
         sizes = list(known(split.ints))
     else:
         size = known(ops.dims(node)[axis].static)
-        step = known(split.ints)[0] if split.present else 1
+        step = sole_int(split) if split.present else 1
         need(step > 0 and size <= step * MAX_LIST_LENGTH)
         sizes = [min(step, size - start) for start in range(0, size, step)]
     need(sizes)
@@ -103,6 +109,9 @@ def _concat(node: Node, flat: Sequence[Value], lengths: dict[int, int], rw: Rewr
 
 def _map(node: Node, flat: Sequence[Value], lengths: dict[int, int], rw: Rewriter) -> Replacement:
     need(len(set(lengths.values())) == 1 and lengths[0] and ops.is_pure(node))
+    copies = lengths[0] * sum(1 for _ in node.bodies["body"].operators())
+    need(copies <= rw.context.unrolling_left)
+    rw.context.unrolling_left -= copies
     spread = iter(flat)
     columns = [
         [next(spread) for _ in range(lengths[0])]

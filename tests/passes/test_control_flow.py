@@ -1,7 +1,9 @@
 import numpy as np
+import pytest
 
 import graphopt
-from tests.helpers import operators, parse, run
+from graphopt.io.runtime import RuntimeFailure
+from tests.helpers import draw, operators, parse, run, simplify
 from tests.passes.cases import check, table
 
 K = "<int64 zero = {0}, int64 one = {1}, int64 three = {3}, int64 many = {500}, bool yes = {1}>"
@@ -78,6 +80,28 @@ STEP = """body = b (int64 i, bool c, float[?] s) => (bool go, float[?] t) { go =
 )
 def test_control_flow(case):
     check(case)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    ["Add(x, larger)", "MatMul(larger, x)", "Expand(x, more)", "Concat<axis = 0>(x, larger)"],
+)
+@pytest.mark.parametrize(
+    "guarded",
+    [
+        """If(f) <then_branch = p () => (float[?,?] u) { u = %s },
+            else_branch = q () => (float[?,?] v) { v = Relu(x) }>""",
+        """Loop(three, f, x) <body = b (int64 i, bool c, float[?,?] s) => (bool go, float[?,?] t) {
+            go = Identity(c) t = %s }>""",
+    ],
+    ids=["If", "Loop"],
+)
+def test_a_graph_that_must_fail_does_so_only_if_it_runs(guarded, fault):
+    model = parse(f"""(float[2,3] x, bool f) => (float[?,?] y) {K} {{ shape = Shape(x)
+        more = Add(shape, one) larger = ConstantOfShape(more) y = {guarded % fault} }}""")
+    result = simplify(model, draw(model) | {"f": np.array(False)})
+    with pytest.raises(RuntimeFailure, match="while running"):
+        run(result, draw(model) | {"f": np.array(True)})
 
 
 def test_a_loop_that_draws_random_numbers_draws_afresh_each_trip():

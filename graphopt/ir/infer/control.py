@@ -14,21 +14,23 @@ from graphopt.ir.node import Node, Value
 from graphopt.ir.scalar import Expr
 from graphopt.ir.types import Type, fresh_dim, join
 
+_Place = tuple[int, int | None]  # a carried value, and one of its axes or else its rank
+
 
 def typed_bodies(node: Node) -> dict[str, Graph]:
     """The node's graphs, on parameters that have all that is proved of their operands."""
     captured = [value.type for value in node.captured]
     typed = {}
     for name, body in node.bodies.items():
-        if node.kind == "Loop" and len(body.inputs) == len(node.inputs):
+        if node.kind == "Loop":
             counter = Type(dtypes.INT64, (sc.ONE,) * declared_rank(body, 0))
             states = [Type(dtypes.BOOL), *(value.type for value in node.inputs[2:])]
-            typed[name] = _settled(body, [counter], states, [], captured)
-        elif node.kind == "Scan" and len(body.inputs) == len(node.inputs) and node.op.version > 8:
+            typed[name] = _settled(node, [counter], states, [], captured)
+        elif node.kind == "Scan" and node.op.version > 8:
             count = len(node.inputs) - node.attribute("num_scan_inputs")
             axes = node.attribute("scan_input_axes") or (0,) * len(node.inputs)
             rows = [_row(v.type, axis) for v, axis in zip(node.inputs[count:], axes, strict=False)]
-            typed[name] = _settled(body, [], [v.type for v in node.inputs[:count]], rows, captured)
+            typed[name] = _settled(node, [], [v.type for v in node.inputs[:count]], rows, captured)
         else:
             typed[name] = body.retyped([value.type for value in body.inputs], captured)
     return typed
@@ -47,27 +49,34 @@ def _row(type: Type, axis: int) -> Type:
 
 
 def _settled(
-    body: Graph, before: list[Type], initial: list[Type], after: list[Type], captured: list[Type]
+    node: Node, before: list[Type], initial: list[Type], after: list[Type], captured: list[Type]
 ) -> Graph:
     """Assume that the carried values keep their shapes, and assume less until that is so."""
-    states = [Type(type.dtype, type.shape, is_sequence=type.is_sequence) for type in initial]
-    varying: set[Expr] = set()
+    body = node.bodies["body"]
+    # Each try types the loops inside afresh. If those did not remember what varies, they would
+    # start over too, and the time would double with every level.
+    varying: set[_Place] = node.memo.setdefault("varying", set()) if body.has_bodies else set()
     while True:
+        states = [_assumed(type, index, varying) for index, type in enumerate(initial)]
         typed = body.retyped([*before, *states, *after], captured)
-        results = zip(states, typed.outputs, strict=False)
-        widened = [_widened(state, result.type, varying) for state, result in results]
-        if widened == states[: len(widened)]:
+        results = enumerate(zip(states, typed.outputs, strict=False))
+        found = {(i, axis) for i, (state, value) in results for axis in _changed(state, value.type)}
+        if found <= varying:
             return typed
-        states = widened + states[len(widened) :]
+        varying |= found
 
 
-def _widened(assumed: Type, found: Type, varying: set[Expr]) -> Type:
+def _assumed(initial: Type, index: int, varying: set[_Place]) -> Type:
+    if initial.shape is None or (index, None) in varying:
+        return Type(initial.dtype, is_sequence=initial.is_sequence)
+    sizes = enumerate(initial.shape)
+    return Type(initial.dtype, tuple(fresh_dim() if (index, i) in varying else d for i, d in sizes))
+
+
+def _changed(assumed: Type, found: Type) -> Sequence[int | None]:
     if assumed.shape is None or found.shape is None or assumed.rank != found.rank:
-        return Type(assumed.dtype, is_sequence=assumed.is_sequence)
-    pairs = zip(assumed.shape, found.shape, strict=True)
-    shape = tuple(old if old is new or old in varying else fresh_dim() for old, new in pairs)
-    varying.update(set(shape) - set(assumed.shape))
-    return Type(assumed.dtype, shape)
+        return [None] if assumed.shape is not None else []
+    return [axis for axis, size in enumerate(assumed.shape) if size is not found.shape[axis]]
 
 
 def _outside(type: Type, operands: Iterable[Value]) -> Type:
@@ -79,7 +88,7 @@ def _outside(type: Type, operands: Iterable[Value]) -> Type:
     return Type(type.dtype, tuple(d if d.free <= outer else fresh_dim() for d in type.shape))
 
 
-def _results(body: Graph) -> list[Type]:
+def result_types(body: Graph) -> list[Type]:
     declared = (from_type_proto(info.type, {}) for info in body.shell.output)
     return [
         value.type
@@ -97,7 +106,7 @@ def _call(node: Node) -> Sequence[Type]:
 
 @TYPE_RULES.on("If")
 def _if(node: Node) -> Sequence[Type]:
-    first, second = map(_results, typed_bodies(node).values())
+    first, second = map(result_types, typed_bodies(node).values())
     return [_outside(join(a, b), node.operands) for a, b in zip(first, second, strict=False)]
 
 
@@ -105,9 +114,9 @@ def _if(node: Node) -> Sequence[Type]:
 def _loop(node: Node) -> Sequence[Type]:
     body = typed_bodies(node)["body"]
     if node.kind == "Loop":
-        carried, results = body.inputs[2:], _results(body)[1:]
+        carried, results = body.inputs[2:], result_types(body)[1:]
     else:
-        carried, results = body.inputs[: -node.attribute("num_scan_inputs")], _results(body)
+        carried, results = body.inputs[: -node.attribute("num_scan_inputs")], result_types(body)
     finals = [_outside(value.type, node.operands) for value in carried]
     # After no trips at all, a scan output has whatever shape onnxruntime makes up for it.
     return [*finals, *(Type(type.dtype) for type in results[len(carried) :])]

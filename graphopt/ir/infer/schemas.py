@@ -53,7 +53,23 @@ def infer_from_schema(node: Node) -> Sequence[Type]:
     return _by_schema(node) or [replace(type, shape=None) for type in said]
 
 
+def is_refused(node: Node) -> bool:
+    """Whether onnx's inference, which onnxruntime runs as it loads a model, faults the node."""
+    try:
+        _inferred(node)
+    except onnx.shape_inference.InferenceError:
+        return True
+    return False
+
+
 def _by_schema(node: Node) -> Sequence[Type]:
+    try:
+        return _inferred(node)
+    except onnx.shape_inference.InferenceError:
+        return ()  # onnxruntime reports the invalid node, should it ever run
+
+
+def _inferred(node: Node) -> Sequence[Type]:
     found = schema(node.op.name, node.op.domain, node.op.version)
     given = {f"x{i}": value for i, value in enumerate(node.operands) if value.present}
     if found is None or node.bodies or not (is_understood(node) or node.op.domain):
@@ -79,8 +95,8 @@ def _by_schema(node: Node) -> Sequence[Type]:
             small,
             opset_imports=[helper.make_opsetid(node.op.domain, node.op.version)],
         )
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
-        return ()  # onnxruntime reports the invalid node, should it ever run
+    except (onnx.checker.ValidationError, ValueError):
+        return ()
     named = {name: d for d, name in names.items()}
     sizes = node.kind not in _RANK_ONLY and node.attribute("auto_pad", b"NOTSET") == b"NOTSET"
     return [from_type_proto(types.get(name, onnx.TypeProto()), named, sizes) for name in outputs]
