@@ -19,6 +19,7 @@ from graphopt.ir.node import Node, Origin, Value
 MAX_FUSED_NODES = 48
 MAX_RANK = 12
 _MAX_NESTS = 4
+_MAX_NODE_TENSORS = 64  # planning a node takes time quadratic in these
 _SIBLINGS = 4
 
 
@@ -115,6 +116,8 @@ class _Segmentation:
             raise Refusal("it does not depend on any input")
         if node.out.type.values is not None:
             raise Refusal("it is shape arithmetic")
+        if len(values) > _MAX_NODE_TENSORS:
+            raise Refusal(f"it has more than {_MAX_NODE_TENSORS} operands and results")
         for value in values:
             if value.shape is None or len(value.shape) > MAX_RANK:
                 raise Refusal(f"a rank is unknown, or above {MAX_RANK}")
