@@ -2,18 +2,48 @@
 
 from __future__ import annotations
 
+import fcntl
+import shutil
+import socket
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+_PREFIX = ".graphopt-"
+_LOCK = f"lock-{socket.gethostname()}"  # machines that share a folder may not share its locks
+
+
+def sweep(parent: Path) -> None:
+    """Remove the staging folders that killed runs left here. A live run holds its folder's lock."""
+    for path in list(parent.glob(f"{_PREFIX}*/{_LOCK}")):
+        with suppress(OSError), path.open("r+") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(path.parent)
 
 
 @contextmanager
 def staging_beside(path: Path) -> Iterator[Path]:
     """A folder on the file system of `path`, from which files can be renamed into place."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".graphopt-", dir=path.parent) as folder:
-        yield Path(folder)
+    sweep(path.parent)
+    try:
+        with (
+            tempfile.TemporaryDirectory(
+                prefix=_PREFIX, dir=path.parent, ignore_cleanup_errors=True
+            ) as name,
+            Path(name, "unlocked").open("w") as lock,
+        ):
+            with suppress(OSError):  # without locks, a folder is never taken for abandoned
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                Path(lock.name).rename(Path(name, _LOCK))
+            (folder := Path(name, "drafts")).mkdir()
+            yield folder
+    except OSError as error:
+        # A full disk names no file, and a draft's name means nothing to the user.
+        if error.errno is None or _PREFIX not in str(error.filename or _PREFIX):
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from None
 
 
 @contextmanager

@@ -3,24 +3,32 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import importlib.metadata
-import threading
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
+import onnx
 
+from graphopt.errors import GraphoptError, InputError
 from graphopt.ir import dtypes
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _PATIENCE_SECONDS = 300  # a made-up input can keep a Loop going for ever
+_INVALID = re.compile("INVALID_GRAPH|InferenceError|Type Error")
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class RuntimeFailure(Exception):
     """onnxruntime refused a model or its inputs. Its own errors share no base class."""
 
-    def __init__(self, cause: Exception) -> None:
+    def __init__(self, cause: Exception | str) -> None:
         super().__init__(" ".join(str(cause).split()))
 
 
@@ -74,13 +82,20 @@ class Session:
     def run(self, feeds: Mapping[str, Any]) -> Sequence[Any]:
         import onnxruntime as ort
 
-        session = self._session
-        ends = (*session.get_inputs(), *session.get_outputs())
         options = ort.RunOptions()
         options.log_severity_level = 4
-        watchdog = threading.Timer(_PATIENCE_SECONDS, setattr, (options, "terminate", True))
-        watchdog.daemon = True
-        watchdog.start()
+        # On a thread of its own, so that this one can be interrupted, and can stop it.
+        with ThreadPoolExecutor(1) as pool:
+            try:
+                return pool.submit(self._run, feeds, options).result(_PATIENCE_SECONDS)
+            except TimeoutError:
+                raise RuntimeFailure(f"it ran for more than {_PATIENCE_SECONDS} seconds") from None
+            finally:
+                options.terminate = True
+
+    def _run(self, feeds: Mapping[str, Any], options: Any) -> Sequence[Any]:
+        session = self._session
+        ends = (*session.get_inputs(), *session.get_outputs())
         try:
             if all(end.type != "tensor(bfloat16)" for end in ends):
                 return list(session.run(None, feeds, options))
@@ -88,8 +103,31 @@ class Session:
             return list(map(_from_value, session.run_with_ort_values(None, values, options)))
         except Exception as error:
             raise RuntimeFailure(error) from None
-        finally:
-            watchdog.cancel()
+
+
+def blaming_invalid_models(function: Callable[P, T]) -> Callable[P, T]:
+    """For a function of a model. If it crashes on one that is invalid, that is the error.
+
+    The rules take operands to have the types and ranks that their operators allow. Checking that
+    ahead of time would cost every valid model a load in onnxruntime.
+    """
+
+    @functools.wraps(function)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return function(*args, **kwargs)
+        except (GraphoptError, OSError, MemoryError):
+            raise
+        except Exception as error:
+            model: Any = args[0] if args else kwargs.get("model")
+            try:
+                Session(model.SerializeToString() if isinstance(model, onnx.ModelProto) else model)
+            except RuntimeFailure as failure:
+                if _INVALID.search(str(failure)):
+                    raise InputError(f"the model is not valid: {failure}") from error
+            raise
+
+    return guarded
 
 
 # `run` has no NumPy type for bfloat16, so such models exchange raw memory.

@@ -6,6 +6,7 @@ import os
 import platform
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -43,29 +44,38 @@ class Compiler:
     @staticmethod
     def find() -> Compiler | None:
         """$CXX, which may carry flags, or else the first of the usual names."""
-        named = [shlex.split(os.environ["CXX"])] if os.environ.get("CXX") else None
-        for command in named or (["c++"], ["g++"], ["clang++"]):
-            if sys.platform == "linux" and shutil.which(command[0]):
-                found = Compiler(tuple(command), "")
-                return Compiler(
-                    found.command, f"{command}{found.run(['--version'])}{platform.machine()}"
-                )
+        try:
+            named = shlex.split(os.environ.get("CXX", ""))
+        except ValueError as error:
+            raise BuildError(f"CXX is not a command line: {error}") from None
+        for program, *flags in [named] if named else (["c++"], ["g++"], ["clang++"]):
+            if sys.platform == "linux" and (path := shutil.which(program)):
+                command = (str(Path(path).absolute()), *flags)  # it is run from other folders
+                version = Compiler(command, "").run(["--version"])
+                return Compiler(command, f"{[program, *flags]}{version}{platform.machine()}")
         return None
 
     def run(self, arguments: Sequence[str | Path], folder: Path | None = None) -> str:
         command = [*self.command, *map(str, arguments)]
-        done = subprocess.run(
-            command, cwd=folder, capture_output=True, text=True, errors="replace", check=False
-        )
+        try:
+            done = subprocess.run(
+                command, cwd=folder, capture_output=True, text=True, errors="replace", check=False
+            )
+        except OSError as error:
+            raise BuildError(f"{self.command[0]} cannot be run: {error.strerror}") from None
         if done.returncode:
-            complaint = "\n".join(done.stderr.strip().splitlines()[:_SHOWN_ERROR_LINES])
-            raise BuildError(f"{self.command[0]} failed (exit {done.returncode}):\n{complaint}")
+            lines = (done.stderr or done.stdout).strip().splitlines()[:_SHOWN_ERROR_LINES]
+            code = done.returncode
+            how = f"exit {code}" if code > 0 else signal.strsignal(-code)
+            raise BuildError("\n".join([f"{self.command[0]} failed ({how}):", *lines]))
         return done.stdout
 
     def compile(self, source: Path, target: Path, flags: Sequence[str] = ()) -> None:
         """From the source's own folder, so that no path of this machine ends up in the code."""
         includes = [f"-I{folder}" for folder in SUPPORT_FOLDERS]
         self.run([*_FLAGS, *flags, *includes, "-c", source.name, "-o", target], source.parent)
+        if not target.exists():
+            raise BuildError(f"{self.command[0]} wrote no object file: is it a C++ compiler?")
 
     def link(self, objects: Sequence[Path], target: Path) -> None:
         self.run([*objects, *_LINK_FLAGS, "-o", target])
