@@ -17,7 +17,7 @@ from graphopt.fusion.kernel import Kernel
 from graphopt.gpu import nvrtc
 from graphopt.ir.hashing import digest
 from graphopt.library import sources
-from graphopt.library.cache import cache_folder, cached
+from graphopt.library.cache import cache_folder, cached, prune
 from graphopt.library.toolchain import Compiler, instruction_sets
 from graphopt.version import generator_digest
 
@@ -74,6 +74,7 @@ def build_library(
     )
     objects = [path for future in futures if (path := future.result()).suffix == ".o"]
     library = builder.link(texts, objects) if compiler else None
+    prune()
     return Build(library, texts, architectures, builder.resources(), tuple(missing))
 
 
