@@ -19,7 +19,7 @@ from graphopt.fusion.segmenter import Segmenter
 from graphopt.io.importing import import_model
 from graphopt.io.lowering import lower
 from graphopt.io.reading import Source
-from graphopt.io.runtime import installation_warnings
+from graphopt.io.runtime import blaming_invalid_models, installation_warnings
 from graphopt.io.shapes import with_fixed_shapes
 from graphopt.io.writing import size_of
 from graphopt.ir.graph import Graph
@@ -75,6 +75,7 @@ def _stamped(model: Model) -> Model:
     return replace(model, shell=shell)
 
 
+@blaming_invalid_models
 def optimize(
     model: onnx.ModelProto | str | os.PathLike[str],
     *,
