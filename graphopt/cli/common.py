@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import re
+import signal
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -33,14 +35,22 @@ class Command(click.Command):
         return super().parse_args(ctx, spread)
 
     def invoke(self, ctx: click.Context) -> Any:
+        # Unwinding removes the drafts. The exit codes are a shell's, as 1 has a meaning here.
+        earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         try:
             return super().invoke(ctx)
+        except KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)
+        except MemoryError:
+            raise _Trouble("out of memory") from None
         except VerificationError as error:
             if ctx.params.get("as_json"):
                 click.echo(json.dumps({**error.stats, "files": {}}, indent=1))
             raise click.ClickException(f"{error}; nothing was written") from None
         except (GraphoptError, OSError) as error:
             raise _Trouble(str(error)) from None
+        finally:
+            signal.signal(signal.SIGTERM, earlier)
 
 
 def parse_shapes(
