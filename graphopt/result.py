@@ -30,8 +30,8 @@ def kernels_path(model: Path) -> Path:
 
 def refuse_overwriting(target: Path, originals: Sequence[Path]) -> None:
     """Refuse an output whose files would destroy something that graphopt did not write."""
-    folder = kernels_path(target)
-    if target.is_dir() or target in (library_path(target), folder):
+    special = target.exists() and not target.is_file()  # a rename would replace /dev/null
+    if special or target in (library_path(target), folder := kernels_path(target)):
         raise InputError(f"{target} cannot be the output: name a file such as model.opt.onnx")
     for path in (target, data_path(target), library_path(target)):
         if path.exists() and any(path.samefile(each) for each in originals if each.exists()):

@@ -6,6 +6,7 @@ import itertools
 import math
 import os
 import zipfile
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -93,7 +94,7 @@ def _read(path: Path) -> Feeds:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             return dict(archive)
-    except (ValueError, zipfile.BadZipFile) as error:
+    except (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path} is not a file of arrays as numpy.savez writes: {error}") from None
 
 
