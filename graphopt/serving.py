@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import struct
+import sys
 import warnings
 from collections.abc import Sequence
 from functools import cache
@@ -14,6 +16,7 @@ from graphopt.io import runtime
 from graphopt.io.reading import Source
 from graphopt.ir.model import CALL_DOMAIN
 
+_ELF_HEADER = struct.Struct("=4s36xQ10xHH")  # the magic number, and the table of sections
 _domains_in: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()  # by SessionOptions
 
 
@@ -30,6 +33,35 @@ def _path_by_content(library: bytes) -> str:
     return f"/proc/self/fd/{descriptor}"
 
 
+def _is_whole(library: bytes) -> bool:
+    """`dlopen` crashes the process on a file that is cut off. A linker writes the sections last."""
+    if len(library) < _ELF_HEADER.size:
+        return False
+    magic, table, entry_bytes, entries = _ELF_HEADER.unpack_from(library)
+    return bool(magic == b"\x7fELF" and table + entry_bytes * entries <= len(library))
+
+
+def _register(library: Path, domain: str, options: Any) -> str | None:
+    """What is wrong with the library, if it cannot serve this domain."""
+    registered = _domains_in.setdefault(options, set())
+    if domain in registered:  # onnxruntime refuses a second time
+        return None
+    if not library.is_file():
+        return "is missing"
+    if sys.platform != "linux":
+        return "is for Linux"
+    if not _is_whole(code := library.read_bytes()):
+        return "is cut off, or is not a library"
+    if f"{domain}\0".encode() not in code:
+        return "is stale: it was built for another model"
+    try:
+        options.register_custom_ops_library(_path_by_content(code))
+    except Exception as error:
+        return f"does not load on this machine ({runtime.RuntimeFailure(error)})"
+    registered.add(domain)
+    return None
+
+
 def load(
     path: str | os.PathLike[str],
     providers: Sequence[Any] | None = None,
@@ -39,22 +71,15 @@ def load(
     """An onnxruntime InferenceSession for a model, with the library that lies beside it.
 
     The providers default to CUDA, where onnxruntime has it, and the CPU. If the library is
-    missing or was built for another model, this warns, and the model runs without its kernels.
-    The remaining arguments go to InferenceSession.
+    missing, stale or unusable, this warns, and the model runs without its kernels. The remaining
+    arguments go to InferenceSession.
     """
     import onnxruntime as ort
 
     options, library = sess_options or ort.SessionOptions(), library_path(Path(path))
     imported = (entry.domain for entry in Source(path).proto.opset_import)
     domain = next((name for name in imported if name.startswith(f"{CALL_DOMAIN}.")), None)
-    if domain is not None:
-        code = library.read_bytes() if library.is_file() else None
-        registered = _domains_in.setdefault(options, set())
-        if code is None or f"{domain}\0".encode() not in code:
-            fault = "is missing" if code is None else "is stale: it was built for another model"
-            warnings.warn(f"{library} {fault}, so {path} runs without its kernels", stacklevel=2)
-        elif domain not in registered:  # onnxruntime refuses a second time
-            options.register_custom_ops_library(_path_by_content(code))
-            registered.add(domain)
+    if domain is not None and (fault := _register(library, domain, options)):
+        warnings.warn(f"{library} {fault}, so {path} runs without its kernels", stacklevel=2)
     chosen = runtime.providers() if providers is None else providers
     return ort.InferenceSession(path, options, providers=chosen, **arguments)

@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kComputeMajor = 75, kComputeMinor = 76, kSharedPerBlockOptIn = 97;  // of a device
 constexpr int kMaxDynamicShared = 8;                                              // of a kernel
+constexpr int kInvalidImage = 200, kNoBinaryForGpu = 209, kUnsupportedPtx = 222;  // errors
 
 struct Driver {
   int (*cuInit)(unsigned);
@@ -33,6 +34,8 @@ pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
 Loaded* loaded;
 
 const char* message(int result) {
+  if (result == kInvalidImage || result == kNoBinaryForGpu || result == kUnsupportedPtx)
+    return "the NVIDIA driver cannot load these kernels: they need one that supports CUDA 13";
   const char* text = nullptr;
   if (result != 0 && driver.cuGetErrorString(result, &text) != 0) text = "unknown CUDA error";
   return text;

@@ -2,6 +2,9 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 
 #include "kernel.h"
 
@@ -20,7 +23,9 @@ InstructionSet instruction_set() {
 #ifdef __x86_64__
   const char* cap = getenv("GRAPHOPT_MAX_ISA");
   __builtin_cpu_init();
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // and so F16C
+  unsigned a, b, c, d;  // not every compiler's __builtin_cpu_supports knows F16C
+  const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+  const bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (!avx2 || (cap && !strcmp(cap, "baseline"))) return kBaseline;
   const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
                       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
@@ -36,7 +41,8 @@ void destroy_kernel(void* state) {
   free(kernel);
 }
 
-// Device code is loaded here, with the session, and so never while a CUDA graph is captured.
+// The driver gets the device code with the session. It may put off loading a kernel until its first
+// launch, but onnxruntime runs a model plainly before it captures a CUDA graph of it.
 OrtStatus* prepare(Kernel& kernel, const OrtKernelInfo* info, bool on_gpu) {
   const OrtApi* api = kernel.api;
   OrtStatus* status =
