@@ -1,5 +1,7 @@
 """Models in and out: what is kept, where weights go, and what is refused."""
 
+import os
+import resource
 import shutil
 
 import numpy as np
@@ -12,6 +14,7 @@ import graphopt
 from graphopt.io import writing
 from graphopt.ir.tensor import FileRange
 from tests.helpers import assert_same, draw, operators, parse, run, simplify
+from tests.test_bad_models import with_sparse
 
 
 def weighty():
@@ -144,6 +147,54 @@ def test_an_opset_newer_than_any_known_is_left_alone():
     assert to_text(graphopt.optimize(model, verify=False).model.graph) == to_text(model.graph)
 
 
+def test_a_newer_opset_may_give_an_operator_another_form():
+    model = parse("(float[2] x) => (float[2] y) { k = Constant<novel = 1>() y = Neg(x, k) }", 999)
+    assert to_text(graphopt.optimize(model, verify=False).model.graph) == to_text(model.graph)
+
+
+@pytest.mark.parametrize("opset", range(7, 27))
+def test_unsorted_nodes_with_missing_and_repeated_names_in_every_opset(opset):
+    model = parse(
+        """(float[N,3] x) => (float[N,3] y) { ["n"] y = Add(b, c) ["n"] b = Relu(a)
+        c = Relu(x) a = Identity(x) }""",
+        opset,
+        ir=helper.find_min_ir_version_for([helper.make_opsetid("", opset)]),
+    )
+    result, feeds = graphopt.optimize(model, target="onnx", verify=False).model, draw(model)
+    onnx.checker.check_model(result, full_check=True)
+    assert_same(run(result, feeds), [2 * np.maximum(feeds["x"], 0)])
+
+
+@pytest.mark.parametrize("code", sorted(helper.get_all_tensor_dtypes()))
+def test_a_weight_of_any_type_is_carried_through(code):
+    model = parse("() => (float[5] y) { y = elsewhere.Use(w) }", domains=', "elsewhere": 1')
+    items = np.array(["1"] * 5 if code == onnx.TensorProto.STRING else [1] * 5)
+    weight = numpy_helper.from_array(items.astype(helper.tensor_dtype_to_np_dtype(code)), "w")
+    model.graph.initializer.append(weight)
+    assert list(graphopt.optimize(model, verify=False).model.graph.initializer) == [weight]
+
+
+def test_a_large_sparse_weight_stays_sparse():
+    model = with_sparse([10**6], [7, 999_999], [5, 6])
+    assert simplify(model, {"i": np.int64([7, 8])}).ByteSize() < 1000
+
+
+def test_more_files_of_weights_than_may_usually_be_open(tmp_path):
+    model = parse("() => (float[2] y) { y = Sum(w0) }")
+    for index in range(400):
+        model.graph.initializer.append(numpy_helper.from_array(np.float32([index, 1]), f"w{index}"))
+        model.graph.node[0].input.append(f"w{index}")
+    apart = {"all_tensors_to_one_file": False, "size_threshold": 0}
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, **apart)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    try:
+        result = graphopt.optimize(tmp_path / "m.onnx", target="onnx", verify=False).model
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert run(result, {})[0].tolist() == [sum(range(400)), 401]
+
+
 def test_strings_sparse_and_4_bit_tensors_survive():
     model = parse(
         """(int64[2] i) => (string[2] words, float[2] sparse, float[4] wide)
@@ -168,6 +219,11 @@ def _with_location(path, location):
     path.write_bytes(model.SerializeToString())
 
 
+def _linked_elsewhere(path):
+    weights = path.with_name("weights.bin")
+    weights.symlink_to(weights.rename(path.parent.with_name("elsewhere.bin")))
+
+
 def _replaced_by(text):
     return lambda path: path.write_bytes(parse(text).SerializeToString())
 
@@ -183,6 +239,7 @@ def _replaced_by(text):
         (lambda path: path.with_name("weights.bin").unlink(), "weights.bin.* is missing"),
         (lambda path: path.with_name("weights.bin").write_bytes(b"1234"), "has 4 bytes"),
         (lambda path: _with_location(path, "../weights.bin"), "outside the model's folder"),
+        (_linked_elsewhere, "outside the model's folder"),
         (_replaced_by("(float x) => (float y) { t = Add(x, y) y = Neg(t) }"), "cycle"),
         (_replaced_by("(float x) => (float y) { y = Add(x, z) }"), "'z'.* is not defined"),
         (_replaced_by("(float x) => (float y) { y = Add(x) }"), "cannot take 1 inputs"),
@@ -206,6 +263,14 @@ def test_the_original_is_never_overwritten(external):
     result = graphopt.optimize(external, target="onnx")
     for target in (external, external.with_name("out.onnx")):
         with pytest.raises(graphopt.InputError, match="would overwrite the original"):
+            result.save(target)
+
+
+def test_an_output_that_is_not_a_plain_file_is_not_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    result = graphopt.optimize(weighty(), target="onnx", verify=False)
+    for target in (tmp_path / "pipe", tmp_path, ""):
+        with pytest.raises(graphopt.InputError, match="cannot be the output"):
             result.save(target)
 
 

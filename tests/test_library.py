@@ -1,5 +1,7 @@
 """The library as a server meets it, and its build."""
 
+import ctypes
+import gc
 import json
 import os
 import re
@@ -64,13 +66,51 @@ def test_shapes_that_cannot_be_right_are_an_error(device, compiled):
         run_on(device, compiled(gate()), [draw(gate(), a=[3, 64], b=[2, 64])])
 
 
-def test_load_warns_of_a_missing_or_stale_library_and_still_runs(compiled, tmp_path):
+def test_load_warns_of_an_unusable_library_and_still_runs(compiled, tmp_path):
     other = shutil.copy(compiled(gate("Sigmoid")).with_suffix(".so"), tmp_path / "other.so")
     path, feeds = compiled(gate()), draw(gate())
-    for spoil, cause in ((lambda so: shutil.copy(other, so), "stale"), (os.remove, "missing")):
+    code = path.with_suffix(".so").read_bytes()
+    for cause, spoil in {
+        "cut off": lambda so: so.write_bytes(code[:-5000]),
+        "does not load": lambda so: so.write_bytes(code[:18] + b"\x16" + code[19:]),  # for s390
+        "stale": lambda so: shutil.copy(other, so),
+        "missing": os.remove,
+    }.items():
         spoil(path.with_suffix(".so"))
         with pytest.warns(UserWarning, match=cause):
             assert_same(graphopt.load(path, [CPU]).run(None, feeds), run(gate(), feeds))
+
+
+def test_plain_onnxruntime_ignores_a_stale_library(compiled, tmp_path):
+    other = shutil.copy(compiled(gate("Sigmoid")).with_suffix(".so"), tmp_path / "other.so")
+    feeds = draw(gate())
+    assert_same(run(compiled(gate()), feeds, other), run(gate(), feeds), 0)
+
+
+def test_neither_runs_nor_errors_leak(compiled):
+    model = parse(
+        "(float[N,64] a, float[M,64] b) => (float[1,1] y) {s = Add(a, b) y = ReduceSum(s)}"
+    )
+    path, options = compiled(model, target="cpu"), ort.SessionOptions()
+    options.enable_cpu_mem_arena, options.log_severity_level = False, 4  # an arena hides a leak
+    session = graphopt.load(path, [CPU], options)
+    good, bad = draw(model, N=300, M=300), draw(model, N=3, M=2)
+
+    def allocated_after(runs):
+        for _ in range(runs):
+            session.run(None, good)
+            with pytest.raises(Exception, match="do not broadcast"):
+                session.run(None, bad)
+        gc.collect()
+        mallinfo = ctypes.CDLL(None).mallinfo
+        mallinfo.restype = type(
+            "Info", (ctypes.Structure,), {"_fields_": [("n", ctypes.c_int * 10)]}
+        )
+        return mallinfo().n[7]  # the bytes in use
+
+    runs = int(os.environ.get("GRAPHOPT_LEAK_RUNS", 10_000))
+    before = allocated_after(1000)
+    assert allocated_after(runs) - before < 16 * runs  # the smallest allocation takes 32 bytes
 
 
 def test_optimising_again_does_not_disturb_a_loaded_library(compiled):
@@ -83,11 +123,17 @@ def test_optimising_again_does_not_disturb_a_loaded_library(compiled):
         assert_same(session.run(None, feeds), run(gate(activation), feeds))
 
 
-def test_an_optimised_model_optimises_to_the_same_kernels(compiled):
-    path = compiled(gate())
-    again = graphopt.optimize(path, fuse="always", arch="sm_80").model
-    assert operators(again) == operators(onnx.load(path))
-    assert again.opset_import == onnx.load(path).opset_import
+def test_optimising_again_changes_nothing(compiled):
+    model = parse("""(float[N,64] a, float[64,64] w) => (float[N,64] y) {
+        ["add1"] s = Add(a, a) ["act1"] t = Tanh(s) ["product"] p = MatMul(t, w)
+        ["add2"] u = Add(p, p) ["act2"] y = Tanh(u) }""")
+    path = compiled(model, target="cpu")
+    first = [path.read_bytes(), path.with_suffix(".so").read_bytes()]
+    assert len(onnx.load(path).functions) == 1
+    compiled(onnx.load(path), target="cpu")
+    assert [path.read_bytes(), path.with_suffix(".so").read_bytes()] == first
+    unfused = onnx.load(compiled(onnx.load(path), target="onnx"))
+    assert (operators(unfused), unfused.opset_import) == (operators(model), model.opset_import)
 
 
 @pytest.mark.parametrize("provider", [CPU, pytest.param(CUDA, marks=pytest.mark.gpu)])
