@@ -10,6 +10,7 @@ from graphopt.fusion import cost
 from graphopt.fusion.decompose import DECOMPOSITIONS
 from graphopt.fusion.groups import Group, Grouping
 from graphopt.fusion.kernel import Kernel, cut_out
+from graphopt.fusion.placement import would_add_copies
 from graphopt.fusion.primitives import Refusal
 from graphopt.fusion.protected import is_free, left_to_runtime
 from graphopt.ir.graph import Graph
@@ -64,7 +65,9 @@ class Segmenter:
 class _Segmentation:
     def __init__(self, segmenter: Segmenter, graph: Graph) -> None:
         self.segmenter, self.graph, self.grouping = segmenter, graph, Grouping(graph)
-        self.protected = {} if segmenter.always else left_to_runtime(graph, segmenter.for_cpu)
+        self.protected: dict[Node, str] = {}
+        if not segmenter.always:
+            self.protected = would_add_copies(graph) | left_to_runtime(graph, segmenter.for_cpu)
         self.constant: set[Node] = set()
         self.alone: dict[Node, float] = {}  # what each fusable node costs in onnxruntime
         self.estimates: dict[Group, Estimate] = {}
@@ -110,14 +113,14 @@ class _Segmentation:
             fnmatchcase(name, glob) for glob in self.segmenter.keep for name in node.origin.names
         ):
             raise Refusal("--keep names it")
-        if node in self.protected:
-            raise Refusal(self.protected[node])
         if node in self.constant:
             raise Refusal("it does not depend on any input")
         if node.out.type.values is not None:
             raise Refusal("it is shape arithmetic")
         if len(values) > _MAX_NODE_TENSORS:
             raise Refusal(f"it has more than {_MAX_NODE_TENSORS} operands and results")
+        if node in self.protected:
+            raise Refusal(self.protected[node])
         for value in values:
             if value.shape is None or len(value.shape) > MAX_RANK:
                 raise Refusal(f"a rank is unknown, or above {MAX_RANK}")
@@ -179,9 +182,9 @@ class _Segmentation:
         working = [node for node in group.nodes if self.alone[node] > cost.NODE]
         if self.segmenter.always:
             return bool(working) or len(group.nodes) > 1
-        return len(working) > 1 and self.estimates[group].cost < sum(
-            map(self.alone.__getitem__, group.nodes)
-        )
+        # One operator and one view are not worth a kernel; a third node is.
+        enough = len(working) > 1 or (bool(working) and len(group.nodes) > 2)
+        return enough and self.estimates[group].cost < sum(self.alone[n] for n in group.nodes)
 
     def _rebuilt(self) -> Graph:
         moved: dict[Value, Value] = {}
