@@ -15,6 +15,7 @@ from graphopt import figures
 from graphopt.errors import InputError, VerificationError
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
+from graphopt.io.runtime import blaming_invalid_models
 from graphopt.io.shapes import with_fixed_shapes
 from graphopt.passes.context import Target
 from graphopt.result import Result
@@ -27,6 +28,7 @@ def _names(given: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(name.strip() for part in parts for name in part.split(",") if name.strip())
 
 
+@blaming_invalid_models
 def optimize(
     model: onnx.ModelProto | str | os.PathLike[str],
     *,

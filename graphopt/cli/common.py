@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import re
+import signal
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -35,14 +37,22 @@ class Command(click.Command):
         return super().parse_args(ctx, spread)
 
     def invoke(self, ctx: click.Context) -> Any:
+        # Unwinding removes the drafts. The exit codes are a shell's, as 1 has a meaning here.
+        earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         try:
             return super().invoke(ctx)
+        except KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)
+        except MemoryError:
+            raise _Trouble("out of memory") from None
         except BrokenPipeError:
             raise  # as under `| head`: click ends quietly
         except (GraphoptError, OSError) as error:
             from graphopt.ir.text import printable
 
             raise _Trouble(printable(str(error))) from None
+        finally:
+            signal.signal(signal.SIGTERM, earlier)
 
 
 def check_options(command: Callable[..., None]) -> Callable[..., None]:
