@@ -9,7 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 import graphopt
-from graphopt import pipeline
+from graphopt import run
 from graphopt.ir.hashing import digest
 from graphopt.library import sources
 from graphopt.library.build import Build
@@ -46,7 +46,7 @@ class Batch:
                     self.kernels[kernel.name] = kernel
             return Build(resources=defaultdict(dict))
 
-        with mock.patch.multiple(pipeline, build_library=build_later, library_id=lambda _: "fuzz"):
+        with mock.patch.multiple(run, build_library=build_later, library_id=lambda _: "fuzz"):
             return graphopt.optimize(case.model, verify=False, **case.options).model
 
     def library(self, isa, flags=QUICK):

@@ -100,8 +100,11 @@ def random_schedules(seed, counts):
     def choose(on_gpu, nest, *_, **__):
         whole = partial(_schedule, draw, on_gpu, counts)
         if nest.columns and draw.random() < 0.3:
-            return Choice([(sc.TRUE, across_grid(nest, partial(whole, shares=True), whole, whole))])
-        return Choice([(sc.TRUE, [whole(in_fewer_sweeps(nest) if draw.random() < 0.4 else nest)])])
+            rest = dict.fromkeys(("inner", "outer", "pointwise"), whole)
+            build = partial(across_grid, nest, partial(whole, shares=True), **rest)
+        else:
+            build = partial(whole, in_fewer_sweeps(nest) if draw.random() < 0.4 else nest)
+        return Choice().otherwise(build)
 
     with (
         mock.patch.object(cpu, "choose", partial(choose, False)),

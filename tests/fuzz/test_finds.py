@@ -7,7 +7,6 @@ import pytest
 from graphopt.cpu import schedules as cpu
 from graphopt.fusion.domain import Binding, Domain
 from graphopt.fusion.schedule import Choice, Schedule, across_grid
-from graphopt.ir import scalar as sc
 from tests.fuzz.batches import Batch
 from tests.fuzz.graphs import Case
 from tests.helpers import assert_same, draw, parse, run
@@ -47,7 +46,8 @@ def test_a_reduction_may_be_on_the_grid_alone(tmp_path):
         return Schedule("shares", nest, domain)
 
     def choose(nest, *_, **__):
-        return Choice([(sc.TRUE, across_grid(nest, shares, cpu.outer_reduction, cpu.pointwise))])
+        rest = dict.fromkeys(("inner", "outer", "pointwise"), cpu.outer_reduction)
+        return Choice().otherwise(lambda: across_grid(nest, shares, **rest))
 
     model = parse("(float[6,5] x) => (float[1,5] y) { y = ReduceMax<axes = [0]>(x) }", 13)
     with mock.patch.object(cpu, "choose", choose):
