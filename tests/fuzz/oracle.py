@@ -86,7 +86,7 @@ def _either_zero(array, random):
     return np.where(flipped, -array, array) if is_float(array) else array
 
 
-def _normalised(random, node, values):
+def _normalised(random, ulps, node, values):
     """By the standard's formula. onnxruntime's own cancel more, and one of them has no epsilon."""
     kind, given = node.op_type, {a.name: helper.get_attribute_value(a) for a in node.attribute}
     first = values[node.input[0]]
@@ -100,7 +100,9 @@ def _normalised(random, node, values):
     if kind == "GroupNormalization":
         x, axes = x.reshape(len(x), given["num_groups"], -1), [2]
     mean, variance = weights[2:] or (f(x, tuple(axes), keepdims=True) for f in (np.mean, np.var))
-    centred = x - _shaken(mean.astype(np.promote_types(first.dtype, np.float32)), random, 2)
+    summed_in = np.promote_types(first.dtype, np.float32)
+    mean, variance = (_shaken(each.astype(summed_in), random, ulps) for each in (mean, variance))
+    centred = x - mean
     if not weights:
         return (centred / (np.sqrt(variance) + 1e-9)).astype(first.dtype)
     normal = (centred / np.sqrt(variance + given.get("epsilon", 1e-5))).reshape(first.shape)
@@ -126,7 +128,7 @@ def _shaken_step(random, node, lists, values, opset):
     ulps, floor = _SHAKE_ULPS * max(1, terms**0.5 / 8), float(kind in _ABSOLUTE_ERROR)
     results = step(node, lists, values | given, opset)
     if kind in _CENTRING and results[0].size and random.random() < 0.5:
-        results[0] = _normalised(random, node, values)
+        results[0] = _normalised(random, ulps, node, values)
     return [
         _either_zero(_shaken(y, random, ulps if y.itemsize > 2 else 1.5, floor), random)
         for y in results
