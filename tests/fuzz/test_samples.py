@@ -38,7 +38,7 @@ def runner():
     ("setup", "seeds", "route"),
     [
         (Setup(isa=runnable_instruction_sets()[-1]), range(0, 220, 13), EMULATOR),
-        (Setup(generator="passes"), range(45), WITHOUT),
+        (Setup(generator="passes"), range(200, 260), WITHOUT),
         (Setup(generator="schedules"), range(4), EMULATOR),
         pytest.param(Setup(released=True, gpu=True), range(0, 220, 13), GPU, marks=pytest.mark.gpu),
     ],
