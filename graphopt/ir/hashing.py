@@ -7,7 +7,7 @@ structure at any size. A key chooses what a leaf contributes.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from google.protobuf.message import Message
@@ -58,11 +58,24 @@ def by_content(tensor: Tensor) -> object:
     return tensor.digest
 
 
+def merkle_hashes(nodes: Iterable[Node], leaves: Mapping[Node, Hashes]) -> dict[Node, Hashes]:
+    """Both hashes of each node, from those that a key gives the leaves. Operands come first."""
+    hashes = {ABSENT.node: Hashes("absent", "absent"), **leaves}
+    for node in nodes:
+        if node not in hashes:
+            operands = [(hashes[value.node], value.slot) for value in node.operands]
+            hashes[node] = Hashes(
+                digest(signature(node), [(h.shape, slot) for h, slot in operands]),
+                digest(node.op.name, _sizeless(node), [(h.dag, slot) for h, slot in operands]),
+            )
+    return hashes
+
+
 def node_hashes(
     graph: Graph, weight: Callable[[Tensor], object] = by_content
 ) -> dict[Node, Hashes]:
     """Both hashes of each node. Parameters count by position, and dim symbols by first use."""
-    hashes = {ABSENT.node: Hashes("absent", "absent")}
+    leaves: dict[Node, Hashes] = {}
     numbered: dict[sc.Expr, sc.Expr] = {}
 
     def renumber(expr: sc.Expr) -> str:
@@ -74,7 +87,7 @@ def node_hashes(
         type = value.type
         sizes = [list(map(renumber, part or ())) for part in (type.shape, type.values)]
         structure = (identity, type.dtype.code, type.rank, type.is_sequence)
-        hashes[value.node] = Hashes(digest(structure, sizes, content), digest(structure))
+        leaves[value.node] = Hashes(digest(structure, sizes, content), digest(structure))
 
     for position, parameter in enumerate((*graph.inputs, *graph.captures)):
         leaf(parameter, position)
@@ -83,13 +96,7 @@ def node_hashes(
             leaf(node.out, "scalar", repr(node.value))
         elif node.tensor is not None:
             leaf(node.out, "weight", weight(node.tensor))
-        elif node not in hashes:
-            operands = [(hashes[value.node], value.slot) for value in node.operands]
-            hashes[node] = Hashes(
-                digest(signature(node), [(h.shape, slot) for h, slot in operands]),
-                digest(node.op.name, _sizeless(node), [(h.dag, slot) for h, slot in operands]),
-            )
-    return hashes
+    return merkle_hashes(graph.nodes, leaves)
 
 
 def _sizeless(node: Node) -> object:

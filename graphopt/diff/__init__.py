@@ -1,0 +1,1 @@
+"""What differs between two models, whatever their inner names and the order of their nodes."""

@@ -1,0 +1,248 @@
+"""Which step of one outline is which of the other.
+
+Merkle hashes pair everything ahead of the first edit, and weights pair layers wherever they are.
+From those pairs and the interface, the pairing spreads along edges, likeliest pair first, and
+looks a little way upstream to get across each edit. The work per step is bounded.
+
+A poor pairing makes a report longer, never wrong: every pair is compared afterwards.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import operator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from graphopt.diff.outline import NAME, SCOPE, Constant, Outline, Step
+from graphopt.ir.hashing import signature
+from graphopt.ir.node import Node, Value
+
+Pairing = Mapping[Step, Step]  # old to new
+
+_SIGHT = 4  # how many levels upstream a step's traits cover
+_REACH = 32  # how many steps upstream of an edit are searched for its far side
+_RIVALS = 4  # and how many of those may have one operator
+
+
+def align(old: Outline, new: Outline) -> Pairing:
+    """Paired steps have one operator, and are in nested graphs of the same names."""
+    in_order = _in_order(old, new)
+    if in_order is not None and _mismatches(in_order) <= 1:
+        return in_order
+    spread = _Aligner(old, new).run()
+    if in_order is None:
+        return spread
+    # Two weights that changed places can also be told as edges that did: take the shorter story.
+    unpaired = 2 * (len(in_order) - len(spread))
+    return in_order if _mismatches(in_order) <= _mismatches(spread) + unpaired else spread
+
+
+def _in_order(old: Outline, new: Outline) -> Pairing | None:
+    """Equal DAG hashes are one structure, whatever became of its sizes and weights."""
+    before, after = ([side.hashes[step].dag for step in side.steps] for side in (old, new))
+    return dict(zip(old.steps, new.steps, strict=True)) if before == after else None
+
+
+def identity(value: Value, pairing: Pairing | None = None) -> Hashable:
+    """Equal for an old operand, given with the pairing, and a new one that is the same."""
+    node = value.node
+    if isinstance(node, Constant):
+        return node.word
+    return (pairing.get(node, node) if pairing and isinstance(node, Step) else node), value.slot
+
+
+def _mismatches(pairing: Pairing) -> int:
+    return sum(
+        [identity(value, pairing) for value in a.operands] != list(map(identity, b.operands))
+        for a, b in pairing.items()
+    )
+
+
+class _Traits(NamedTuple):
+    """What two steps may have in common. Numbers stand for descriptions that both sides share."""
+
+    role: int  # its operator and scope
+    own: int  # that, its attributes and its constants
+    loose: tuple[int, ...]  # roles, ever further upstream
+    evidence: tuple[Hashable, ...]  # all of its traits, to be counted
+    depth: int
+
+
+class _Side:
+    def __init__(self, outline: Outline, number: Callable[[Hashable], int]) -> None:
+        self.steps, self.hashes = outline.steps, outline.hashes
+        self.partner: dict[Step, Step] = {}
+        self.users: dict[Step, list[tuple[Step, int]]] = defaultdict(list)
+        self.traits: dict[Step, _Traits] = {}
+        self.landmarks: dict[Step, Hashable] = {}
+        exact: dict[Step, tuple[int, ...]] = {}
+        last_weight: dict[Step, int] = {}
+
+        def widening(start: int, below: list[tuple[int, ...]]) -> tuple[int, ...]:
+            levels = zip(*below, strict=True) if below else itertools.repeat(())
+            return start, *(number((start, level)) for level in itertools.islice(levels, _SIGHT))
+
+        for step in self.steps:
+            sources = step.sources
+            for position, value in enumerate(step.operands):
+                if isinstance(value.node, Step):
+                    self.users[value.node].append((step, position))
+            constants = [v.node for v in step.operands if isinstance(v.node, Constant)]
+            role = number((step.kind, step.attributes.get(SCOPE)))
+            own = number((signature(step), *(constant.word for constant in constants)))
+            loose = widening(role, [self.traits[source].loose for source in sources])
+            exact[step] = widening(own, [exact[source] for source in sources])
+            evidence = (signature(step), *loose[1:], *exact[step], *self.hashes[step])
+            depth = 1 + max((self.traits[source].depth for source in sources), default=0)
+            self.traits[step] = _Traits(role, own, loose, evidence, depth)
+            # A weight marks its step only along with the one before: it may itself have moved.
+            last_weight[step] = next(filter(None, map(last_weight.get, sources)), 0)
+            if any(constant.content.startswith("#") for constant in constants):
+                self.landmarks[step] = own, last_weight[step]
+                last_weight[step] = own
+        self.owns = {traits.own for traits in self.traits.values()}
+
+    def is_free(self, node: Node) -> bool:
+        return isinstance(node, Step) and node not in self.partner
+
+    def free_upstream(self, step: Step) -> Iterator[Step]:
+        """The nearest steps without a partner that lead to this one."""
+        found = [step]
+        for each in found:
+            for value in each.operands[:_REACH]:
+                source = value.node
+                if isinstance(source, Step) and source not in self.partner and source not in found:
+                    found.append(source)
+                    yield source
+                    if len(found) > _REACH:
+                        return
+
+
+def _grouped(keyed: Iterable[tuple[Step, Hashable]]) -> dict[Hashable, list[Step]]:
+    groups: dict[Hashable, list[Step]] = {}
+    for step, key in keyed:
+        groups.setdefault(key, []).append(step)
+    return groups
+
+
+class _Aligner:
+    def __init__(self, old: Outline, new: Outline) -> None:
+        numbers: dict[Hashable, int] = defaultdict(itertools.count(1).__next__)
+        self.old, self.new = _Side(old, numbers.__getitem__), _Side(new, numbers.__getitem__)
+        self.ports = old.ports, new.ports
+        self.unvisited: list[tuple[Step, Step]] = []
+        self.queue: list[tuple[tuple[int, ...], Step, Step]] = []
+        self.votes = Counter[tuple[Step, Step]]()
+        self.serial = itertools.count()
+
+    def run(self) -> Pairing:
+        self._pair_interface()
+        for a, b in self._unique(lambda side: ((s, side.hashes[s].shape) for s in side.steps)):
+            self._pair(a, b)
+        for a, b in self._unique(lambda side: side.landmarks.items()):
+            self._pair(a, b)
+        self._spread()
+        # What is left lies behind edits too wide to look across.
+        self._seed(lambda side, step: side.hashes[step].dag)
+        self._seed(lambda side, step: side.traits[step].loose[-1])
+        return self.old.partner
+
+    def _pair_interface(self) -> None:
+        before, after = self.ports
+        named = {(port.kind, port.attributes[NAME]): port for port in after}
+        for port in before:
+            if same := named.get((port.kind, port.attributes[NAME])):
+                self._pair(port, same)
+        if len(before) == len(after):
+            for port, renamed in zip(before, after, strict=True):
+                self._pair(port, renamed)
+
+    def _alike(
+        self, keyed: Callable[[_Side], Iterable[tuple[Step, Hashable]]]
+    ) -> list[tuple[list[Step], list[Step]]]:
+        """The free steps of both sides, for each key that both have."""
+        before, after = (
+            _grouped(item for item in keyed(side) if item[0] not in side.partner)
+            for side in (self.old, self.new)
+        )
+        return [(steps, after[key]) for key, steps in before.items() if key in after]
+
+    def _unique(
+        self, keyed: Callable[[_Side], Iterable[tuple[Step, Hashable]]]
+    ) -> list[tuple[Step, Step]]:
+        return [(a[0], b[0]) for a, b in self._alike(keyed) if len(a) == len(b) == 1]
+
+    def _seed(self, key: Callable[[_Side, Step], Hashable]) -> None:
+        for before, after in self._alike(lambda side: ((s, key(side, s)) for s in side.steps)):
+            for a, b in zip(before, after, strict=False):
+                self._offer(a, b)
+        self._spread()
+
+    def _can_pair(self, a: Step, b: Step) -> bool:
+        free = a not in self.old.partner and b not in self.new.partner
+        return free and self.old.traits[a].role == self.new.traits[b].role
+
+    def _pair(self, a: Step, b: Step) -> None:
+        if self._can_pair(a, b):
+            self.old.partner[a], self.new.partner[b] = b, a
+            self.unvisited.append((a, b))
+
+    def _offer(self, a: Step, b: Step, vote: bool = False, skew: int = 0) -> None:
+        """A vote comes from a paired neighbour. `skew` is how far one side would fall behind."""
+        if self._can_pair(a, b):
+            self.votes[a, b] += vote
+            before, after = self.old.traits[a], self.new.traits[b]
+            likeness = sum(map(operator.eq, before.evidence, after.evidence))
+            score = likeness + 2 * self.votes[a, b] - (skew // 2).bit_length()
+            rank = -score, abs(before.depth - after.depth), skew, next(self.serial)
+            heapq.heappush(self.queue, (rank, a, b))
+
+    def _spread(self) -> None:
+        while self.unvisited or self.queue:
+            if self.unvisited:
+                a, b = self.unvisited.pop()
+                self._offer_operands(a, b)
+                self._offer_users(a, b)
+            else:
+                self._pair(*heapq.heappop(self.queue)[1:])
+
+    def _offer_operands(self, a: Step, b: Step) -> None:
+        before, after = a.operands, b.operands
+        facing = list(zip(before, after, strict=False))
+        doubtful = len(before) != len(after)
+        if doubtful:
+            facing += zip(reversed(before), reversed(after), strict=False)
+        for (x, _), (y, _) in facing:
+            if isinstance(x, Step) and isinstance(y, Step):
+                self._offer(x, y, vote=True)
+                doubtful = doubtful or self._is_doubtful(x, y)
+        if doubtful:
+            self._offer_across(a, b)
+
+    def _is_doubtful(self, a: Step, b: Step) -> bool:
+        if a in self.old.partner or b in self.new.partner:
+            return False
+        before, after = self.old.traits[a], self.new.traits[b]
+        # A constant that the other side has nowhere was edited, and says nothing of the place.
+        seen_elsewhere = before.own in self.new.owns or after.own in self.old.owns
+        return before.loose != after.loose or (before.own != after.own and seen_elsewhere)
+
+    def _offer_across(self, a: Step, b: Step) -> None:
+        start = {self.old: a, self.new: b}
+        lead = self.old.traits[a].depth - self.new.traits[b].depth
+        for before, after in self._alike(
+            lambda side: ((s, side.traits[s].loose[1]) for s in side.free_upstream(start[side]))
+        ):
+            for x, y in itertools.product(before[:_RIVALS], after[:_RIVALS]):
+                skew = abs(self.old.traits[x].depth - self.new.traits[y].depth - lead)
+                self._offer(x, y, skew=skew)
+
+    def _offer_users(self, a: Step, b: Step) -> None:
+        start = {self.old: a, self.new: b}
+        for x, y in self._unique(
+            lambda side: ((s, (side.traits[s].role, at)) for s, at in side.users[start[side]])
+        ):
+            self._offer(x, y, vote=True)

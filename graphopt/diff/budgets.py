@@ -1,0 +1,80 @@
+"""Budgets: how far a model may drift before CI fails."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable
+from fractions import Fraction
+from typing import TYPE_CHECKING, NamedTuple
+
+from graphopt.diff.facts import fact_changes
+from graphopt.errors import InputError
+
+if TYPE_CHECKING:
+    from graphopt.diff.comparison import Comparison
+    from graphopt.diff.outline import Outline
+
+
+def _lost_fusions(comparison: Comparison) -> list[str]:
+    changes = (*comparison.changes, *comparison.ignored)  # a budget was asked for by name
+    return [c.summary for c in changes if c.kind == "fusions" and c.action in ("lost", "split")]
+
+
+def _interface_changes(comparison: Comparison) -> list[str]:
+    changes = fact_changes(comparison.old.facts, comparison.new.facts, ("input", "output"))
+    return [change.summary for change in changes if change.kind != "dim-names"]
+
+
+_SIZES: dict[str, Callable[[Outline], int]] = {
+    "nodes": lambda outline: outline.node_count,
+    "weight-bytes": lambda outline: outline.weight_bytes,
+}
+_OFFENCES: dict[str, Callable[[Comparison], list[str]]] = {
+    "new-operators": lambda c: sorted(c.new.operators.keys() - c.old.operators.keys()),
+    "lost-fusions": _lost_fusions,
+    "interface-changes": _interface_changes,
+}
+NAMES = (*_SIZES, *_OFFENCES)
+
+
+class Verdict(NamedTuple):
+    name: str
+    value: int
+    limit: int
+    offences: list[str]
+
+    @property
+    def held(self) -> bool:
+        return self.value <= self.limit
+
+
+class Budget(NamedTuple):
+    name: str
+    amount: Fraction
+    unit: str  # "" for a limit, "+" for growth, "+%" for growth in percent
+
+    @staticmethod
+    def parse(text: str) -> Budget:
+        name, equals, limit = text.partition("=")
+        if name not in NAMES:
+            raise InputError(f"there is no budget {name!r}; the budgets are: {', '.join(NAMES)}")
+        if not equals:
+            return Budget(name, Fraction(0), "+" if name in _SIZES else "")
+        spelling = r"\+?\d{1,18}|\+\d{1,9}(\.\d{1,9})?%" if name in _SIZES else r"\d{1,18}"
+        if not re.fullmatch(spelling, limit, re.ASCII):
+            forms = f"{name}=500, {name}=+10 or {name}=+2%" if name in _SIZES else f"{name}=2"
+            raise InputError(f"the budget {text!r} is not like {forms}")
+        return Budget(name, Fraction(limit.strip("+%")), re.sub(r"[\d.]", "", limit))
+
+    def check(self, comparison: Comparison) -> Verdict:
+        if self.name in _OFFENCES:
+            offences = _OFFENCES[self.name](comparison)
+            return Verdict(self.name, len(offences), int(self.amount), offences)
+        before, after = map(_SIZES[self.name], (comparison.old, comparison.new))
+        limits = {
+            "": self.amount,
+            "+": before + self.amount,
+            "+%": before * (1 + self.amount / 100),
+        }
+        return Verdict(self.name, after, math.floor(limits[self.unit]), [])

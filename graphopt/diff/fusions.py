@@ -1,0 +1,38 @@
+"""Changes to fusions. A fusion is the steps in it: its name changes with every release."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from graphopt.diff import describe
+from graphopt.diff.align import Pairing
+from graphopt.diff.changes import Change
+from graphopt.diff.outline import Fusion, Outline, Step
+
+
+def fusion_changes(old: Outline, new: Outline, pairing: Pairing) -> Iterator[Change]:
+    """One is `lost` if none of it is fused now, and `split` if what is left is not all in one."""
+    home = {step: index for index, fusion in enumerate(new.fusions) for step in fusion}
+    continued: set[int] = set()
+    for fusion in old.fusions:
+        survivors = [pairing[step] for step in fusion if step in pairing]
+        homes = dict.fromkeys(home.get(step) for step in survivors)
+        heirs = [new.fusions[index] for index in homes if index is not None]
+        continued.update(index for index in homes if index is not None)
+        if len(homes) == len(heirs) == 1 and len(fusion) == len(survivors) == len(heirs[0]):
+            continue
+        action = "lost" if not heirs else "split" if len(homes) > 1 else "changed"
+        lines = [f"- {_listed(fusion)}", *(f"+ {_listed(heir)}" for heir in heirs)]
+        yield _change(action, fusion, (survivors or list(fusion))[-1], lines * bool(heirs))
+    for index, fusion in enumerate(new.fusions):
+        if index not in continued:
+            yield _change("gained", fusion, fusion[-1], [])
+
+
+def _listed(fusion: Fusion) -> str:
+    return " ".join(map(describe.title, fusion))
+
+
+def _change(action: str, fusion: Fusion, place: Step, lines: list[str]) -> Change:
+    summary = f"fusion {action}: {describe.operators(fusion)}"
+    return Change("fusions", action, summary, place.name, place.inside, lines)
