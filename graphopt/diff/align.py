@@ -13,16 +13,17 @@ import heapq
 import itertools
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 from graphopt.diff.outline import NAME, SCOPE, Constant, Outline, Step
 from graphopt.ir.hashing import signature
-from graphopt.ir.node import Node, Value
+from graphopt.ir.node import Value
 
 Pairing = Mapping[Step, Step]  # old to new
 
 _SIGHT = 4  # how many levels upstream a step's traits cover
+_FORESIGHT = 6  # and how many downstream
 _REACH = 32  # how many steps upstream of an edit are searched for its far side
 _RIVALS = 4  # and how many of those may have one operator
 
@@ -104,21 +105,32 @@ class _Side:
                 self.landmarks[step] = own, last_weight[step]
                 last_weight[step] = own
         self.owns = {traits.own for traits in self.traits.values()}
+        # Branches that are alike, as queries and keys are, differ in where they lead.
+        self.leads: dict[Step, tuple[int, ...]] = {}
+        for step in reversed(self.steps):
+            uses = [(self.leads[user], self.traits[user].role, at) for user, at in self.users[step]]
+            self.leads[step] = 0, *(
+                number(frozenset((ahead[level], role, at) for ahead, role, at in uses))
+                for level in range(_FORESIGHT)
+            )
 
-    def is_free(self, node: Node) -> bool:
-        return isinstance(node, Step) and node not in self.partner
-
-    def free_upstream(self, step: Step) -> Iterator[Step]:
-        """The nearest steps without a partner that lead to this one."""
+    def free_upstream(self, step: Step) -> dict[Step, int]:
+        """The nearest steps without a partner that lead to this one, and how far each is."""
+        distances: dict[Step, int] = {}
         found = [step]
         for each in found:
-            for value in each.operands[:_REACH]:
-                source = value.node
-                if isinstance(source, Step) and source not in self.partner and source not in found:
+            for source, _ in each.operands[:_REACH]:
+                if isinstance(source, Step) and not (source in self.partner or source in distances):
+                    distances[source] = distances.get(each, 0) + 1
                     found.append(source)
-                    yield source
-                    if len(found) > _REACH:
-                        return
+            if len(distances) >= _REACH:
+                break
+        return distances
+
+    def would_cross(self, step: Step, partner: Step, other: _Side) -> bool:
+        """Whether something that comes before the step would come after its partner."""
+        earlier = filter(None, map(self.partner.get, step.sources[:_REACH]))
+        return any(other.traits[each].depth >= other.traits[partner].depth for each in earlier)
 
 
 def _grouped(keyed: Iterable[tuple[Step, Hashable]]) -> dict[Hashable, list[Step]]:
@@ -190,14 +202,15 @@ class _Aligner:
             self.old.partner[a], self.new.partner[b] = b, a
             self.unvisited.append((a, b))
 
-    def _offer(self, a: Step, b: Step, vote: bool = False, skew: int = 0) -> None:
-        """A vote comes from a paired neighbour. `skew` is how far one side would fall behind."""
+    def _offer(self, a: Step, b: Step, vote: bool = False, doubt: int = 0) -> None:
+        """A vote comes from a paired neighbour."""
         if self._can_pair(a, b):
             self.votes[a, b] += vote
             before, after = self.old.traits[a], self.new.traits[b]
             likeness = sum(map(operator.eq, before.evidence, after.evidence))
-            score = likeness + 2 * self.votes[a, b] - (skew // 2).bit_length()
-            rank = -score, abs(before.depth - after.depth), skew, next(self.serial)
+            score = likeness + 2 * self.votes[a, b] - doubt
+            apart = sum(map(operator.ne, self.old.leads[a], self.new.leads[b]))
+            rank = -score, apart, abs(before.depth - after.depth), next(self.serial)
             heapq.heappush(self.queue, (rank, a, b))
 
     def _spread(self) -> None:
@@ -206,8 +219,13 @@ class _Aligner:
                 a, b = self.unvisited.pop()
                 self._offer_operands(a, b)
                 self._offer_users(a, b)
-            else:
-                self._pair(*heapq.heappop(self.queue)[1:])
+                continue
+            _, a, b = heapq.heappop(self.queue)
+            if self._can_pair(a, b) and (self.votes[a, b] or not self._would_cross(a, b)):
+                self._pair(a, b)
+
+    def _would_cross(self, a: Step, b: Step) -> bool:
+        return self.old.would_cross(a, b, self.new) or self.new.would_cross(b, a, self.old)
 
     def _offer_operands(self, a: Step, b: Step) -> None:
         before, after = a.operands, b.operands
@@ -231,14 +249,16 @@ class _Aligner:
         return before.loose != after.loose or (before.own != after.own and seen_elsewhere)
 
     def _offer_across(self, a: Step, b: Step) -> None:
-        start = {self.old: a, self.new: b}
+        near = {self.old: self.old.free_upstream(a), self.new: self.new.free_upstream(b)}
         lead = self.old.traits[a].depth - self.new.traits[b].depth
         for before, after in self._alike(
-            lambda side: ((s, side.traits[s].loose[1]) for s in side.free_upstream(start[side]))
+            lambda side: ((step, side.traits[step].loose[1]) for step in near[side])
         ):
             for x, y in itertools.product(before[:_RIVALS], after[:_RIVALS]):
-                skew = abs(self.old.traits[x].depth - self.new.traits[y].depth - lead)
-                self._offer(x, y, skew=skew)
+                # How much one side would skip, by the shortest way and by the longest.
+                deeper = self.old.traits[x].depth - self.new.traits[y].depth - lead
+                skew = max(abs(near[self.old][x] - near[self.new][y]), abs(deeper))
+                self._offer(x, y, doubt=(skew // 2).bit_length())
 
     def _offer_users(self, a: Step, b: Step) -> None:
         start = {self.old: a, self.new: b}
