@@ -25,7 +25,7 @@ Pairing = Mapping[Step, Step]  # old to new
 _SIGHT = 4  # how many levels upstream a step's traits cover
 _FORESIGHT = 6  # and how many downstream
 _REACH = 32  # how many steps upstream of an edit are searched for its far side
-_RIVALS = 4  # and how many of those may have one operator
+_RIVALS = 8  # and how many of those may have one operator
 
 
 def align(old: Outline, new: Outline) -> Pairing:
@@ -96,22 +96,27 @@ class _Side:
             own = number((signature(step), *(constant.word for constant in constants)))
             loose = widening(role, [self.traits[source].loose for source in sources])
             exact[step] = widening(own, [exact[source] for source in sources])
-            evidence = (signature(step), *loose[1:], *exact[step], *self.hashes[step])
-            depth = 1 + max((self.traits[source].depth for source in sources), default=0)
-            self.traits[step] = _Traits(role, own, loose, evidence, depth)
             # A weight marks its step only along with the one before: it may itself have moved.
             last_weight[step] = next(filter(None, map(last_weight.get, sources)), 0)
             if any(constant.content.startswith("#") for constant in constants):
                 self.landmarks[step] = own, last_weight[step]
                 last_weight[step] = own
+            # Among like layers, the nearest weight is the best evidence there is.
+            wide = (self.hashes[step].shape, *[last_weight[step]] * 3)
+            evidence = (signature(step), *loose[1:], *exact[step], *wide)
+            depth = 1 + max((self.traits[source].depth for source in sources), default=0)
+            self.traits[step] = _Traits(role, own, loose, evidence, depth)
         self.owns = {traits.own for traits in self.traits.values()}
         # Branches that are alike, as queries and keys are, differ in where they lead.
         self.leads: dict[Step, tuple[int, ...]] = {}
         for step in reversed(self.steps):
             uses = [(self.leads[user], self.traits[user].role, at) for user, at in self.users[step]]
-            self.leads[step] = 0, *(
-                number(frozenset((ahead[level], role, at) for ahead, role, at in uses))
-                for level in range(_FORESIGHT)
+            self.leads[step] = (
+                0,
+                *(
+                    number(frozenset((ahead[level], role, at) for ahead, role, at in uses))
+                    for level in range(_FORESIGHT)
+                ),
             )
 
     def free_upstream(self, step: Step) -> dict[Step, int]:
@@ -208,9 +213,10 @@ class _Aligner:
             self.votes[a, b] += vote
             before, after = self.old.traits[a], self.new.traits[b]
             likeness = sum(map(operator.eq, before.evidence, after.evidence))
-            score = likeness + 2 * self.votes[a, b] - doubt
+            score = likeness + 2 * bool(self.votes[a, b]) - doubt
             apart = sum(map(operator.ne, self.old.leads[a], self.new.leads[b]))
-            rank = -score, apart, abs(before.depth - after.depth), next(self.serial)
+            drift = abs(before.depth - after.depth)
+            rank = -score, -self.votes[a, b], drift, apart, next(self.serial)
             heapq.heappush(self.queue, (rank, a, b))
 
     def _spread(self) -> None:

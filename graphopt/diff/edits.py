@@ -156,8 +156,8 @@ class Edits:
         if went and came:
             lines += _result_lines(hunk.removed[-1], hunk.added[-1])
         # A snapshot has no names, so what it lost is placed by what follows it in the model.
-        place = steps[-1] if steps[-1].original or not readers else readers[0]
-        return Change("operators", action, summary, place.name, steps[-1].inside, lines)
+        place = readers[0] if readers and not steps[0].original else steps[0]
+        return Change("operators", action, summary, place.name, steps[0].inside, lines)
 
 
 def _attribute_changes(a: Step, b: Step) -> Iterator[Change]:

@@ -147,20 +147,22 @@ def read(path: Path) -> Outline:
     try:
         return reader.outline()
     except KeyError as error:
-        raise damaged(f"has no line for the {' '.join(error.args[0])}") from None
+        raise damaged(f"has no line for the {error.args[0]}") from None
 
 
 class _Reader:
     def __init__(self) -> None:
         self.facts: Facts = {section: {} for section in SECTIONS}
         self.named: dict[str, Step] = {}
-        self.ports: dict[tuple[str, str], Step] = {}
+        self.ports: dict[str, Step] = {}
         self.fused: dict[Step, object] = {}
-        self.weight_bytes = 0
+        self.totals: dict[str, int] = {}
 
     def outline(self) -> Outline:
-        ports = [self.ports[end, name] for end in ("input", "output") for name in self.facts[end]]
-        return Outline(self.facts, ports, self.fused, self.weight_bytes)
+        ports = [
+            self.ports[f"{end} {name}"] for end in ("input", "output") for name in self.facts[end]
+        ]
+        return Outline(self.facts, ports, self.fused, self.totals["bytes"])
 
     def read(self, parts: list[str], place: str) -> None:
         if not all(part.isascii() and part.isprintable() for part in parts):
@@ -171,7 +173,7 @@ class _Reader:
             case ["fusion", *members]:
                 self.fused.update((self.named[name], place) for name in members)
             case ["bytes", count]:
-                self.weight_bytes = int(count)
+                self.totals["bytes"] = int(count)
             case [section, name, word]:
                 words.unquoted(name)  # only to check it
                 if section == "opset" and not 0 <= int(word) < 2**31:
@@ -187,7 +189,7 @@ class _Reader:
         opset, inside = standard_opset(self.facts), attributes.get(SCOPE, "")
         step = Step(operator, operands, attributes, opset, name, inside)
         if step.is_port:
-            self.ports[operator.removeprefix("@"), attributes[NAME]] = step
+            self.ports[f"{operator[1:]} {attributes[NAME]}"] = step
         return step
 
     def _operand(self, word: str) -> Value:
