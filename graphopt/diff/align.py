@@ -102,7 +102,7 @@ class _Side:
                 self.landmarks[step] = own, last_weight[step]
                 last_weight[step] = own
             # Among like layers, the nearest weight is the best evidence there is.
-            wide = (self.hashes[step].shape, *[last_weight[step]] * 3)
+            wide = (self.hashes[step].shape, *[last_weight[step]] * 2 * _SIGHT)
             evidence = (signature(step), *loose[1:], *exact[step], *wide)
             depth = 1 + max((self.traits[source].depth for source in sources), default=0)
             self.traits[step] = _Traits(role, own, loose, evidence, depth)
