@@ -47,6 +47,7 @@ def optimize(
     dump_dir: str | os.PathLike[str] | None = None,
     dump_onnx: bool = False,
     report: str | os.PathLike[str] | None = None,
+    tune: bool = False,
     progress: Progress = lambda stage, fraction: None,
 ) -> Result:
     """Optimise a model. The options are those of `graphopt optimize`; see docs/usage.md.
@@ -57,7 +58,7 @@ def optimize(
     started = time.perf_counter()
     globs = (keep,) if isinstance(keep, str) else tuple(keep)
     wanted = None if passes is None else _names(passes)
-    options = Options(target, fuse, globs, _names(arch), wanted, _names(skip), rtol, atol)
+    options = Options(target, fuse, globs, _names(arch), wanted, _names(skip), rtol, atol, tune)
     if dump_onnx and dump_dir is None:
         raise InputError("--dump-onnx needs --dump-dir")
     progress("Reading", None)

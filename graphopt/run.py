@@ -22,7 +22,7 @@ from graphopt.ir.graph import Graph
 from graphopt.ir.model import Model
 from graphopt.ir.node import Node
 from graphopt.library.build import Build, build_library, library_id
-from graphopt.passes.context import Pass, Target
+from graphopt.passes.context import Context, Pass, Target
 from graphopt.passes.manager import FINAL, REPEATED, PassManager, Step
 from graphopt.verify.feeds import Feeds
 from graphopt.verify.models import Subject, Verdict, verify
@@ -34,13 +34,12 @@ Progress = Callable[[str, float | None], None]
 FORMAT_KEY = "graphopt.format"
 
 
-def _fusion(segmenter: Segmenter) -> Pass:
-    summary = "group memory-bound operators into kernels"
-    return Pass("fuse", summary, lambda graph, _: segmenter.run(graph))
+def _fusion(run: Callable[[Graph, Context], Graph]) -> Pass:
+    return Pass("fuse", "group memory-bound operators into kernels", run)
 
 
 def all_passes() -> list[Pass]:
-    return [*REPEATED, *FINAL, _fusion(Segmenter())]
+    return [*REPEATED, *FINAL, _fusion(lambda graph, _: graph)]
 
 
 @dataclass(frozen=True)
@@ -55,6 +54,7 @@ class Options:
     skip: tuple[str, ...] = ()
     rtol: float | None = None
     atol: float | None = None
+    tune: bool = False
 
     def __post_init__(self) -> None:
         for option, value, choices in (("target", self.target, Target), ("fuse", self.fuse, Fuse)):
@@ -65,6 +65,8 @@ class Options:
         if unknown := {*(self.passes or ()), *self.skip}.difference(names):
             known = ", ".join(names)
             raise InputError(f"there is no pass {min(unknown)!r}; the passes are: {known}")
+        if self.tune and "fuse" not in self.enabled:
+            raise InputError("--tune needs kernels, and the other options rule them out")
 
     @property
     def enabled(self) -> set[str]:
@@ -74,8 +76,8 @@ class Options:
 
     def flags(self) -> list[str]:
         """As they are given to `graphopt optimize`, less the defaults."""
-        words: list[str] = []
-        for name, value in asdict(self).items():
+        words = ["--tune"] * self.tune
+        for name, value in asdict(replace(self, tune=False)).items():
             for item in map(str, value if isinstance(value, tuple) else [value]):
                 if value != getattr(Options, name):
                     words += [f"--{name}={item}"] if item.startswith("-") else [f"--{name}", item]
@@ -109,7 +111,10 @@ class Run:
         self._segmenter = Segmenter(
             always=options.fuse == "always", for_cpu=options.target != "cuda", keep=options.keep
         )
-        self._manager = PassManager(original, options.target, options.enabled, self._record)
+        self._manager = PassManager(
+            original, options.target, options.enabled, self._record, options.keep
+        )
+        self._tuned: dict[str, Any] = {}
         self.observers: list[Callable[[Step], None]] = []
 
     def _record(self, step: Step) -> None:
@@ -123,9 +128,20 @@ class Run:
         try:
             self._manager.simplify()
             self.progress("Fusing", None)
-            self._manager.run(_fusion(self._segmenter))
+            self._manager.run(_fusion(self._fuse))
         finally:
             self.optimised = _stamped(self.model_of(self._manager.graph))
+
+    def _fuse(self, graph: Graph, _: Context) -> Graph:
+        graph = self._segmenter.run(graph)
+        if not self.options.tune or graph.shell is not self.original.graph.shell:
+            return graph
+        from graphopt.timing.tuning import Tuner  # a plain run does not pay for the import
+
+        options, progress = self.options, partial(self.progress, "Tuning")
+        tuner = Tuner(self._segmenter, options.target, self.feeds, options.arch, progress)
+        self._tuned = {"tuning": tuner.choices}
+        return tuner.run(self.model_of(graph))
 
     def keep_steps(self) -> list[Step]:
         """A list that gets each step. Graphs share most of their nodes, so this is cheap."""
@@ -187,6 +203,7 @@ class Run:
             "bytes": {"before": self.source.size, "after": size_of(self.lowered)},
             **self.history.stats(),
             **figures.fusion_stats(self.optimised, self.kernels, self.build),
+            **self._tuned,
             "verification": asdict(self.verdict),
             "warnings": [*self.build.missing, *installation_warnings()],
             "seconds": round(time.perf_counter() - self._started, 3),

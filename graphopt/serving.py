@@ -17,6 +17,12 @@ from graphopt.io.reading import Source
 from graphopt.ir.model import CALL_DOMAIN
 
 _ELF_HEADER = struct.Struct("=4s36xQ10xHH")  # the magic number, and the table of sections
+_FAULTS = {
+    "present": "is for Linux",
+    "missing": "is missing",
+    "damaged": "is cut off, or is not a library",
+    "stale": "is stale: it was built for another model",
+}
 _domains_in: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()  # by SessionOptions
 
 
@@ -25,12 +31,12 @@ def library_path(model: Path) -> Path:
 
 
 @cache
-def _path_by_content(library: bytes) -> str:
+def _path_by_content(library: bytes) -> Path:
     """A path that no other library ever has: `dlopen` knows a file by its name alone."""
     descriptor = os.memfd_create("graphopt")
     with os.fdopen(descriptor, "wb", closefd=False) as file:
         file.write(library)
-    return f"/proc/self/fd/{descriptor}"
+    return Path(f"/proc/self/fd/{descriptor}")
 
 
 def _is_whole(library: bytes) -> bool:
@@ -41,24 +47,32 @@ def _is_whole(library: bytes) -> bool:
     return bool(magic == b"\x7fELF" and table + entry_bytes * entries <= len(library))
 
 
-def _register(library: Path, domain: str, options: Any) -> str | None:
-    """What is wrong with the library, if it cannot serve this domain."""
-    registered = _domains_in.setdefault(options, set())
-    if domain in registered:  # onnxruntime refuses a second time
-        return None
-    if not library.is_file():
-        return "is missing"
-    if sys.platform != "linux":
-        return "is for Linux"
+def _domain_of(model: Path) -> str | None:
+    imported = (entry.domain for entry in Source(model).proto.opset_import)
+    return next((name for name in imported if name.startswith(f"{CALL_DOMAIN}.")), None)
+
+
+def library_state(model: Path, domain: str) -> str:
+    """Whether the library beside a model is "present", "missing", "damaged" or "stale"."""
+    if not (library := library_path(model)).is_file():
+        return "missing"
     if not _is_whole(code := library.read_bytes()):
-        return "is cut off, or is not a library"
-    if f"{domain}\0".encode() not in code:
-        return "is stale: it was built for another model"
-    try:
-        options.register_custom_ops_library(_path_by_content(code))
-    except Exception as error:
-        return f"does not load on this machine ({runtime.RuntimeFailure(error)})"
-    registered.add(domain)
+        return "damaged"
+    return "present" if f"{domain}\0".encode() in code else "stale"
+
+
+def _without_kernels(model: Path, fault: str) -> str:
+    return f"{library_path(model)} {fault}, so {model} runs without its kernels"
+
+
+def find_library(model: Path, complaints: list[str]) -> Path | None:
+    """A path from which to load the model's kernels. If it has some but they cannot be had, why."""
+    if (domain := _domain_of(model)) is None:
+        return None
+    state = library_state(model, domain)
+    if state == "present" and sys.platform == "linux":
+        return _path_by_content(library_path(model).read_bytes())
+    complaints.append(_without_kernels(model, _FAULTS[state]))
     return None
 
 
@@ -76,10 +90,17 @@ def load(
     """
     import onnxruntime as ort
 
-    options, library = sess_options or ort.SessionOptions(), library_path(Path(path))
-    imported = (entry.domain for entry in Source(path).proto.opset_import)
-    domain = next((name for name in imported if name.startswith(f"{CALL_DOMAIN}.")), None)
-    if domain is not None and (fault := _register(library, domain, options)):
-        warnings.warn(f"{library} {fault}, so {path} runs without its kernels", stacklevel=2)
+    options, complaints = sess_options or ort.SessionOptions(), list[str]()
+    domain, registered = _domain_of(Path(path)), _domains_in.setdefault(options, set())
+    # onnxruntime refuses a domain a second time.
+    if domain and domain not in registered and (library := find_library(Path(path), complaints)):
+        try:
+            options.register_custom_ops_library(str(library))
+            registered.add(domain)
+        except Exception as error:
+            fault = f"does not load on this machine ({runtime.RuntimeFailure(error)})"
+            complaints.append(_without_kernels(Path(path), fault))
+    for complaint in complaints:
+        warnings.warn(complaint, stacklevel=2)
     chosen = runtime.providers() if providers is None else providers
     return ort.InferenceSession(path, options, providers=chosen, **arguments)

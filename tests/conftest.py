@@ -1,12 +1,10 @@
 import os
-from functools import cache
 
 import pytest
 from hypothesis import settings
 
 import graphopt
-from graphopt.io import runtime
-from tests.helpers import parse
+from graphopt.io.runtime import has_gpu
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -15,17 +13,6 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     """The tests have a build cache of their own, which lasts from run to run."""
     os.environ.setdefault("GRAPHOPT_CACHE_DIR", str(config.rootpath / ".pytest_cache" / "kernels"))
-
-
-@cache
-def has_gpu():
-    if runtime.CUDA not in runtime.providers():
-        return False
-    model = parse("(float[1] x) => (float[1] y) { y = Relu(x) }").SerializeToString()
-    try:
-        return runtime.Session(model, provider=runtime.CUDA).provider == runtime.CUDA
-    except runtime.RuntimeFailure:
-        return False
 
 
 def pytest_runtest_setup(item):

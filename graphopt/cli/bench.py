@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import json
-import warnings
 from pathlib import Path
 from typing import Any
 
 import click
 
-from graphopt.cli.common import FILE, Command, parse_dims, parse_shapes
+from graphopt.cli.common import FILE, Command, echo_json, parse_dims, parse_shapes, warn
 
 
 @click.command(cls=Command)
@@ -57,15 +55,9 @@ from graphopt.cli.common import FILE, Command, parse_dims, parse_shapes
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 def bench(first: Path, second: Path | None, as_json: bool, **options: Any) -> None:
     """Time a model, or two side by side."""
+    from graphopt.explain.timings import show_bench
     from graphopt.timing.bench import bench as measure
-    from graphopt.timing.display import show_bench
 
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        figures = measure([first] if second is None else [first, second], **options)
-    for warning in caught:
-        click.echo(f"Warning: {warning.message}", err=True)
-    if as_json:
-        click.echo(json.dumps(figures, indent=1))
-    else:
-        show_bench(figures)
+    figures = measure([first] if second is None else [first, second], **options)
+    warn(figures["warnings"])
+    (echo_json if as_json else show_bench)(figures)

@@ -64,6 +64,9 @@ from graphopt.errors import InputError, VerificationError
     metavar="NAME=N...",
     help="Fix a named dim.",
 )
+@click.option(
+    "--tune", is_flag=True, help="Time each kernel's schedules on this machine; keep the fastest."
+)
 @click.option("--verify/--no-verify", default=True, help="Check the result against the original.")
 @check_options
 @click.option("--passes", metavar="A,B", help="Run only these passes.")

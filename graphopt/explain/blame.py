@@ -139,7 +139,7 @@ def _reproduce(
     """A piece that fails with the guilty pass alone, and the suspect that it ends in."""
     if culprit.name == "import":
         return None, None
-    whole = replace(run.options, passes=(culprit.name,), skip=())
+    whole = replace(run.options, passes=(culprit.name,), skip=(), tune=False)
     alone, depths = replace(whole, keep=()), _DEPTHS
     if culprit.kernels:  # each try is a build
         target = run.options.target if len(run.subject.providers) > 1 else "cpu"

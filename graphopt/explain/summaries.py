@@ -21,7 +21,7 @@ from graphopt.ir.model import Model
 from graphopt.ir.text import listing, quoted
 from graphopt.passes.context import Target
 from graphopt.run import FORMAT_KEY, Options, Run
-from graphopt.verify.pair import library_state
+from graphopt.serving import library_state
 
 _LARGEST_WEIGHTS = 5
 
@@ -94,7 +94,7 @@ def of_model(path: Path) -> dict[str, Any]:
         "operators": operator_counts(model.graph),
         "weights": _weights(model),
         "optimised": any(entry.key == FORMAT_KEY for entry in model.shell.metadata_props),
-        "library": library_state(model, path),
+        "library": library_state(path, model.call_domain) if model.library_id else None,
         "kernels": kernels,
     }
 

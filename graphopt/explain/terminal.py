@@ -14,7 +14,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 from rich.table import Table
 from rich.text import Text
 
-from graphopt.explain.wording import counted, fault_rows, mention, verdict_notes
+from graphopt.explain.wording import counted, fault_rows, mention, tuning_note, verdict_notes
 from graphopt.ir.text import printable, quoted
 
 _COLOURS = {"passed": "green", "failed": "red", "inconclusive": "yellow", "skipped": "yellow"}
@@ -112,6 +112,8 @@ def show_summary(stats: Mapping[str, Any], files: Mapping[str, Path]) -> None:
     if stats["target"] != "onnx":
         kernels = counted(len(stats["kernels"]), "kernel")
         rows.append(("Fusions", f"{stats['fusions']:,}, served by {kernels}"))
+    if "tuning" in stats:
+        rows.append(("Tuning", tuning_note(stats["tuning"])))
     if stats["cuda_architectures"]:
         ran = "and run" if stats["verification"]["ran_cuda"] else "but not run"
         rows.append(("CUDA", f"compiled for {', '.join(stats['cuda_architectures'])} {ran}"))

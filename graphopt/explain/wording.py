@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from graphopt.explain.record import Mention
@@ -12,6 +12,18 @@ from graphopt.ir.text import quoted
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1e3:,.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} us"
+
+
+def tuning_note(choices: Sequence[Mapping[str, Any]]) -> str:
+    undone = sum(choice["tuning"] is None for choice in choices)
+    changed = sum(bool(choice["tuning"] and choice["tuning"]["device"]) for choice in choices)
+    cached = sum(choice["cached"] for choice in choices)
+    kernels = f"{counted(len(choices), 'kernel')} timed ({cached} in an earlier run)"
+    return f"{kernels}: {changed} rescheduled, {undone} left to onnxruntime"
 
 
 def mention(stored: Mapping[str, Any]) -> str:

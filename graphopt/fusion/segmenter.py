@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 
 from graphopt.fusion import cost
 from graphopt.fusion.decompose import DECOMPOSITIONS
@@ -109,9 +108,7 @@ class _Segmentation:
 
     def _screen(self, node: Node) -> None:
         values = [value for value in (*node.operands, *node.outputs) if value.present]
-        if any(
-            fnmatchcase(name, glob) for glob in self.segmenter.keep for name in node.origin.names
-        ):
+        if node.origin.matches(self.segmenter.keep):
             raise Refusal("--keep names it")
         if node in self.constant:
             raise Refusal("it does not depend on any input")

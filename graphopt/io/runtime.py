@@ -13,6 +13,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 import onnx
+import onnx.parser
 
 from graphopt.errors import GraphoptError, InputError
 from graphopt.ir import dtypes
@@ -37,6 +38,17 @@ def providers() -> list[str]:
     import onnxruntime as ort
 
     return [name for name in (CUDA, CPU) if name in ort.get_available_providers()]
+
+
+@functools.cache
+def has_gpu() -> bool:
+    """onnxruntime lists its CUDA provider even where that cannot start."""
+    text = '<ir_version: 8, opset_import: ["": 17]> g (float[1] x) => (float[1] y) { y = Relu(x) }'
+    model = onnx.parser.parse_model(text).SerializeToString()
+    try:
+        return CUDA in providers() and Session(model, provider=CUDA).provider == CUDA
+    except RuntimeFailure:
+        return False
 
 
 def installation_warnings() -> list[str]:

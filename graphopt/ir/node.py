@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import cached_property
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -47,6 +48,9 @@ class Origin:
     @property
     def names(self) -> tuple[str, ...]:
         return self.sources or ((self.name,) if self.name else self.outputs[:1])
+
+    def matches(self, globs: Iterable[str]) -> bool:
+        return any(fnmatchcase(name, glob) for glob in globs for name in self.names)
 
     @property
     def location(self) -> str:

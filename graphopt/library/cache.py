@@ -17,8 +17,8 @@ from graphopt.files import replacing, staging_beside, sweep
 MAX_BYTES = 2 << 30
 MAX_IDLE_DAYS = 30
 _DAY = 24 * 60 * 60
-_SHELVES = ("kernels", "libraries", "runtime")
-_ENTRY = re.compile(r"[0-9a-f]{12,32}(\.so)?")
+_SHELVES = ("kernels", "libraries", "runtime", "tuning")
+_ENTRY = re.compile(r"[0-9a-f]{12,32}(\.so|\.json)?")
 
 
 def cache_folder() -> Path:

@@ -11,6 +11,7 @@ from graphopt.ir.dtypes import DType
 from graphopt.ir.graph import Graph
 from graphopt.ir.model import Model
 from graphopt.ir.node import Node, Value, constant
+from graphopt.ir.quantisation import chaotic_nodes
 from graphopt.ir.tensor import Array, Tensor
 
 Target = Literal["all", "cuda", "cpu", "onnx"]
@@ -58,8 +59,8 @@ class ConstantPool:
 
 
 class Context:
-    def __init__(self, model: Model, target: Target) -> None:
-        self.model, self.target = model, target
+    def __init__(self, model: Model, target: Target, keep: Sequence[str] = ()) -> None:
+        self.model, self.target, self._keep = model, target, keep
         self.pool = ConstantPool()
         self.log: list[tuple[str, Node]] = []  # each rewrite of the pass in hand, and its node
         self.results: dict[Node, Sequence[Value]] = {}  # what took such a node's place, if known
@@ -81,6 +82,10 @@ class Context:
             for node in inner.nodes:
                 if node.tensor is not None:
                     self.constant_uses[node.out] += inner.use_count(node.out)
+
+    def untouchable(self, graph: Graph) -> set[Node]:
+        """The nodes that must stay as they are, though joining them to others would pay."""
+        return chaotic_nodes(graph) | {n for n in graph.nodes if n.origin.matches(self._keep)}
 
     def derived(
         self, dtype: DType, shape: tuple[int, ...], recipe: Callable[[], Array], name: str = ""

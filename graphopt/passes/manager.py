@@ -68,8 +68,9 @@ class PassManager:
         target: Target,
         enabled: Collection[str],
         on_change: Callable[[Step], None],
+        keep: Sequence[str] = (),
     ) -> None:
-        self.context, self.graph = Context(model, target), model.graph
+        self.context, self.graph = Context(model, target, keep), model.graph
         self._enabled, self._on_change = enabled, on_change
         self._settled_on: dict[str, Graph] = {}
 

@@ -9,7 +9,6 @@ import numpy as np
 from graphopt.ir.graph import Graph
 from graphopt.ir.node import Node, Value
 from graphopt.ir.operators import known
-from graphopt.ir.quantisation import chaotic_nodes
 from graphopt.ir.tensor import Array
 from graphopt.passes.context import Context, Pass
 from graphopt.passes.rewriter import Replacement, Rewriter, either_way
@@ -40,9 +39,11 @@ def _with_bias(product: Node, graph: Graph) -> tuple[Node, Value | None]:
 
 def _families(graph: Graph, context: Context) -> list[list[Node]]:
     by_input: dict[tuple[Value, int], list[Node]] = {}
-    chaotic = chaotic_nodes(graph)
+    untouchable = context.untouchable(graph)
     for node in graph.nodes:
-        if _own_weight(node, context) and node not in chaotic:
+        if _own_weight(node, context) and untouchable.isdisjoint(
+            (node, _with_bias(node, graph)[0])
+        ):
             depth = known(node.operand(1).tensor).shape[0]
             by_input.setdefault((node.operand(0), depth), []).append(node)
     families = (

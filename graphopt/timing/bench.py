@@ -16,7 +16,7 @@ from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
 from graphopt.io.runtime import RuntimeFailure
 from graphopt.io.shapes import with_fixed_shapes
-from graphopt.serving import library_path
+from graphopt.serving import find_library
 from graphopt.timing.stopwatch import Setup, Spread, Stopwatch, race
 from graphopt.timing.workload import working_device, workloads
 from graphopt.verify import feeds as inputs
@@ -44,10 +44,8 @@ def bench(
         raise InputError("--cuda-graph needs the CUDA provider")
     model = with_fixed_shapes(import_model(Source(paths[0])), input_shapes, dims)
     given = None if feeds_file is None else inputs.checked(model, feeds_file)
-    libraries = [
-        library_path(path).absolute() if library and library_path(path).exists() else None
-        for path in paths
-    ]
+    warnings: list[str] = []
+    libraries = [find_library(path, warnings) if library else None for path in paths]
     feeds, rivals = _started(paths, libraries, workloads(model, given), setup)
     samples = race(rivals, seconds)
     del rivals  # the profiled sessions need the memory
@@ -69,6 +67,7 @@ def bench(
         "rounds": len(ratios),
         "models": described,
         "speed_up": asdict(Spread.of(ratios)) if len(paths) > 1 else None,
+        "warnings": warnings,
     }
 
 

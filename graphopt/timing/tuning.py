@@ -7,10 +7,9 @@ import os
 import platform
 import statistics
 import subprocess
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +17,9 @@ from graphopt.cpu import schedules as cpu_schedules
 from graphopt.errors import InputError
 from graphopt.fusion.kernel import Kernel
 from graphopt.fusion.schedule import Tuning
+from graphopt.fusion.segmenter import Segmenter
 from graphopt.gpu import schedules as gpu_schedules
-from graphopt.io.lowering import graph_of, lower
-from graphopt.io.runtime import RuntimeFailure, Session
-from graphopt.io.writing import write_model
+from graphopt.io.runtime import RuntimeFailure
 from graphopt.ir import scalar as sc
 from graphopt.ir.graph import Graph
 from graphopt.ir.hashing import digest
@@ -31,13 +29,15 @@ from graphopt.ir.operators import known
 from graphopt.library.build import build_library, library_id
 from graphopt.library.cache import cache_folder, cached
 from graphopt.timing.stopwatch import Setup, Stopwatch, race
-from graphopt.timing.workload import workloads
+from graphopt.timing.workload import working_device, workloads
 from graphopt.verify.feeds import Feeds
 from graphopt.verify.kernels import alone
+from graphopt.verify.trials import Side, trials
 
 _SECONDS_PER_KERNEL = 0.5
 _MARGIN = 0.97  # a rival must take less than this share of the default's time, in most rounds
 _GRAINS = {"cpu": (-2, 2), "cuda": (-1, 1)}
+_SLOWER = "--tune found the kernel slower than its nodes"
 _SHARED_BYTES = 48 << 10  # what every GPU has
 
 
@@ -76,35 +76,42 @@ def _hardware(device: str) -> str:
     return f"{platform.machine()} {sorted(model)} {len(os.sched_getaffinity(0))}"
 
 
-@dataclass
 class Tuner:
-    """`kernels` gains the winners. Calls inside If, Loop and Scan are left as they are."""
+    """The segmenter gains the winners, and a refusal for each fusion that is undone.
 
-    kernels: dict[str, Kernel]
-    device: str
-    feeds: Feeds | None
-    architectures: Sequence[str]
-    on_progress: Callable[[float], None]
-    choices: list[dict[str, Any]] = field(default_factory=list)
+    Calls inside If, Loop and Scan are left as they are.
+    """
+
+    def __init__(
+        self,
+        segmenter: Segmenter,
+        target: str,
+        feeds: Feeds | None,
+        architectures: Sequence[str],
+        on_progress: Callable[[float], None],
+    ) -> None:
+        self.segmenter, self.feeds, self.architectures = segmenter, feeds, architectures
+        self.device = working_device(None if target == "all" else target)
+        self.on_progress, self.choices = on_progress, list[dict[str, Any]]()
 
     def run(self, model: Model) -> Graph:
         calls: dict[str, Call] = {}
         for node in model.graph.nodes:
             if isinstance(node, Call):
                 calls.setdefault(node.op.name, node)
-        if not calls:
-            return model.graph
         chosen: dict[str, Kernel | None] = {}
-        for name, operands in zip(calls, self._operands(model, list(calls.values())), strict=True):
-            chosen[name] = self._chosen(self.kernels[name], operands, model)
+        for name, operands in zip(calls, self._operands(model, [*calls.values()]), strict=False):
+            chosen[name] = self._chosen(self.segmenter.kernels[name], operands, model)
             self.on_progress(len(chosen) / len(calls))
-        self.kernels |= {kernel.name: kernel for kernel in chosen.values() if kernel is not None}
 
         def visit(_: Node, node: Node) -> Sequence[Value] | None:
-            if not isinstance(node, Call) or (kernel := chosen[node.op.name]) is None:
-                return node.function.apply(node.operands) if isinstance(node, Call) else None
-            if kernel.name == node.op.name:
+            if not isinstance(node, Call):
                 return None
+            if (kernel := chosen[node.op.name]) is None:
+                members = list(node.function.operators())
+                self.segmenter.refusals[members[0], members[-1]] = _SLOWER
+                return node.function.apply(node.operands)
+            self.segmenter.kernels[kernel.name] = kernel
             call = Call(kernel.name, node.function, node.operands, node.origin)
             call.known_types = node.types
             return call.outputs
@@ -114,26 +121,19 @@ class Tuner:
     def _operands(self, model: Model, calls: Sequence[Call]) -> Iterator[Feeds]:
         """What each call is given when the model runs."""
         wanted = list(dict.fromkeys(v for call in calls for v in call.operands if v.tensor is None))
-        probe = graph_of(model.graph.inputs, wanted)
-        for info, value in zip(probe.shell.input, probe.inputs, strict=True):
-            info.name = value.name
-        for index, info in enumerate(probe.shell.output):
-            info.name = f"graphopt.operand{index}"
-        with tempfile.TemporaryDirectory(prefix="graphopt-") as folder:
-            write_model(lower(replace(model, graph=probe)), Path(folder) / "m.onnx", external=True)
-            arrays = dict(zip(wanted, self._outputs(Path(folder) / "m.onnx", model), strict=True))
+        arrays = dict(zip(wanted, self._tensors(model, wanted), strict=True))
         for call in calls:
             given = (arrays[v] if v.tensor is None else v.tensor.array() for v in call.operands)
             yield {f"x{index}": array for index, array in enumerate(given)}
 
-    def _outputs(self, path: Path, model: Model) -> Sequence[Any]:
-        complaint, session = "graphopt cannot make up inputs for it", None
-        for feeds in workloads(model, self.feeds):
-            try:
-                session = session or Session(path)
-                return session.run(feeds)
-            except RuntimeFailure as failure:
-                complaint = str(failure)
+    def _tensors(self, model: Model, values: Sequence[Value]) -> Sequence[Any]:
+        complaint = "graphopt cannot make up inputs for it"
+        with trials() as bench:
+            for feeds in workloads(model, self.feeds):
+                try:
+                    return bench.tensors(Side(model), values, feeds)
+                except RuntimeFailure as failure:
+                    complaint = str(failure)
         raise InputError(f"--tune must run the model, and --inputs gives it feeds: {complaint}")
 
     def _chosen(self, kernel: Kernel, operands: Feeds, model: Model) -> Kernel | None:

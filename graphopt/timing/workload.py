@@ -4,26 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import onnx.parser
-
 from graphopt.errors import InputError
-from graphopt.io import runtime
-from graphopt.io.runtime import CUDA, RuntimeFailure, Session
+from graphopt.io.runtime import has_gpu
 from graphopt.io.shapes import with_fixed_shapes
 from graphopt.ir.model import Model
 from graphopt.verify.feeds import Feeds, made_up
 
 _USUAL_LENGTH = 128
-
-
-def has_gpu() -> bool:
-    """onnxruntime lists its CUDA provider even where that cannot start."""
-    text = '<ir_version: 8, opset_import: ["": 17]> g (float[1] x) => (float[1] y) { y = Relu(x) }'
-    model = onnx.parser.parse_model(text).SerializeToString()
-    try:
-        return CUDA in runtime.providers() and Session(model, provider=CUDA).provider == CUDA
-    except RuntimeFailure:
-        return False
 
 
 def working_device(wanted: str | None) -> str:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import itertools
-import shutil
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from graphopt.io.reading import Source
 from graphopt.io.runtime import CPU, RuntimeFailure
 from graphopt.ir.model import Model
 from graphopt.ir.node import Node
-from graphopt.serving import library_path
+from graphopt.serving import find_library, library_path
 from graphopt.verify import feeds
 from graphopt.verify.compare import Tolerance
 from graphopt.verify.divergence import Divergence, first_divergence
@@ -25,23 +24,8 @@ from graphopt.verify.trials import Side, Trials, trials
 from graphopt.version import FORMAT_VERSION
 
 
-def library_state(model: Model, path: Path) -> str | None:
-    """Whether the library beside a model is "present", "missing" or "stale", if it has kernels."""
-    if not model.library_id:
-        return None
-    if not (library := library_path(path)).is_file():
-        return "missing"
-    return "present" if f"{model.call_domain}\0".encode() in library.read_bytes() else "stale"
-
-
-def _opened(path: Path, copy: Path, warnings: list[str]) -> Side:
-    side = Side(import_with_calls(Source(path)), path)
-    state = library_state(side.model, path)
-    if state == "present":  # `dlopen` knows a file by its name, which may once have meant another
-        return replace(side, library=shutil.copyfile(library_path(path), copy))
-    if state is not None:
-        warnings.append(f"{library_path(path)} is {state}, so {path} ran without its kernels")
-    return side
+def _opened(path: Path, warnings: list[str]) -> Side:
+    return Side(import_with_calls(Source(path)), path, find_library(path, warnings))
 
 
 def _interface_difference(a: Model, b: Model) -> str:
@@ -101,8 +85,7 @@ def verify_files(
     """What `graphopt verify --json` prints. The first model is the reference."""
     warnings: list[str] = []
     with trials() as bench:
-        a = _opened(first, bench.folder / "a.so", warnings)
-        b = _opened(second, bench.folder / "b.so", warnings)
+        a, b = _opened(first, warnings), _opened(second, warnings)
         # By default, the less precise of the two decides.
         loosest = max(Tolerance.of(side.model.graph, rtol).rtol for side in (a, b))
         tolerance, divergence = Tolerance(loosest, atol), None

@@ -152,7 +152,8 @@ extern "C" OrtStatus* RegisterCustomOps(OrtSessionOptions* options, const OrtApi
   replace(ort::ReleaseAllocator, release_allocator);
   replace(ort::MemoryInfoGetId, get_device);
   replace(ort::KernelContext_GetGPUComputeStream, get_stream);
-  static const OrtApiBase proxied = {[](uint32_t) -> const OrtApi* { return &proxy; }, nullptr};
+  static const OrtApiBase proxied = {[](uint32_t) -> const OrtApi* { return &proxy; },
+                                     base->GetVersionString};
   void* entry = dlsym(dlopen(library.c_str(), RTLD_NOW), "RegisterCustomOps");
   return reinterpret_cast<decltype(&RegisterCustomOps)>(entry)(options, &proxied);
 }

@@ -228,6 +228,11 @@ def test_what_only_looks_like_attention_stays(form):
     assert rewritten(block(**form))["Softmax"] == 1
 
 
+@pytest.mark.parametrize("kept", ["raw", "p", "mixed"])
+def test_keep_leaves_the_block_as_it_is(kept):
+    assert rewritten(block(), keep=kept)["Softmax"] == 1
+
+
 def test_layers_share_one_bias():
     model = block("causal")
     again = block("causal")

@@ -11,6 +11,8 @@ constexpr int64 kMaxPieces = 256;
 
 }  // namespace
 
+bool has_shape_reference;
+
 OrtStatus* error_status(const OrtApi* api, int code, const char* op, const char* complaint) {
   char text[512];
   snprintf(text, sizeof text, "graphopt %s: %s", op, complaint);
@@ -28,24 +30,37 @@ bool Call::require(bool condition, const char* complaint) {
   return !failed();
 }
 
-Input Call::input(int index, int rank) {
+bool Call::read_shape(OrtValue* value, int rank, int64* dims) {
   const OrtApi* api = kernel_.api;
+  size_t found;
+  const auto has_rank = [&] {
+    return require(found == size_t(rank), "an input has the wrong rank");
+  };
+  if (has_shape_reference) {
+    int type;
+    const int64_t* sizes;
+    OrtStatus* status =
+        ort::GetTensorElementTypeAndShapeDataReference(api, value, &type, &sizes, &found);
+    if (succeeded(status) && has_rank())
+      for (int axis = 0; axis < rank; ++axis) dims[axis] = sizes[axis];
+  } else if (ort::Shape shape; succeeded(ort::GetTensorTypeAndShape(api, value, &shape))) {
+    if (succeeded(ort::GetDimensionsCount(api, shape, &found)) && has_rank())
+      succeeded(ort::GetDimensions(api, shape, reinterpret_cast<int64_t*>(dims), rank));
+    ort::ReleaseTensorTypeAndShapeInfo(api, shape);
+  }
+  return !failed();
+}
+
+Input Call::input(int index, int rank) {
   Input input = {};
   OrtValue* value;
-  ort::Shape shape;
-  if (failed() || !succeeded(ort::KernelContext_GetInput(api, context_, index, &value)) ||
-      !succeeded(ort::GetTensorTypeAndShape(api, value, &shape)))
-    return input;
-  size_t found;
   void* data;
-  if (succeeded(ort::GetDimensionsCount(api, shape, &found)) &&
-      require(found == size_t(rank), "an input has the wrong rank") &&
-      succeeded(ort::GetDimensions(api, shape, reinterpret_cast<int64_t*>(input.dims), rank)) &&
-      succeeded(ort::GetTensorMutableData(api, value, &data))) {
+  if (!failed() && succeeded(ort::KernelContext_GetInput(kernel_.api, context_, index, &value)) &&
+      read_shape(value, rank, input.dims) &&
+      succeeded(ort::GetTensorMutableData(kernel_.api, value, &data))) {
     input.data = data;
     if (!kernel_.op->inputs.items[index].on_host) address_bits_ |= reinterpret_cast<uint64>(data);
   }
-  ort::ReleaseTensorTypeAndShapeInfo(api, shape);
   return input;
 }
 

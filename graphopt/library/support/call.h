@@ -5,6 +5,7 @@
 
 struct OrtKernelContext;
 struct OrtStatus;
+struct OrtValue;
 
 namespace graphopt {
 
@@ -60,6 +61,7 @@ class Call {
   using Range = void (*)(const void*, int64, int64, Fault&);
   void run_ranges(int64 tasks, int64 work, Range range, const void* closure);
   void launch_packed(int function, const Geometry& geometry, void** arguments);
+  bool read_shape(OrtValue* value, int rank, int64* dims);
   bool succeeded(OrtStatus* status);
 
   static constexpr int kMaxScratch = 512;

@@ -14,6 +14,8 @@ struct Kernel {
   const DeviceKernels* device;  // null on the CPU
 };
 
+extern bool has_shape_reference;  // set when the library is registered
+
 OrtStatus* error_status(const OrtApi* api, int code, const char* op, const char* complaint);
 
 }  // namespace graphopt

@@ -15,7 +15,7 @@ struct OrtTensorTypeAndShapeInfo;
 struct OrtValue;
 
 struct OrtApi {
-  void* slots[279];
+  void* slots[415];
 };
 
 struct OrtApiBase {
@@ -93,5 +93,10 @@ constexpr Slot<274, Status, Context, void (*)(void*, size_t), size_t, size_t, vo
 constexpr Slot<277, Status, Context, const OrtMemoryInfo*, size_t, void**>
     KernelContext_GetScratchBuffer;
 constexpr Slot<278, Status, const OrtKernelInfo*, int, OrtAllocator**> KernelInfoGetAllocator;
+
+// From this release on, a tensor's shape can be read without an allocation.
+constexpr int kShapeReferenceRelease = 24;
+constexpr Slot<414, Status, const OrtValue*, int*, const int64_t**, size_t*>
+    GetTensorElementTypeAndShapeDataReference;
 
 }  // namespace ort

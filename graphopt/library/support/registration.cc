@@ -1,5 +1,6 @@
 // The library's entry point: each operator becomes a custom op for the CPU, and one for CUDA.
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #ifdef __x86_64__
@@ -107,6 +108,13 @@ CustomOp custom_op(const Operator& op, bool on_gpu) {
 pthread_mutex_t registering = PTHREAD_MUTEX_INITIALIZER;
 OrtCustomOpDomain* domain;
 
+// By its version string: asking onnxruntime for an API that it lacks prints an error.
+bool is_at_least(const OrtApiBase* base, int release) {
+  int major, minor;
+  return sscanf(base->GetVersionString(), "%d.%d", &major, &minor) == 2 &&
+         (major > 1 || minor >= release);
+}
+
 OrtStatus* create_domain(const OrtApi* api) {
   auto* next = static_cast<CustomOp*>(malloc(2 * kOperators.count * sizeof(CustomOp)));
   if (!next) return error_status(api, ort::kFail, kDomain, "out of memory");
@@ -134,6 +142,7 @@ extern "C" __attribute__((visibility("default"))) OrtStatus* RegisterCustomOps(
   const OrtApi* api = base->GetApi(ort::kVersion);
   if (!api) return error_status(base->GetApi(1), ort::kFail, kDomain, "needs onnxruntime 1.18");
   pthread_mutex_lock(&registering);
+  if (!domain) has_shape_reference = is_at_least(base, ort::kShapeReferenceRelease);
   OrtStatus* status = domain ? nullptr : create_domain(api);
   pthread_mutex_unlock(&registering);
   return status ? status : ort::AddCustomOpDomain(api, options, domain);

@@ -9,9 +9,7 @@ from __future__ import annotations
 from graphopt.ir.node import Node, Value
 from graphopt.ir.operators import dims, known
 from graphopt.passes.attention.matching import Factor, factors, likely_shape, repeated_heads
-from graphopt.passes.rewriter import Replacement, Rewriter, Rules, need
-
-RULES = Rules()
+from graphopt.passes.rewriter import Rewriter, need
 
 
 def materialised(factor: Factor, rw: Rewriter) -> Value:
@@ -27,8 +25,7 @@ def size_along(value: Value, axis: int, rw: Rewriter) -> Value:
     return rw.make("Gather", rw.make("Shape", value), rw.literal([axis]))
 
 
-@RULES.on("MatMul", "a @ (b, its heads repeated) = (a, its heads joined) @ b")
-def _shared_heads(node: Node, rw: Rewriter) -> Replacement:
+def on_shared_heads(node: Node, rw: Rewriter) -> Value:
     need(len(dims(node)) == 4 and node.out.dtype.is_float)
     lead = likely_shape(node.operand(0))[:2]
     need(likely_shape(node.operand(1))[:-2] == lead)

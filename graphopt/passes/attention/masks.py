@@ -28,6 +28,7 @@ _SWALLOWING_FILL = -1e9  # in float32, adding this is as good as filling with it
 # CUDA's kernels multiply by log2(e), which must not overflow.
 _FLOORS = {dtypes.FLOAT16: -65504.0, dtypes.FLOAT32: -1e30}
 _MOVES = frozenset({*ops.VIEWS, "Expand", "Gather", "Slice", "Tile", "Transpose"})
+_DECIDED = ((0, 0), (1, 1))  # the bounds of a condition that is the same everywhere
 _MAX_SCANNED_ELEMENTS = 1 << 22
 
 
@@ -61,9 +62,6 @@ def _bounds(value: Value) -> tuple[float, float]:
     return low, high
 
 
-_DECIDED = ((0, 0), (1, 1))
-
-
 def effective(masks: Sequence[Mask]) -> tuple[Mask, ...]:
     """Without those that are 0 everywhere."""
     return tuple(mask for mask in masks if isinstance(mask, Fill) or _bounds(mask.term) != (0, 0))
@@ -72,12 +70,12 @@ def effective(masks: Sequence[Mask]) -> tuple[Mask, ...]:
 def _comes_from_a_product(term: Value) -> bool:
     """Such a bias is as large as the scores and is new in each layer: a fused Softmax suits it."""
     cone = upstream([term.node], lambda n: n.kind != "MatMul" and n.out.type.values is None)
-    return any(value.kind == "MatMul" for node in cone for value in (*node.operands, term))
+    return term.kind == "MatMul" or any(v.kind == "MatMul" for node in cone for v in node.operands)
 
 
 def _term(mask: Mask, dtype: DType, alone: bool, rw: Rewriter) -> Value:
     if isinstance(mask, Bias):
-        need(mask.term.kind != "MatMul" and not _comes_from_a_product(mask.term))
+        need(not _comes_from_a_product(mask.term))
         return rw.make("Mul", mask.term, rw.literal(mask.scale, dtype))
     swallows = mask.number <= (_SWALLOWING_FILL if dtype is dtypes.FLOAT32 else -math.inf)
     need(mask.number <= _HIDING_FILL if alone else swallows)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from graphopt.ir import dtypes
 from graphopt.ir.graph import Graph
-from graphopt.ir.node import ABSENT, Node, Value
+from graphopt.ir.node import ABSENT, Node, Value, upstream
 from graphopt.ir.operators import NotKnown, known
-from graphopt.ir.quantisation import chaotic_nodes
 from graphopt.passes.attention import groups, masks
 from graphopt.passes.attention.groups import materialised, size_along
 from graphopt.passes.attention.matching import (
@@ -167,20 +167,44 @@ def _is_square(query: Value, key: Value) -> bool:
     return known(query.shape)[2] is known(key.shape)[2]
 
 
+def _inner_nodes(product: Node) -> Iterator[Node]:
+    """A MatMul, and the nodes that lead to it from the one before."""
+    yield product
+    shape = product.operand(0).shape
+
+    def holds_scores(node: Node) -> bool:
+        return not node.is_leaf and node.kind != "MatMul" and node.out.shape == shape
+
+    for node in upstream([product.operand(0).node], holds_scores):
+        yield from (node, *(value.node for value in node.operands if value.kind == "MatMul"))
+
+
+def _sweep(
+    graph: Graph, rw: Rewriter, identity: str, rewrite: Callable[[Node], Replacement]
+) -> Graph:
+    untouchable = rw.context.untouchable(graph)
+
+    def visit(old: Node, node: Node) -> tuple[str, Replacement] | None:
+        try:
+            need(node.kind == "MatMul")
+            result = rewrite(node)
+            need(not untouchable or untouchable.isdisjoint(_inner_nodes(old)))
+        except NotKnown:
+            return None
+        return identity, result
+
+    return rw.run(visit)
+
+
 def rewrite_attention(graph: Graph, context: Context) -> Graph:
     if not any(node.kind == "Softmax" for node in graph.nodes):
         return graph
-    rw = Rewriter(graph, context)
-    layers, chaotic = _Layers(rw), chaotic_nodes(graph)
-
-    def visit(old: Node, node: Node) -> tuple[str, Replacement] | None:
-        if node.kind != "MatMul" or old in chaotic:
-            return None
-        try:
-            return "softmax(q @ k' * scale + mask) @ v is one operator", layers.rewritten(node)
-        except NotKnown:
-            return None
-
+    layers = _Layers(rw := Rewriter(graph, context))
     if rw.opset >= (_STANDARD_OPSET if layers.standard else _OLDEST_OPSET):
-        graph = rw.run(visit)
-    return graph if chaotic else groups.RULES.run(graph, context)
+        identity = "softmax(q @ k' * scale + mask) @ v is one operator"
+        graph = _sweep(graph, rw, identity, layers.rewritten)
+    rw, identity = (
+        Rewriter(graph, context),
+        "a @ (b, its heads repeated) = (a, its heads joined) @ b",
+    )
+    return _sweep(graph, rw, identity, partial(groups.on_shared_heads, rw=rw))
