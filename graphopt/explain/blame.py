@@ -10,7 +10,6 @@ from dataclasses import asdict, dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from graphopt.errors import GraphoptError
 from graphopt.explain.record import Mention
 from graphopt.explain.recorder import identity
 from graphopt.explain.reproducer import Reproducer, cuts, inlined, storable
@@ -171,7 +170,7 @@ def _advise(run: Run, culprit: _Culprit | None, reference: Reference) -> tuple[O
         try:
             if not run.fails():
                 return advice, True
-        except GraphoptError:
+        except Exception:  # it must not hide the first failure
             break
         culprit = _locate(run, steps, reference)
     return advice, False

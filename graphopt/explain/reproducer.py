@@ -16,7 +16,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from graphopt.errors import GraphoptError, InputError
+from graphopt.errors import InputError
 from graphopt.figures import node_count
 from graphopt.files import staging_beside
 from graphopt.io.importing import import_model
@@ -79,7 +79,7 @@ class Reproducer:
             model = import_model(source)
             feeds = None if self.feeds is None else inputs.checked(model, folder / _INPUTS)
             return Run(source, model, self.options, feeds).fails()
-        except GraphoptError:
+        except Exception:  # a wrong pass may as well crash, which must not hide the first failure
             return False
 
 

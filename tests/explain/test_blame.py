@@ -7,7 +7,9 @@ import onnx
 import pytest
 
 import graphopt
+from graphopt.fusion import segmenter
 from graphopt.ir import scalar as sc
+from graphopt.ir.model import Call
 from graphopt.passes import layout
 from tests.explain.models import HOSTILE, chain
 from tests.helpers import operators, parse
@@ -90,6 +92,21 @@ def test_a_wrong_kernel_is_kept_out(cli, save, wrong_softsign, name):
     assert [[node["op"] for node in k["nodes"]] for k in fault["kernels"]] == [["Abs", "Softsign"]]
     assert reproducer() == {"Abs": 1, "Softsign": 1}
     assert [function.name[:7] for function in onnx.load("m.opt.onnx").functions] == ["NegTanh"]
+
+
+def test_a_fusion_that_is_wired_wrongly(cli, save, monkeypatch):
+    save("(float[N] a, float[N] b) => (float[N] y) { d = Sub(a, b) y = Exp(d) }")
+    monkeypatch.setattr(segmenter, "Call", lambda *args: Call(*args[:2], args[2][::-1], args[3]))
+    fault = follow_advice(cli, "optimize m.onnx --target cpu")
+    assert (fault["tensor"], fault["advice"]) == ("y", ["--keep", "d", "--keep", "y"])
+
+
+def test_a_wrong_fold_in_a_model_whose_inputs_no_npz_file_can_hold(cli, save, wrong_rule):
+    save("""(seq(float[3]) list) => (float[3] y) <float[3] k = {-1, 2, 3}, int64 i = {0}> {
+        a = Abs(k) x = SequenceAt(list, i) y = Mul(x, a) }""")
+    wrong_rule("Abs")
+    follow_advice(cli, "optimize m.onnx --target onnx --skip fold-constants")
+    assert reproducer() == {"Abs": 1}
 
 
 def test_one_pattern_serves_all_the_layers(cli, save, wrong_softsign):

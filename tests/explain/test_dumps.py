@@ -94,7 +94,7 @@ def test_a_long_formula_is_spelled_once(cli, save):
     save("(float[height] a, float[columns] b) => (float[?] y) { c = Add(a, b) y = Sin(c) }")
     lines = cli("inspect m.onnx --ir").stdout.splitlines()
     assert lines[2:4] == [
-        "dim $0 = broadcast(height#0, columns#1)",
+        "dim $0 = broadcast(columns#1, height#0)",
         "%c: float32[$0] = Add(%a, %b)  # c",
     ]
 
