@@ -7,7 +7,6 @@ import graphopt
 from graphopt.fusion.segmenter import Segmenter
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
-from graphopt.library import sources
 from graphopt.timing import tuning
 from tests.devices import DEVICES, run_on
 from tests.helpers import assert_same, draw, operators, parse, run
@@ -79,16 +78,14 @@ def test_there_must_be_kernels_and_a_model_that_runs():
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("last", ["Softmax", "Exp"])
-def test_every_candidate_differs_and_is_right(device, last, compiled, monkeypatch):
+def test_every_candidate_is_right(device, last, compiled, monkeypatch):
     model = parse(f"(float[N,1024] x) => (float[N,1024] y) {{ a = Abs(x) y = {last}(a) }}")
     feeds, segmenter = draw(model, N=5), Segmenter()
     segmenter.run(import_model(Source(model)).graph)
     (kernel,) = segmenter.kernels.values()
     tuned_for = "cpu" if device == "cpu" else "cuda"
-    rivals = tuning.candidates(kernel, tuned_for, feeds)
-    source = sources.cpu_source if device == "cpu" else sources.cuda_sources
-    texts = {str(source(each)).replace(each.key, "") for each in (kernel, *rivals)}
-    assert len(texts) == len(rivals) + 1 >= 3
+    _, *rivals = tuning.candidates(kernel, tuned_for, feeds)
+    assert len(rivals) >= 2
     for rival in rivals:
         monkeypatch.setattr(tuning.Tuner, "_chosen", lambda *_, rival=rival: rival)
         (got,) = run_on(device, compiled(model, tune=True), [feeds])

@@ -7,25 +7,12 @@ from typing import Any
 
 from graphopt.fusion.emit.scopes import indented
 from graphopt.fusion.kernel import Kernel
-from graphopt.fusion.schedule import Schedule
 from graphopt.fusion.text import domain_lines, loop_lines
 from graphopt.gpu.emitter import shared_starts
 from graphopt.ir.model import Call
 from graphopt.ir.text import listing, quoted
 from graphopt.library.build import Build
 from graphopt.library.launchers import CpuLauncher, CudaLauncher, Launcher
-
-
-def _launched(device: str, kernel: Kernel) -> tuple[Launcher, dict[str, Schedule]]:
-    """A launcher, and the schedule of each of its functions."""
-    kind: Any = CudaLauncher if device == "cuda" else CpuLauncher
-    schedules: dict[str, Schedule] = {}
-
-    def start(self: Launcher, name: str, schedule: Schedule, *more: Any, **named: Any) -> Any:
-        schedules[name] = schedule
-        return kind.start(self, name, schedule, *more, **named)
-
-    return type(kind.__name__, (kind,), {"start": start})(kernel), schedules
 
 
 def _sections(parts: Iterable[tuple[str, list[str]]]) -> str:
@@ -51,7 +38,8 @@ def kernel_texts(
     uses = "".join(f"# used for {' '.join(map(quoted, call.origin.names))}\n" for call in calls)
     texts = {"nodes.ir": f"{listing(calls[0].function, hashes=False)}\n{uses}"}
     for device in ("cuda", "cpu") if with_cuda else ("cpu",):
-        launcher, schedules = _launched(device, kernel)
+        launcher = (CudaLauncher if device == "cuda" else CpuLauncher)(kernel)
+        schedules = launcher.schedules
         for suffix in ("cu", "launch.cc") if device == "cuda" else ("cc",):
             if source := build.sources.get(f"{kernel.name}.{suffix}"):
                 texts[f"{device}.{suffix}"] = source

@@ -21,6 +21,7 @@ MAX_RANK = 12
 _MAX_NESTS = 4
 _MAX_NODE_TENSORS = 64  # planning a node takes time quadratic in these
 _SIBLINGS = 4
+_NO_GAIN = "by the cost model, one kernel would not beat onnxruntime"
 
 
 @dataclass(frozen=True)
@@ -197,6 +198,8 @@ class _Segmentation:
                 call.known_types = tuple(value.type for value in outputs)
                 moved.update(zip(outputs, call.outputs, strict=True))
                 continue
+            if len(group.nodes) > 1:
+                self.segmenter.refusals[group.nodes[0], group.nodes[-1]] = _NO_GAIN
             for node in group.nodes:
                 if any(value in moved for value in node.operands):
                     new = node.with_operands(

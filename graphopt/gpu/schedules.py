@@ -30,7 +30,7 @@ SHARED_LIMIT = sc.dim("shared_limit")  # in bytes per block; the launcher asks t
 _ACCESS_BYTES = 16
 _BLOCK = 256
 _ROW_THREADS = 512  # which leaves each 128 registers
-_KEPT_ELEMENTS = 32  # of a row, per thread
+_USUAL_ELEMENTS, _KEPT_ELEMENTS = 16, 32  # of a row, per thread: by default, and at most
 _SHORT_RUN = 16
 _SHARE_STEPS = 16
 _BUSY_BLOCKS = 256  # about two for each multiprocessor
@@ -141,10 +141,10 @@ def _kept_vectors(nest: Nest, elements: int) -> int:
     counts = range(1, _KEPT_ELEMENTS // width + 1)
     fitting = [count for count in counts if count == 1 or vectors // count >= 8]
     one_warp = [count for count in fitting if waste(count)[1] <= 1.1 and vectors <= count * WARP]
-    return min(one_warp or fitting, key=waste)
+    return min(one_warp if one_warp and elements == _USUAL_ELEMENTS else fitting, key=waste)
 
 
-def persistent(nest: Nest, elements: int = _KEPT_ELEMENTS // 2) -> Schedule:
+def persistent(nest: Nest, elements: int = _USUAL_ELEMENTS) -> Schedule:
     (domain, vectors), count = _row_domain(nest), _kept_vectors(nest, elements)
     steps, threads = domain.split(vectors, count, "step threads", outer=True)
     domain.bind(Binding.UNROLLED, steps)
@@ -233,7 +233,7 @@ def choose(nest: Nest, thorough: bool, tuning: Tuning) -> Choice:
         return choice.otherwise(lambda: whole)
     vectors = _row_domain(nest)[1].extent
     if thorough or vectors.is_const:
-        elements = tuning.scaled(_KEPT_ELEMENTS // 2)
+        elements = tuning.scaled(_USUAL_ELEMENTS)
         fits = (vectors > 0) & (vectors <= _kept_vectors(nest, elements) * _ROW_THREADS)
         choice.offer(fits, partial(persistent, nest, elements))
     if thorough:

@@ -81,6 +81,7 @@ class Launcher(abc.ABC):
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.quick = kernel, allows_quick_math(kernel.general.program)
         self.functions: list[Printed] = []
+        self.schedules: dict[str, Schedule] = {}  # by function
         cases = []
         if (condition := self.usual_condition()) is not None:
             cases.append((condition, self._plan(kernel.usual, usual=True)))
@@ -115,9 +116,8 @@ class Launcher(abc.ABC):
         lines: list[str] = []
         for schedule in schedules:
             label = schedule.name.replace(" ", "_").replace("-", "_")
-            starting = self.start(
-                f"{label}_{len(self.functions)}_{self.kernel.key}", schedule, usual
-            )
+            name = f"{label}_{len(self.functions)}_{self.kernel.key}"
+            starting, self.schedules[name] = self.start(name, schedule, usual), schedule
             written = self.functions[-1].function.writes
             lines += [*(_scratch(b) for b in written if b.symbol not in existing), *starting]
         return lines

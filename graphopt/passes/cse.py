@@ -24,6 +24,7 @@ def _merge(graph: Graph, context: Context) -> Graph:
         if first is new:
             return None
         context.log.append(("f(x) is computed once", old))
+        context.results[old] = first.outputs
         return first.outputs
 
     return graph.transform(visit)

@@ -16,6 +16,7 @@ def _pool(graph: Graph, context: Context) -> Graph:
             if pooled.node is new:
                 return None
             context.log.append(("equal constants are one", old))
+            context.results[old] = [pooled]
             return [pooled]
         if not any(value.tensor is not None for value in new.captured):
             return None

@@ -26,6 +26,7 @@ from graphopt.ir.hashing import digest
 from graphopt.ir.model import Call, Model
 from graphopt.ir.node import Node, Value
 from graphopt.ir.operators import known
+from graphopt.library import sources
 from graphopt.library.build import build_library, library_id
 from graphopt.library.cache import cache_folder, cached
 from graphopt.timing.stopwatch import Setup, Stopwatch, race
@@ -42,7 +43,7 @@ _SHARED_BYTES = 48 << 10  # what every GPU has
 
 
 def candidates(kernel: Kernel, device: str, operands: Feeds) -> list[Kernel]:
-    """The kernel with a finer and a coarser grain, and without each schedule that it would take."""
+    """The kernel; then with a finer and a coarser grain, and without a schedule that it takes."""
     sizes = {gpu_schedules.SHARED_LIMIT: _SHARED_BYTES}
     for value, array in zip(kernel.body.inputs, operands.values(), strict=True):
         given = (*known(value.shape), *(value.type.values or ()))
@@ -54,7 +55,11 @@ def candidates(kernel: Kernel, device: str, operands: Feeds) -> list[Kernel]:
         offered = choose(nest, True, Tuning()).optional
         taken = [name for condition, name in offered if sc.evaluate(condition, sizes)]
         tunings += [Tuning(device, avoided=name) for name in taken[:1]]
-    return [Kernel(kernel.body, kernel.likely, tuning) for tuning in dict.fromkeys(tunings)]
+    source = sources.cpu_source if device == "cpu" else sources.cuda_sources
+    by_code: dict[str, Kernel] = {}
+    for each in (kernel, *(Kernel(kernel.body, kernel.likely, tuning) for tuning in tunings)):
+        by_code.setdefault(str(source(each)).replace(each.key, ""), each)
+    return list(by_code.values())
 
 
 def winner(samples: Sequence[Sequence[float]]) -> int:
@@ -156,7 +161,7 @@ class Tuner:
 
     def _timed(self, kernel: Kernel, operands: Feeds, model: Model) -> Mapping[str, Any]:
         """The winner's tuning, which is None for the unfused nodes."""
-        rivals = [kernel, *candidates(kernel, self.device, operands)]
+        rivals = candidates(kernel, self.device, operands)
         model, setup = replace(model, library_id=library_id(rivals)), Setup(self.device)
         build = build_library(rivals, model.call_domain, self.device == "cuda", self.architectures)
         if build.missing:

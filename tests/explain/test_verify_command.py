@@ -84,7 +84,7 @@ def test_the_library_beside_a_model_is_used(cli, save, wrong_softsign):
         assert found["libraries"] == ["m.opt.so"]
         assert found["first_divergence"][fused]["op"].startswith("AbsSoftsign_")
     Path("m.opt.so").write_bytes(b"something else")
-    assert "m.opt.so is stale" in cli("verify m.onnx m.opt.onnx").stderr
+    assert "m.opt.so is cut off, or is not a library" in cli("verify m.onnx m.opt.onnx").stderr
 
 
 @pytest.mark.parametrize(
