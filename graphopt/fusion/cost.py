@@ -74,7 +74,8 @@ def _nest_cost(nest: Nest, sizes: dict[Expr, int]) -> float:
 
 def work_per_point(nest: Nest) -> int:
     """In elements copied, which decides how many threads a CPU kernel is worth."""
-    return 1 + int(sum(map(_arithmetic, nest.expressions())) / 4)
+    stores = sum(stage.reducer is None for stage in nest.stages)
+    return max(stores, 1) + int(sum(map(_arithmetic, nest.expressions())) / 4)
 
 
 def plan_cost(plan: Plan) -> float:

@@ -41,9 +41,7 @@ def _families(graph: Graph, context: Context) -> list[list[Node]]:
     by_input: dict[tuple[Value, int], list[Node]] = {}
     untouchable = context.untouchable(graph)
     for node in graph.nodes:
-        if _own_weight(node, context) and untouchable.isdisjoint(
-            (node, _with_bias(node, graph)[0])
-        ):
+        if _own_weight(node, context) and not {node, _with_bias(node, graph)[0]} & untouchable:
             depth = known(node.operand(1).tensor).shape[0]
             by_input.setdefault((node.operand(0), depth), []).append(node)
     families = (

@@ -36,6 +36,7 @@ from graphopt.verify.kernels import alone
 from graphopt.verify.trials import Side, trials
 
 _SECONDS_PER_KERNEL = 0.5
+_RUN_BYTES, _MAX_COPIES = 16 << 20, 16
 _MARGIN = 0.97  # a rival must take less than this share of the default's time, in most rounds
 _GRAINS = {"cpu": (-2, 2), "cuda": (-1, 1)}
 _SLOWER = "--tune found the kernel slower than its nodes"
@@ -166,13 +167,17 @@ class Tuner:
         build = build_library(rivals, model.call_domain, self.device == "cuda", self.architectures)
         if build.missing:
             raise InputError(f"--tune needs kernels to time, but {build.missing[0]}")
-        watches = [Stopwatch(alone(each, model), build.library, operands, setup) for each in rivals]
+        # Several calls to a run, as in a model: waking a CPU's threads would drown a single one.
+        size = 1 + sum(array.nbytes for array in operands.values())
+        copies = min(1 + _RUN_BYTES // size, _MAX_COPIES)
+        feeds = {f"x{i}": array for i, array in enumerate([*operands.values()] * copies)}
+        watches = [Stopwatch(alone(k, model, copies), build.library, feeds, setup) for k in rivals]
         with suppress(RuntimeFailure):  # the provider may lack one of the operators
-            watches.append(Stopwatch(alone(kernel, model), None, operands, setup))
+            watches.append(Stopwatch(alone(kernel, model, copies), None, feeds, setup))
         samples = race(watches, _SECONDS_PER_KERNEL)
         best = winner(samples)
         return {
             "tuning": asdict(rivals[best].tuning) if best < len(rivals) else None,
-            "default_seconds": statistics.median(samples[0]),
-            "seconds": statistics.median(samples[best]),
+            "default_seconds": statistics.median(samples[0]) / copies,
+            "seconds": statistics.median(samples[best]) / copies,
         }

@@ -17,6 +17,7 @@ from graphopt.io.lowering import graph_of, lower
 from graphopt.io.runtime import RuntimeFailure, Session
 from graphopt.ir import scalar as sc
 from graphopt.ir.model import Call, Model
+from graphopt.ir.node import DeviceData
 from graphopt.ir.operators import REDUCTIONS, known
 from graphopt.verify.compare import Comparison, Tolerance, compare, within_noise
 from graphopt.verify.feeds import INTEGER_RANGES, Feeds, draw, nudged
@@ -71,10 +72,11 @@ def _feeds(kernel: Kernel, sizes: dict[sc.Expr, int], integers: tuple[int, int])
     return feeds
 
 
-def alone(kernel: Kernel, model: Model) -> bytes:
-    """A model that is one call of the kernel."""
-    call = Call(kernel.name, kernel.body, kernel.body.inputs)
-    graph = graph_of(kernel.body.inputs, call.outputs)
+def alone(kernel: Kernel, model: Model, copies: int = 1) -> bytes:
+    """A model that is one call of the kernel, or several, each with inputs of its own."""
+    operands = [[DeviceData(v.type).out for v in kernel.body.inputs] for _ in range(copies)]
+    results = (Call(kernel.name, kernel.body, each).outputs for each in operands)
+    graph = graph_of(itertools.chain(*operands), itertools.chain(*results))
     shell = onnx.ModelProto(ir_version=model.shell.ir_version)
     return lower(replace(model, graph=graph, shell=shell, defaults={})).whole().SerializeToString()
 

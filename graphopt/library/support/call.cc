@@ -6,7 +6,7 @@ namespace graphopt {
 namespace {
 
 // Waking a thread takes about as long as this much work does.
-constexpr int64 kWorkPerPiece = 1 << 16;
+constexpr int64 kWorkPerPiece = 1 << 15;
 constexpr int64 kMaxPieces = 256;
 
 }  // namespace

@@ -203,8 +203,6 @@ def rewrite_attention(graph: Graph, context: Context) -> Graph:
     if rw.opset >= (_STANDARD_OPSET if layers.standard else _OLDEST_OPSET):
         identity = "softmax(q @ k' * scale + mask) @ v is one operator"
         graph = _sweep(graph, rw, identity, layers.rewritten)
-    rw, identity = (
-        Rewriter(graph, context),
-        "a @ (b, its heads repeated) = (a, its heads joined) @ b",
-    )
+    rw = Rewriter(graph, context)
+    identity = "a @ (b, its heads repeated) = (a, its heads joined) @ b"
     return _sweep(graph, rw, identity, partial(groups.on_shared_heads, rw=rw))
