@@ -12,7 +12,9 @@ import numpy as np
 import onnx
 import pytest
 
+import graphopt
 from tests.helpers import assert_same, draw, parse, run
+from tests.passes.test_attention import block
 from tests.test_library import gate, sabotage
 
 ROOT = Path(__file__).parent.parent
@@ -50,11 +52,19 @@ def serve(compiled, tmp_path):
 
 @pytest.mark.index
 @pytest.mark.skipif(sys.version_info >= (3, 13), reason="it has no wheels for this Python")
-def test_the_oldest_onnxruntime_runs_a_library(serve, tmp_path):
+def test_the_oldest_onnxruntime_runs_a_library_and_refuses_masked_attention(serve, tmp_path):
     wanted = [f"onnxruntime=={OLDEST_ORT}", "numpy<2"]
     options = ["--no-deps", "--no-compile", "--target", tmp_path / "old"]
     subprocess.run([*PIP, "install", *options, *wanted], check=True)
     assert serve(PYTHONPATH=str(tmp_path / "old")) == OLDEST_ORT
+    once = graphopt.optimize(block(), fuse="never", verify=False).model
+    graphopt.optimize(once, fuse="never", verify=False).save(tmp_path / "model.onnx")
+    old = os.environ | {"PYTHONPATH": str(tmp_path / "old")}
+    code = "import onnxruntime; onnxruntime.InferenceSession('model.onnx')"
+    refusal = subprocess.run(
+        [sys.executable, "-c", code], cwd=tmp_path, env=old, capture_output=True
+    )
+    assert b"has input size 9" in refusal.stderr
 
 
 @pytest.mark.skipif(

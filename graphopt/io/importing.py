@@ -228,7 +228,7 @@ class _Importer:
         bodies = {name: self._graph(graph, replace(inner)) for name, graph in graphs.items()}
         if op.kind == op.name:
             validity.check_bodies(op, len(operands), len(proto.output), bodies, label)
-        while operands and not operands[-1].present and not bodies:
+        while operands and not operands[-1].present and not bodies and op.kind == op.name:
             operands.pop()
         node = Node(
             op,

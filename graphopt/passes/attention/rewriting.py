@@ -147,7 +147,13 @@ class _Layers:
             return rw.make(
                 "Attention", rows, key, value, *[bias] * bias.present, scale=scale, **counts
             )
-        operands = (rows, key, value, *[ABSENT, ABSENT, bias] * bias.present)
+        # Before 1.21, onnxruntime misreads a broadcast bias. It refuses to load a ninth operand.
+        operands = (
+            rows,
+            key,
+            value,
+            *[ABSENT, ABSENT, bias, ABSENT, ABSENT, ABSENT] * bias.present,
+        )
         return rw.make("com.microsoft::MultiHeadAttention", *operands, num_heads=heads, scale=scale)
 
     def _shaped_like(self, mixed: Value, mixing: Node) -> Value:
