@@ -148,12 +148,8 @@ class _Layers:
                 "Attention", rows, key, value, *[bias] * bias.present, scale=scale, **counts
             )
         # Before 1.21, onnxruntime misreads a broadcast bias. It refuses to load a ninth operand.
-        operands = (
-            rows,
-            key,
-            value,
-            *[ABSENT, ABSENT, bias, ABSENT, ABSENT, ABSENT] * bias.present,
-        )
+        optional = (ABSENT, ABSENT, bias, ABSENT, ABSENT, ABSENT) if bias.present else ()
+        operands = (rows, key, value, *optional)
         return rw.make("com.microsoft::MultiHeadAttention", *operands, num_heads=heads, scale=scale)
 
     def _shaped_like(self, mixed: Value, mixing: Node) -> Value:
