@@ -115,11 +115,10 @@ class _Layers:
         """
         rw, step = self.rw, self.rw.literal([_ALIGNMENT])
 
-        def is_ragged(size: Value) -> Value:
-            above = rw.make("Div", rw.make("Add", size, rw.literal([_ALIGNMENT - 1])), step)
-            return rw.make("Sub", above, rw.make("Div", size, step))
-
-        return rw.make("Mul", is_ragged(keys), rw.make("Sub", rw.literal([1]), is_ragged(queries)))
+        # Spelled so that each factor is plainly 0 or 1, which lets a kernel do the padding.
+        spare_keys, spare_queries = (rw.make("Mod", size, step) for size in (keys, queries))
+        ragged = rw.make("Div", rw.make("Add", spare_keys, rw.literal([_ALIGNMENT - 1])), step)
+        return rw.make("Mul", ragged, rw.make("Div", rw.make("Sub", step, spare_queries), step))
 
     def _padded(self, value: Value, axis: int, count: Value) -> Value:
         rw, rank = self.rw, known(value.type.rank)
