@@ -154,9 +154,22 @@ class Tensor:
         target, value = Buffer(symbol, sc.product(shape)), self.at(index, sc.TRUE)
         reduced = tuple(index[axis] for axis in axes if index[axis] is not sc.ZERO)
         stages.append(Stage(target, linear(kept, shape), (value,), index, reducer, reduced))
-        return Tensor(
-            self.program, self.dtype, shape, lambda i, g: load(symbol, linear(i, shape), g)
-        )
+
+        def element(index: Index, guard: Expr) -> Expr:
+            offset = linear(index, shape)
+            return load(symbol, offset, _bearing_on(offset, guard))
+
+        return Tensor(self.program, self.dtype, shape, element)
+
+
+def _bearing_on(offset: Expr, guard: Expr) -> Expr:
+    """The guard without its fixed bounds on other axes, so that a row's result is read just once."""
+
+    def is_elsewhere(part: Expr) -> bool:
+        fixed = all(sc.is_position(axis) and extent(axis).is_const for axis in part.free)
+        return fixed and part.free.isdisjoint(offset.free)
+
+    return sc.and_(*(part for part in sc.conjuncts(guard) if not is_elsewhere(part)))
 
 
 class Program:
