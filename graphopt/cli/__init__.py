@@ -3,6 +3,7 @@
 import click
 
 from graphopt.cli.bench import bench
+from graphopt.cli.diff import diff
 from graphopt.cli.inspect import inspect
 from graphopt.cli.optimize import optimize
 from graphopt.cli.passes import passes
@@ -11,7 +12,7 @@ from graphopt.version import VERSION
 
 
 @click.group(
-    commands=[bench, inspect, optimize, passes, verify],
+    commands=[bench, diff, inspect, optimize, passes, verify],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(VERSION, prog_name="graphopt")

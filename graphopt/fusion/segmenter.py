@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 
 from graphopt.fusion import cost
 from graphopt.fusion.decompose import DECOMPOSITIONS
@@ -22,6 +21,7 @@ MAX_RANK = 12
 _MAX_NESTS = 4
 _MAX_NODE_TENSORS = 64  # planning a node takes time quadratic in these
 _SIBLINGS = 4
+_NO_GAIN = "by the cost model, one kernel would not beat onnxruntime"
 
 
 @dataclass(frozen=True)
@@ -109,9 +109,7 @@ class _Segmentation:
 
     def _screen(self, node: Node) -> None:
         values = [value for value in (*node.operands, *node.outputs) if value.present]
-        if any(
-            fnmatchcase(name, glob) for glob in self.segmenter.keep for name in node.origin.names
-        ):
+        if node.origin.matches(self.segmenter.keep):
             raise Refusal("--keep names it")
         if node in self.constant:
             raise Refusal("it does not depend on any input")
@@ -200,6 +198,8 @@ class _Segmentation:
                 call.known_types = tuple(value.type for value in outputs)
                 moved.update(zip(outputs, call.outputs, strict=True))
                 continue
+            if len(group.nodes) > 1:
+                self.segmenter.refusals[group.nodes[0], group.nodes[-1]] = _NO_GAIN
             for node in group.nodes:
                 if any(value in moved for value in node.operands):
                     new = node.with_operands(
