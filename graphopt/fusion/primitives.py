@@ -163,7 +163,7 @@ class Tensor:
 
 
 def _bearing_on(offset: Expr, guard: Expr) -> Expr:
-    """The guard without its fixed bounds on other axes, so that a row's result is read just once."""
+    """The guard without its fixed bounds on other axes, so that a row's result is read once."""
 
     def is_elsewhere(part: Expr) -> bool:
         fixed = all(sc.is_position(axis) and extent(axis).is_const for axis in part.free)

@@ -340,7 +340,7 @@ def _lists(g):
     if g.odds(0.4):
         items = g.add("SequenceErase", items, position=position())
     if g.opset >= 17 and g.odds(0.4):
-        text = "({T} $a, {T} $b) => ({T} $y) {{ $n = Neg($a) $y = Max($n, $b) }}"
+        text = "({T} $a, {T} $b) => ({T} $y) {{ $n = Neg($a) $y = Sub($n, $b) }}"
         other = g.choice([items, g.leaf([], x.type)])
         items = g.add("SequenceMap", items, other, body=_body(g, text, T=_spelled(x)))
     made = [g.add("SequenceLength", items)] if g.odds(0.4) else []
