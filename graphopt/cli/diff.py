@@ -60,7 +60,9 @@ def diff(
     if as_json and markdown:
         raise click.UsageError("give --json or --markdown, not both")
     budgets = list(map(Budget.parse, limits))
-    gc.set_threshold(200_000)  # a graph is many small objects, and few of them are garbage
+    context = click.get_current_context()
+    gc.disable()  # all that is made lives to the end, and each collection would walk it again
+    context.call_on_close(gc.enable)
     from graphopt.diff import comparison, snapshot
     from graphopt.diff.render import Report
 
@@ -79,4 +81,4 @@ def diff(
         report.show()
     if update:
         click.echo(f"Wrote {old}" if accepted else f"{old} was left as it is", err=True)
-    click.get_current_context().exit(0 if accepted else 1)
+    context.exit(0 if accepted else 1)

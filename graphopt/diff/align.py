@@ -1,6 +1,7 @@
 """Which step of one outline is which of the other.
 
-Merkle hashes pair everything ahead of the first edit, and weights pair layers wherever they are.
+The DAG hash pairs whole graphs that differ only in their sizes and weights. Otherwise the shape
+hash pairs everything ahead of the first edit, and weights pair layers wherever they are.
 From those pairs and the interface, the pairing spreads along edges, likeliest pair first, and
 looks a little way upstream to get across each edit. The work per step is bounded.
 

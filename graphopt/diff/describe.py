@@ -40,6 +40,8 @@ def call(step: Step) -> str:
     operands += ["..."] * (len(step.operands) > _OPERANDS)
     attributes = [f"{key}={word}" for key, word in step.attributes.items() if key[0] != "@"]
     named = f" {step.attributes[NAME]}" if step.is_port else ""
+    if not operands and not attributes:
+        return f"{title(step)}{named}"
     return f"{title(step)}{named}({', '.join(operands + attributes)})"
 
 

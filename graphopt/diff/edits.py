@@ -46,9 +46,6 @@ class Edits:
                 if source in self.leaders:
                     self._join(step, source)
         self.read_by_loose = {v.node for step in self.leaders for v in step.operands}
-        self.copies = Counter(
-            (side, side.hashes[step].shape) for side in (old, new) for step in side.steps
-        )
 
     def changes(self) -> list[Change]:
         found = [
@@ -121,10 +118,7 @@ class Edits:
         """Whether `loose` was put into the edge from `other`, or computes what that holds."""
         if not isinstance(other, Step):
             return True
-        return partners.get(other) in self.read_by_loose or self._is_copy(loose, side)
-
-    def _is_copy(self, step: Node, side: Outline) -> bool:
-        return self.copies[side, side.hashes[step].shape] > 1
+        return partners.get(other) in self.read_by_loose or side.has_twin(loose)
 
     def _hunks(self) -> list[_Hunk]:
         hunks = {self._leader(step): _Hunk() for step in (*self.added, *self.removed)}
@@ -143,7 +137,7 @@ class Edits:
             action, summary = "replaced", f"{went} replaced by {came}"
         else:
             action = "added" if came else "removed"
-            copies = all(self._is_copy(step, side) for step in steps)
+            copies = all(side.has_twin(step) for step in steps)
             summary = f"{went or came} {action}{', as a duplicate' * copies}"
         sources = dict.fromkeys(s for step in steps for s in step.sources if s not in self.leaders)
         readers = list(hunk.readers)

@@ -33,7 +33,6 @@ from graphopt.ir.model import CALL_DOMAIN, Model
 from graphopt.ir.node import ABSENT, Node, Value
 from graphopt.ir.tensor import Tensor
 
-_OURS = f"{CALL_DOMAIN}."  # begins the domain of fusions, and the keys of graphopt's own metadata
 _MARK = "\0fusion"
 _THREADED_BYTES = 1 << 16
 _THREADS = 4
@@ -50,10 +49,15 @@ def outline_of(path: Path) -> Outline:
     return _Flattener(source, model).outline()
 
 
+def _is_ours(name: str) -> bool:
+    """Whether it is the domain of fusions, or a key of graphopt's own metadata."""
+    return words.name(name).startswith(f"{CALL_DOMAIN}.")
+
+
 def _mark_fusions(graph: onnx.GraphProto, numbers: Iterator[int]) -> None:
     """The importer inlines a call, and starts the names of the values inside with the call's."""
     for node in graph.node:
-        if node.domain.startswith(_OURS):
+        if node.domain and _is_ours(node.domain):
             node.name = f"{next(numbers)}{_MARK}"
         for attribute in node.attribute:
             if attribute.HasField("g"):
@@ -91,7 +95,7 @@ def _facts(model: Model) -> Facts:
             sorted(
                 (words.name(entry.key), words.shortened(words.string(entry.value)))
                 for entry in shell.metadata_props
-                if not words.name(entry.key).startswith(_OURS)
+                if not _is_ours(entry.key)
             )
         ),
         # The importer leaves these when one of them shadows an operator of onnxruntime's.
@@ -102,7 +106,7 @@ def _facts(model: Model) -> Facts:
                     words.fingerprint(f.SerializeToString(deterministic=True)),
                 )
                 for f in shell.functions
-                if not f.domain.startswith(_OURS)
+                if not _is_ours(f.domain)
             )
         ),
     }

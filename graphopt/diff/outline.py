@@ -130,6 +130,14 @@ class Outline:
         return merkle_hashes(self.nodes, leaves)
 
     @cached_property
+    def _copies(self) -> Counter[str]:
+        return Counter(self.hashes[step].shape for step in self.steps)
+
+    def has_twin(self, step: Node) -> bool:
+        """Whether another step computes the same from the same inputs."""
+        return self._copies[self.hashes[step].shape] > 1
+
+    @cached_property
     def fusions(self) -> list[Fusion]:
         members: dict[object, list[Step]] = {}
         for step in self.steps:

@@ -20,7 +20,7 @@ from graphopt.diff.outline import Outline
 from graphopt.version import FORMAT_VERSION
 
 _SHOWN_CHANGES = 6  # of each kind
-_SHOWN_LINES = 10  # of each change
+_SHOWN_LINES = 5  # removed, and as many added
 _SHOWN_NAMES = 8
 _SHOWN_CHARACTERS = 300
 _MARKDOWN_CHARACTERS = 60_000  # GitHub refuses a comment of more than 65,536
@@ -175,10 +175,10 @@ def _abridged(lines: Sequence[str]) -> Iterator[str]:
     for line in lines:
         sign = line[0]
         seen[sign] += 1
-        if totals[sign] <= _SHOWN_LINES // 2 + 1 or seen[sign] <= _SHOWN_LINES // 2:
+        if totals[sign] <= _SHOWN_LINES + 1 or seen[sign] <= _SHOWN_LINES:
             yield line
         elif seen[sign] == totals[sign]:
-            yield f"{sign} and {totals[sign] - _SHOWN_LINES // 2:,} more"
+            yield f"{sign} and {totals[sign] - _SHOWN_LINES:,} more"
 
 
 def _totals(outline: Outline) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from graphopt.ir import dtypes
 from graphopt.ir.dtypes import DType
 from graphopt.ir.tensor import Tensor
 
-SPELLED_ELEMENTS = 8
+_SPELLED_ELEMENTS = 8
 _SPELLED_CHARACTERS = 120
 
 
@@ -92,7 +92,7 @@ def _elements(dtype: DType, data: bytes) -> str | None:
 def constant(tensor: Tensor) -> str:
     """`int64[2]{0,-1}`, or with a digest in place of many elements, `float32[64,64]#9f86...`."""
     type = f"{tensor.dtype}[{','.join(map(str, tensor.shape))}]"
-    small = tensor.dtype.is_plain and tensor.size <= SPELLED_ELEMENTS
+    small = tensor.dtype.is_plain and tensor.size <= _SPELLED_ELEMENTS
     elements = _elements(tensor.dtype, tensor.read()) if small else None
     return f"{type}#{tensor.digest.hex()}" if elements is None else f"{type}{{{elements}}}"
 
