@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import struct
+import sys
 import warnings
 from collections.abc import Sequence
 from functools import cache
@@ -14,6 +16,13 @@ from graphopt.io import runtime
 from graphopt.io.reading import Source
 from graphopt.ir.model import CALL_DOMAIN
 
+_ELF_HEADER = struct.Struct("=4s36xQ10xHH")  # the magic number, and the table of sections
+_FAULTS = {
+    "present": "is for Linux",
+    "missing": "is missing",
+    "damaged": "is cut off, or is not a library",
+    "stale": "is stale: it was built for another model",
+}
 _domains_in: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()  # by SessionOptions
 
 
@@ -22,12 +31,49 @@ def library_path(model: Path) -> Path:
 
 
 @cache
-def _path_by_content(library: bytes) -> str:
+def _path_by_content(library: bytes) -> Path:
     """A path that no other library ever has: `dlopen` knows a file by its name alone."""
     descriptor = os.memfd_create("graphopt")
     with os.fdopen(descriptor, "wb", closefd=False) as file:
         file.write(library)
-    return f"/proc/self/fd/{descriptor}"
+    return Path(f"/proc/self/fd/{descriptor}")
+
+
+def _is_whole(library: bytes) -> bool:
+    """`dlopen` crashes the process on a file that is cut off. A linker writes the sections last."""
+    if len(library) < _ELF_HEADER.size:
+        return False
+    magic, table, entry_bytes, entries = _ELF_HEADER.unpack_from(library)
+    return bool(magic == b"\x7fELF" and table + entry_bytes * entries <= len(library))
+
+
+def _domain_of(model: Path) -> str | None:
+    imported = (entry.domain for entry in Source(model).proto.opset_import)
+    return next((name for name in imported if name.startswith(f"{CALL_DOMAIN}.")), None)
+
+
+def library_state(model: Path, domain: str) -> str:
+    """Whether the library beside a model is "present", "missing", "damaged" or "stale"."""
+    if not (library := library_path(model)).is_file():
+        return "missing"
+    if not _is_whole(code := library.read_bytes()):
+        return "damaged"
+    return "present" if f"{domain}\0".encode() in code else "stale"
+
+
+def _without_kernels(model: Path, fault: str) -> str:
+    return f"{library_path(model)} {fault}, so {model} runs without its kernels"
+
+
+def find_library(model: Path, complaints: list[str]) -> Path | None:
+    """A path from which to load the model's kernels. If it has some but they cannot be had, why."""
+    if (domain := _domain_of(model)) is None:
+        return None
+    state = library_state(model, domain)
+    if state == "present" and sys.platform == "linux":
+        return _path_by_content(library_path(model).read_bytes())
+    complaints.append(_without_kernels(model, _FAULTS[state]))
+    return None
 
 
 def load(
@@ -39,22 +85,22 @@ def load(
     """An onnxruntime InferenceSession for a model, with the library that lies beside it.
 
     The providers default to CUDA, where onnxruntime has it, and the CPU. If the library is
-    missing or was built for another model, this warns, and the model runs without its kernels.
-    The remaining arguments go to InferenceSession.
+    missing, stale or unusable, this warns, and the model runs without its kernels. The remaining
+    arguments go to InferenceSession.
     """
     import onnxruntime as ort
 
-    options, library = sess_options or ort.SessionOptions(), library_path(Path(path))
-    imported = (entry.domain for entry in Source(path).proto.opset_import)
-    domain = next((name for name in imported if name.startswith(f"{CALL_DOMAIN}.")), None)
-    if domain is not None:
-        code = library.read_bytes() if library.is_file() else None
-        registered = _domains_in.setdefault(options, set())
-        if code is None or f"{domain}\0".encode() not in code:
-            fault = "is missing" if code is None else "is stale: it was built for another model"
-            warnings.warn(f"{library} {fault}, so {path} runs without its kernels", stacklevel=2)
-        elif domain not in registered:  # onnxruntime refuses a second time
-            options.register_custom_ops_library(_path_by_content(code))
+    options, complaints = sess_options or ort.SessionOptions(), list[str]()
+    domain, registered = _domain_of(Path(path)), _domains_in.setdefault(options, set())
+    # onnxruntime refuses a domain a second time.
+    if domain and domain not in registered and (library := find_library(Path(path), complaints)):
+        try:
+            options.register_custom_ops_library(str(library))
             registered.add(domain)
+        except Exception as error:
+            fault = f"does not load on this machine ({runtime.RuntimeFailure(error)})"
+            complaints.append(_without_kernels(Path(path), fault))
+    for complaint in complaints:
+        warnings.warn(complaint, stacklevel=2)
     chosen = runtime.providers() if providers is None else providers
     return ort.InferenceSession(path, options, providers=chosen, **arguments)

@@ -2,14 +2,18 @@
 
 import click
 
+from graphopt.cli.bench import bench
 from graphopt.cli.diff import diff
+from graphopt.cli.inspect import inspect
 from graphopt.cli.optimize import optimize
 from graphopt.cli.passes import passes
+from graphopt.cli.verify import verify
 from graphopt.version import VERSION
 
 
 @click.group(
-    commands=[diff, optimize, passes], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[bench, diff, inspect, optimize, passes, verify],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(VERSION, prog_name="graphopt")
 def main() -> None:

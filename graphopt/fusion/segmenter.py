@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 
 from graphopt.fusion import cost
 from graphopt.fusion.decompose import DECOMPOSITIONS
 from graphopt.fusion.groups import Group, Grouping
 from graphopt.fusion.kernel import Kernel, cut_out
+from graphopt.fusion.placement import would_add_copies
 from graphopt.fusion.primitives import Refusal
 from graphopt.fusion.protected import is_free, left_to_runtime
 from graphopt.ir.graph import Graph
@@ -19,7 +19,9 @@ from graphopt.ir.node import Node, Origin, Value
 MAX_FUSED_NODES = 48
 MAX_RANK = 12
 _MAX_NESTS = 4
+_MAX_NODE_TENSORS = 64  # planning a node takes time quadratic in these
 _SIBLINGS = 4
+_NO_GAIN = "by the cost model, one kernel would not beat onnxruntime"
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,9 @@ class Segmenter:
 class _Segmentation:
     def __init__(self, segmenter: Segmenter, graph: Graph) -> None:
         self.segmenter, self.graph, self.grouping = segmenter, graph, Grouping(graph)
-        self.protected = {} if segmenter.always else left_to_runtime(graph, segmenter.for_cpu)
+        self.protected: dict[Node, str] = {}
+        if not segmenter.always:
+            self.protected = would_add_copies(graph) | left_to_runtime(graph, segmenter.for_cpu)
         self.constant: set[Node] = set()
         self.alone: dict[Node, float] = {}  # what each fusable node costs in onnxruntime
         self.estimates: dict[Group, Estimate] = {}
@@ -105,16 +109,16 @@ class _Segmentation:
 
     def _screen(self, node: Node) -> None:
         values = [value for value in (*node.operands, *node.outputs) if value.present]
-        if any(
-            fnmatchcase(name, glob) for glob in self.segmenter.keep for name in node.origin.names
-        ):
+        if node.origin.matches(self.segmenter.keep):
             raise Refusal("--keep names it")
-        if node in self.protected:
-            raise Refusal(self.protected[node])
         if node in self.constant:
             raise Refusal("it does not depend on any input")
         if node.out.type.values is not None:
             raise Refusal("it is shape arithmetic")
+        if len(values) > _MAX_NODE_TENSORS:
+            raise Refusal(f"it has more than {_MAX_NODE_TENSORS} operands and results")
+        if node in self.protected:
+            raise Refusal(self.protected[node])
         for value in values:
             if value.shape is None or len(value.shape) > MAX_RANK:
                 raise Refusal(f"a rank is unknown, or above {MAX_RANK}")
@@ -194,6 +198,8 @@ class _Segmentation:
                 call.known_types = tuple(value.type for value in outputs)
                 moved.update(zip(outputs, call.outputs, strict=True))
                 continue
+            if len(group.nodes) > 1:
+                self.segmenter.refusals[group.nodes[0], group.nodes[-1]] = _NO_GAIN
             for node in group.nodes:
                 if any(value in moved for value in node.operands):
                     new = node.with_operands(

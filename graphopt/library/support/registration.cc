@@ -1,7 +1,11 @@
 // The library's entry point: each operator becomes a custom op for the CPU, and one for CUDA.
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 
 #include "kernel.h"
 
@@ -20,7 +24,9 @@ InstructionSet instruction_set() {
 #ifdef __x86_64__
   const char* cap = getenv("GRAPHOPT_MAX_ISA");
   __builtin_cpu_init();
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // and so F16C
+  unsigned a, b, c, d;  // not every compiler's __builtin_cpu_supports knows F16C
+  const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+  const bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (!avx2 || (cap && !strcmp(cap, "baseline"))) return kBaseline;
   const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
                       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
@@ -36,7 +42,8 @@ void destroy_kernel(void* state) {
   free(kernel);
 }
 
-// Device code is loaded here, with the session, and so never while a CUDA graph is captured.
+// The driver gets the device code with the session. It may put off loading a kernel until its first
+// launch, but onnxruntime runs a model plainly before it captures a CUDA graph of it.
 OrtStatus* prepare(Kernel& kernel, const OrtKernelInfo* info, bool on_gpu) {
   const OrtApi* api = kernel.api;
   OrtStatus* status =
@@ -101,6 +108,13 @@ CustomOp custom_op(const Operator& op, bool on_gpu) {
 pthread_mutex_t registering = PTHREAD_MUTEX_INITIALIZER;
 OrtCustomOpDomain* domain;
 
+// By its version string: asking onnxruntime for an API that it lacks prints an error.
+bool is_at_least(const OrtApiBase* base, int release) {
+  int major, minor;
+  return sscanf(base->GetVersionString(), "%d.%d", &major, &minor) == 2 &&
+         (major > 1 || minor >= release);
+}
+
 OrtStatus* create_domain(const OrtApi* api) {
   auto* next = static_cast<CustomOp*>(malloc(2 * kOperators.count * sizeof(CustomOp)));
   if (!next) return error_status(api, ort::kFail, kDomain, "out of memory");
@@ -128,6 +142,7 @@ extern "C" __attribute__((visibility("default"))) OrtStatus* RegisterCustomOps(
   const OrtApi* api = base->GetApi(ort::kVersion);
   if (!api) return error_status(base->GetApi(1), ort::kFail, kDomain, "needs onnxruntime 1.18");
   pthread_mutex_lock(&registering);
+  if (!domain) has_shape_reference = is_at_least(base, ort::kShapeReferenceRelease);
   OrtStatus* status = domain ? nullptr : create_domain(api);
   pthread_mutex_unlock(&registering);
   return status ? status : ort::AddCustomOpDomain(api, options, domain);

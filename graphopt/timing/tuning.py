@@ -1,0 +1,178 @@
+"""`--tune`: each kernel's candidates and its unfused nodes, timed on the model's own tensors."""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+import statistics
+import subprocess
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from graphopt.cpu import schedules as cpu_schedules
+from graphopt.errors import InputError
+from graphopt.fusion.kernel import Kernel
+from graphopt.fusion.schedule import Tuning
+from graphopt.fusion.segmenter import Segmenter
+from graphopt.gpu import schedules as gpu_schedules
+from graphopt.io.runtime import RuntimeFailure
+from graphopt.ir import scalar as sc
+from graphopt.ir.graph import Graph
+from graphopt.ir.hashing import digest
+from graphopt.ir.model import Call, Model
+from graphopt.ir.node import Node, Value
+from graphopt.ir.operators import known
+from graphopt.library import sources
+from graphopt.library.build import build_library, library_id
+from graphopt.library.cache import cache_folder, cached
+from graphopt.timing.stopwatch import Setup, Stopwatch, race
+from graphopt.timing.workload import working_device, workloads
+from graphopt.verify.feeds import Feeds
+from graphopt.verify.kernels import alone
+from graphopt.verify.trials import Side, trials
+
+_SECONDS_PER_KERNEL = 0.5
+_MARGIN = 0.97  # a rival must take less than this share of the default's time, in most rounds
+_GRAINS = {"cpu": (-2, 2), "cuda": (-1, 1)}
+_SLOWER = "--tune found the kernel slower than its nodes"
+_SHARED_BYTES = 48 << 10  # what every GPU has
+
+
+def candidates(kernel: Kernel, device: str, operands: Feeds) -> list[Kernel]:
+    """The kernel; then with a finer and a coarser grain, and without a schedule that it takes."""
+    sizes = {gpu_schedules.SHARED_LIMIT: _SHARED_BYTES}
+    for value, array in zip(kernel.body.inputs, operands.values(), strict=True):
+        given = (*known(value.shape), *(value.type.values or ()))
+        numbers = (*array.shape, *(array.ravel().tolist() if value.type.values else ()))
+        sizes |= {dim: n for dim, n in zip(given, numbers, strict=True) if not dim.is_const}
+    choose = cpu_schedules.choose if device == "cpu" else gpu_schedules.choose
+    tunings = [Tuning(device, grain) for grain in _GRAINS[device]]
+    for nest in kernel.usual.nests:
+        offered = choose(nest, True, Tuning()).optional
+        taken = [name for condition, name in offered if sc.evaluate(condition, sizes)]
+        tunings += [Tuning(device, avoided=name) for name in taken[:1]]
+    source = sources.cpu_source if device == "cpu" else sources.cuda_sources
+    by_code: dict[str, Kernel] = {}
+    for each in (kernel, *(Kernel(kernel.body, kernel.likely, tuning) for tuning in tunings)):
+        by_code.setdefault(str(source(each)).replace(each.key, ""), each)
+    return list(by_code.values())
+
+
+def winner(samples: Sequence[Sequence[float]]) -> int:
+    """The first, unless another beats it clearly."""
+
+    def upper_quartile(times: Sequence[float]) -> float:
+        return statistics.quantiles([t / d for t, d in zip(times, samples[0], strict=True)])[-1]
+
+    clear = [i for i, times in enumerate(samples) if i and upper_quartile(times) < _MARGIN]
+    return min(clear, key=lambda i: statistics.median(samples[i]), default=0)
+
+
+def _hardware(device: str) -> str:
+    if device == "cuda":
+        command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+        return subprocess.run(command, capture_output=True, text=True, check=False).stdout
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    model = {line for line in lines if line.startswith(("model name", "CPU part"))}
+    return f"{platform.machine()} {sorted(model)} {len(os.sched_getaffinity(0))}"
+
+
+class Tuner:
+    """The segmenter gains the winners, and a refusal for each fusion that is undone.
+
+    Calls inside If, Loop and Scan are left as they are.
+    """
+
+    def __init__(
+        self,
+        segmenter: Segmenter,
+        target: str,
+        feeds: Feeds | None,
+        architectures: Sequence[str],
+        on_progress: Callable[[float], None],
+    ) -> None:
+        self.segmenter, self.feeds, self.architectures = segmenter, feeds, architectures
+        self.device = working_device(None if target == "all" else target)
+        self.on_progress, self.choices = on_progress, list[dict[str, Any]]()
+
+    def run(self, model: Model) -> Graph:
+        calls: dict[str, Call] = {}
+        for node in model.graph.nodes:
+            if isinstance(node, Call):
+                calls.setdefault(node.op.name, node)
+        chosen: dict[str, Kernel | None] = {}
+        for name, operands in zip(calls, self._operands(model, [*calls.values()]), strict=False):
+            chosen[name] = self._chosen(self.segmenter.kernels[name], operands, model)
+            self.on_progress(len(chosen) / len(calls))
+
+        def visit(_: Node, node: Node) -> Sequence[Value] | None:
+            if not isinstance(node, Call):
+                return None
+            if (kernel := chosen[node.op.name]) is None:
+                members = list(node.function.operators())
+                self.segmenter.refusals[members[0], members[-1]] = _SLOWER
+                return node.function.apply(node.operands)
+            self.segmenter.kernels[kernel.name] = kernel
+            call = Call(kernel.name, node.function, node.operands, node.origin)
+            call.known_types = node.types
+            return call.outputs
+
+        return model.graph.transform(visit)
+
+    def _operands(self, model: Model, calls: Sequence[Call]) -> Iterator[Feeds]:
+        """What each call is given when the model runs."""
+        wanted = list(dict.fromkeys(v for call in calls for v in call.operands if v.tensor is None))
+        arrays = dict(zip(wanted, self._tensors(model, wanted), strict=True))
+        for call in calls:
+            given = (arrays[v] if v.tensor is None else v.tensor.array() for v in call.operands)
+            yield {f"x{index}": array for index, array in enumerate(given)}
+
+    def _tensors(self, model: Model, values: Sequence[Value]) -> Sequence[Any]:
+        complaint = "graphopt cannot make up inputs for it"
+        with trials() as bench:
+            for feeds in workloads(model, self.feeds):
+                try:
+                    return bench.tensors(Side(model), values, feeds)
+                except RuntimeFailure as failure:
+                    complaint = str(failure)
+        raise InputError(f"--tune must run the model, and --inputs gives it feeds: {complaint}")
+
+    def _chosen(self, kernel: Kernel, operands: Feeds, model: Model) -> Kernel | None:
+        import onnxruntime
+
+        shapes = [list(array.shape) for array in operands.values()]
+        key = digest(kernel.key, shapes, _hardware(self.device), onnxruntime.__version__)
+        entry = cache_folder() / "tuning" / f"{key}.json"
+        was_cached = entry.exists()
+        cached(
+            entry, lambda path: path.write_text(json.dumps(self._timed(kernel, operands, model)))
+        )
+        choice = json.loads(entry.read_text())
+        self.choices.append(
+            {"kernel": kernel.name, "shapes": shapes, "cached": was_cached, **choice}
+        )
+        if choice["tuning"] is None:
+            return None
+        return Kernel(kernel.body, kernel.likely, Tuning(**choice["tuning"]))
+
+    def _timed(self, kernel: Kernel, operands: Feeds, model: Model) -> Mapping[str, Any]:
+        """The winner's tuning, which is None for the unfused nodes."""
+        rivals = candidates(kernel, self.device, operands)
+        model, setup = replace(model, library_id=library_id(rivals)), Setup(self.device)
+        build = build_library(rivals, model.call_domain, self.device == "cuda", self.architectures)
+        if build.missing:
+            raise InputError(f"--tune needs kernels to time, but {build.missing[0]}")
+        watches = [Stopwatch(alone(each, model), build.library, operands, setup) for each in rivals]
+        with suppress(RuntimeFailure):  # the provider may lack one of the operators
+            watches.append(Stopwatch(alone(kernel, model), None, operands, setup))
+        samples = race(watches, _SECONDS_PER_KERNEL)
+        best = winner(samples)
+        return {
+            "tuning": asdict(rivals[best].tuning) if best < len(rivals) else None,
+            "default_seconds": statistics.median(samples[0]),
+            "seconds": statistics.median(samples[best]),
+        }
