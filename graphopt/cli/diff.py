@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import gc
-import json
 from pathlib import Path
 
 import click
 
-from graphopt.cli.common import FILE, Command
+from graphopt.cli.common import FILE, Command, echo_json
 from graphopt.diff.budgets import NAMES, Budget
 from graphopt.diff.changes import KINDS
 
@@ -74,7 +73,7 @@ def diff(
     if update and accepted:
         snapshot.write(after, old)
     if as_json:
-        click.echo(json.dumps(report.json(), indent=1))
+        echo_json(report.json())
     elif markdown:
         click.echo(report.markdown())
     elif before or budgets:

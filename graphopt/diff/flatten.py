@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
@@ -23,26 +23,24 @@ from graphopt.diff.outline import (
     Facts,
     Outline,
     Step,
-    standard_opset,
 )
 from graphopt.errors import InputError
-from graphopt.io.importing import import_model
+from graphopt.io.fused import import_with_calls
 from graphopt.io.reading import Source
+from graphopt.io.sparse import MAX_DENSE_BYTES, Sparse
 from graphopt.ir.graph import Graph
-from graphopt.ir.model import CALL_DOMAIN, Model
+from graphopt.ir.model import CALL_DOMAIN, Call, Model
 from graphopt.ir.node import ABSENT, Node, Value
 from graphopt.ir.tensor import Tensor
 
-_MARK = "\0fusion"
 _THREADED_BYTES = 1 << 16
 _THREADS = 4
 
 
 def outline_of(path: Path) -> Outline:
     source = Source(path)
-    _mark_fusions(source.proto.graph, itertools.count())
     try:
-        model = import_model(source)
+        model = import_with_calls(source)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     _digest_weights(model)
@@ -54,16 +52,6 @@ def _is_ours(name: str) -> bool:
     return words.name(name).startswith(f"{CALL_DOMAIN}.")
 
 
-def _mark_fusions(graph: onnx.GraphProto, numbers: Iterator[int]) -> None:
-    """The importer inlines a call, and starts the names of the values inside with the call's."""
-    for node in graph.node:
-        if node.domain and _is_ours(node.domain):
-            node.name = f"{next(numbers)}{_MARK}"
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                _mark_fusions(attribute.g, numbers)
-
-
 def _digest_weights(model: Model) -> None:
     """Most of a diff's time. Reading and hashing release the GIL, and tensors keep the result."""
     held = (node.tensor for graph in model.graph.all_graphs() for node in graph.nodes)
@@ -73,10 +61,9 @@ def _digest_weights(model: Model) -> None:
         list(pool.map(lambda tensor: tensor.digest, large))
 
 
-def _facts(model: Model) -> Facts:
+def _facts(model: Model, domains: set[str]) -> Facts:
     shell, graph = model.shell, model.graph
-    used = {"", *(node.op.domain for node in graph.operators())}
-    used.update(node.domain for function in shell.functions for node in function.node)
+    used = {"", *domains, *(node.domain for function in shell.functions for node in function.node)}
     inputs = {
         words.name(info.name): words.declared_type(info.type)
         + ",optional" * (info.name in model.defaults)
@@ -112,10 +99,15 @@ def _facts(model: Model) -> Facts:
     }
 
 
+@dataclass(eq=False)
+class _Fusion:
+    name: str
+
+
 class _Flattener:
     def __init__(self, source: Source, model: Model) -> None:
-        self.source, self.model, self.facts = source, model, _facts(model)
-        self.opset = standard_opset(self.facts)
+        self.source, self.model, self.opset = source, model, str(model.opsets.get("", 0))
+        self.domains: set[str] = set()
         self.fused: dict[Step, object] = {}
         self.bytes_by_word: dict[str, int] = {}
 
@@ -131,34 +123,63 @@ class _Flattener:
         named = {info.name: value for info, value in zip(graph.shell.output, results, strict=True)}
         outputs = [self._port(OUTPUT, name, [value]) for name, value in named.items()]
         weight_bytes = sum(self.bytes_by_word.values())
-        return Outline(self.facts, [*inputs, *outputs], self.fused, weight_bytes)
+        return Outline(
+            _facts(self.model, self.domains), [*inputs, *outputs], self.fused, weight_bytes
+        )
 
     def _port(self, kind: str, name: str, operands: Sequence[Value]) -> Step:
         return Step(kind, operands, {NAME: words.name(name)}, self.opset, name)
 
-    def _constant(self, tensor: Tensor, name: str) -> Value:
+    def _constant(self, tensor: Tensor, name: str, keep: bool = True) -> Value:
         word = words.constant(tensor)
         self.bytes_by_word[word] = tensor.nbytes
-        return Constant(word, _provenance(name)[1], tensor).out
+        return Constant(word, name, tensor if keep else None).out
 
-    def _graph(self, graph: Graph, given: Sequence[Value], scope: str, inside: str) -> list[Value]:
+    def _dense(self, node: Node) -> Tensor | None:
+        """The value of a constant that the importer left sparse, unless it is too large."""
+        if node.kind != "Constant" or "sparse_value" not in node.attributes:
+            return None
+        sparse = Sparse.read(node.attribute("sparse_value").sparse_tensor, self.source)
+        return sparse.dense() if sparse.dense_bytes <= MAX_DENSE_BYTES else None
+
+    def _graph(
+        self,
+        graph: Graph,
+        given: Sequence[Value],
+        scope: str,
+        inside: str,
+        fusion: _Fusion | None = None,
+    ) -> list[Value]:
         """The graph's results, from these values for its inputs and captures."""
         parameters = (*graph.inputs, *graph.captures)
         flat = {ABSENT: ABSENT, **dict(zip(parameters, given, strict=True))}
         for node in graph.nodes:
             if node.tensor is not None:
                 flat[node.out] = self._constant(node.tensor, node.out.name)
+            elif dense := self._dense(node):
+                flat[node.out] = self._constant(dense, node.out.name, keep=False)
             elif not node.is_leaf:
-                step = self._step(node, [flat[value] for value in node.operands], scope, inside)
-                flat.update((value, Value(step, value.slot)) for value in node.outputs)
+                operands = [flat[value] for value in node.operands]
+                # A fusion's body has the names of its first use, so the call's is the true one.
+                name = fusion.name if fusion else node.origin.name or node.out.name
+                if isinstance(node, Call):
+                    results = self._graph(node.function, operands, scope, inside, _Fusion(name))
+                else:
+                    step = self._step(node, operands, name, scope, inside)
+                    results = [Value(step, slot) for slot in range(node.output_count)]
+                    if fusion:
+                        self.fused[step] = fusion
+                flat.update(zip(node.outputs, results, strict=True))
         return [flat[value] for value in graph.outputs]
 
-    def _step(self, node: Node, operands: list[Value], scope: str, inside: str) -> Step:
-        fusion, name = _provenance(node.origin.name or next(filter(None, node.origin.outputs), ""))
+    def _step(self, node: Node, operands: list[Value], name: str, scope: str, inside: str) -> Step:
+        self.domains.add(node.op.domain)
         if node.kind == "TensorList":
             operator, attributes = "SequenceConstruct", {}
         else:
-            operator = "::".join(map(words.name, filter(None, (node.op.domain, node.op.name))))
+            operator = f"{words.name(node.op.domain)}::" * bool(node.op.domain) + words.name(
+                node.op.name
+            )
             attributes = {words.name(k): self._attribute(v) for k, v in node.attributes.items()}
         if node.output_count != 1:  # their number can change the result, as in Split
             slots = range(node.output_count)
@@ -171,12 +192,9 @@ class _Flattener:
             self._nested(node, label, operands[count:], scope, f"{operator} {words.name(name)}")
             for label in sorted(node.bodies)
         ]
-        step = Step(
+        return Step(
             operator, [*operands[:count], *graphs], attributes, self.opset, name, inside, node
         )
-        if fusion:
-            self.fused[step] = fusion
-        return step
 
     def _attribute(self, value: object) -> str:
         if isinstance(value, onnx.AttributeProto):
@@ -201,9 +219,3 @@ class _Flattener:
         types = ",".join(words.declared_type(info.type, False) for info in body.shell.output)
         declared = {} if owner.op.name == "If" else {"types": f"[{types}]"}
         return step(GRAPH, [*parameters, *results], label, **declared)
-
-
-def _provenance(name: str) -> tuple[str, str]:
-    """The fusion that a node or value of this name is in, if any, and its own name."""
-    fusion, _, own = name.rpartition(f"{_MARK}/")
-    return fusion, own

@@ -99,10 +99,6 @@ Facts = dict[str, dict[str, str]]  # by section, then by name
 SECTIONS = ("version", "opset", "input", "output", "metadata", "function")
 
 
-def standard_opset(facts: Facts) -> str:
-    return facts["opset"].get(STANDARD_DOMAIN, "0")
-
-
 @dataclass(eq=False)
 class Outline:
     facts: Facts

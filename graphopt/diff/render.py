@@ -17,6 +17,7 @@ from graphopt.diff.budgets import Verdict
 from graphopt.diff.changes import KINDS, Change, Magnitude
 from graphopt.diff.comparison import Comparison
 from graphopt.diff.outline import Outline
+from graphopt.explain.wording import counted
 from graphopt.version import FORMAT_VERSION
 
 _SHOWN_CHANGES = 6  # of each kind
@@ -25,10 +26,6 @@ _SHOWN_NAMES = 8
 _SHOWN_CHARACTERS = 300
 _MARKDOWN_CHARACTERS = 60_000  # GitHub refuses a comment of more than 65,536
 _STYLES = {"-": "red", "+": "green"}
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _moved(magnitude: Magnitude) -> str:
@@ -93,11 +90,11 @@ class Report:
 
     def _headline(self) -> str:
         changes, ignored = self.comparison.changes, self.comparison.ignored
-        text = _counted(len(changes), "change") if changes else "No changes"
+        text = counted(len(changes), "change") if changes else "No changes"
         if ignored:
             text += f", {len(ignored):,} ignored"
         if over := sum(not verdict.held for verdict in self.verdicts):
-            return f"{text}; {_counted(over, 'budget')} exceeded."
+            return f"{text}; {counted(over, 'budget')} exceeded."
         return f"{text}; within budget." if self.verdicts else f"{text}."
 
     def _sections(self) -> Iterator[tuple[str, list[str]]]:

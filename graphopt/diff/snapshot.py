@@ -27,12 +27,12 @@ from graphopt.diff.outline import (
     OUTPUT,
     SCOPE,
     SECTIONS,
+    STANDARD_DOMAIN,
     Constant,
     Facts,
     Fusion,
     Outline,
     Step,
-    standard_opset,
 )
 from graphopt.errors import InputError
 from graphopt.files import replacing
@@ -186,7 +186,7 @@ class _Reader:
         operands = [self._operand(word) for word in arguments if "=" not in word]
         attributes = dict(word.split("=") for word in arguments if "=" in word)
         name = words.unquoted(attributes[NAME]) if operator in (INPUT, OUTPUT) else place
-        opset, inside = standard_opset(self.facts), attributes.get(SCOPE, "")
+        opset, inside = self.facts["opset"].get(STANDARD_DOMAIN, "0"), attributes.get(SCOPE, "")
         step = Step(operator, operands, attributes, opset, name, inside)
         if step.is_port:
             self.ports[f"{operator[1:]} {attributes[NAME]}"] = step

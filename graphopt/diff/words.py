@@ -17,6 +17,7 @@ import onnx
 from onnx import AttributeProto
 
 from graphopt.io.reading import Source
+from graphopt.io.sparse import Sparse
 from graphopt.ir import dtypes
 from graphopt.ir.dtypes import DType
 from graphopt.ir.tensor import Tensor
@@ -114,6 +115,9 @@ def rare_attribute(proto: AttributeProto, source: Source) -> str:
         return attribute((*proto.strings, *proto.floats))
     if proto.type == AttributeProto.TENSORS:
         return attribute(tuple(map(source.tensor, proto.tensors)))
+    if proto.type == AttributeProto.SPARSE_TENSOR:
+        sparse = Sparse.read(proto.sparse_tensor, source)
+        return attribute((sparse.shape, sparse.indices, sparse.values))
     if proto.type == AttributeProto.TYPE_PROTO:
         return declared_type(proto.tp, dim_names=False)
     return fingerprint(proto.SerializeToString(deterministic=True))

@@ -289,3 +289,21 @@ def test_a_weight_of_any_type_is_measured(type, size):
 
     (change,) = changes(model(1), model(3))
     assert change.magnitude == pytest.approx((size, 1, 2, 2 / size**0.5))
+
+
+def test_a_sparse_weight_is_its_dense_value():
+    def model(size, name, value):
+        made = small(f"{{ y = MatMul(x, {name}) }}")
+        parts = (
+            numpy_helper.from_array(np.float32([value]), name),
+            numpy_helper.from_array(np.int64([7])),
+        )
+        made.graph.sparse_initializer.append(helper.make_sparse_tensor(*parts, [size]))
+        return made
+
+    dense = small("{ y = MatMul(x, w) }")
+    dense.graph.initializer.append(numpy_helper.from_array(np.eye(1, 5000, 7, np.float32)[0], "w"))
+    assert changes(model(5000, "w", 1), dense) == []
+    too_large_to_expand = model(2**40, "w", 1)
+    assert changes(too_large_to_expand, model(2**40, "renamed", 1)) == []
+    assert len(changes(too_large_to_expand, model(2**40, "w", 2))) == 1
