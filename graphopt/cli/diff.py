@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import gc
-import json
 from pathlib import Path
 
 import click
 
-from graphopt.cli.common import FILE, Command
+from graphopt.cli.common import FILE, Command, echo_json
 from graphopt.diff.budgets import NAMES, Budget
 from graphopt.diff.changes import KINDS
 
@@ -60,7 +59,9 @@ def diff(
     if as_json and markdown:
         raise click.UsageError("give --json or --markdown, not both")
     budgets = list(map(Budget.parse, limits))
-    gc.set_threshold(200_000)  # a graph is many small objects, and few of them are garbage
+    context = click.get_current_context()
+    gc.disable()  # all that is made lives to the end, and each collection would walk it again
+    context.call_on_close(gc.enable)
     from graphopt.diff import comparison, snapshot
     from graphopt.diff.render import Report
 
@@ -72,11 +73,11 @@ def diff(
     if update and accepted:
         snapshot.write(after, old)
     if as_json:
-        click.echo(json.dumps(report.json(), indent=1))
+        echo_json(report.json())
     elif markdown:
         click.echo(report.markdown())
     elif before or budgets:
         report.show()
     if update:
         click.echo(f"Wrote {old}" if accepted else f"{old} was left as it is", err=True)
-    click.get_current_context().exit(0 if accepted else 1)
+    context.exit(0 if accepted else 1)

@@ -99,10 +99,6 @@ Facts = dict[str, dict[str, str]]  # by section, then by name
 SECTIONS = ("version", "opset", "input", "output", "metadata", "function")
 
 
-def standard_opset(facts: Facts) -> str:
-    return facts["opset"].get(STANDARD_DOMAIN, "0")
-
-
 @dataclass(eq=False)
 class Outline:
     facts: Facts
@@ -128,6 +124,14 @@ class Outline:
             if isinstance(node, Constant)
         }
         return merkle_hashes(self.nodes, leaves)
+
+    @cached_property
+    def _copies(self) -> Counter[str]:
+        return Counter(self.hashes[step].shape for step in self.steps)
+
+    def has_twin(self, step: Node) -> bool:
+        """Whether another step computes the same from the same inputs."""
+        return self._copies[self.hashes[step].shape] > 1
 
     @cached_property
     def fusions(self) -> list[Fusion]:
