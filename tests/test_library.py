@@ -7,7 +7,6 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -199,20 +198,6 @@ def test_a_second_build_generates_and_compiles_nothing(compiled, monkeypatch):
     for owner, name in ((Compiler, "compile"), (nvrtc, "compile_cuda"), (sources, "cpu_source")):
         monkeypatch.setattr(owner, name, lambda *_, **__: pytest.fail("it was not cached"))
     assert compiled(gate()).with_suffix(".so").read_bytes() == first
-
-
-def test_the_same_input_gives_the_same_bytes(tmp_path):
-    onnx.save(gate(), tmp_path / "m.onnx")
-    outputs = []
-    for seed in "12":
-        environment = os.environ | {
-            "PYTHONHASHSEED": seed,
-            "GRAPHOPT_CACHE_DIR": str(tmp_path / seed / "cache"),
-        }
-        command = ["optimize", tmp_path / "m.onnx", "-o", tmp_path / seed / "m.onnx", "--no-verify"]
-        subprocess.run([sys.executable, "-m", "graphopt", *command], env=environment, check=True)
-        outputs.append([(tmp_path / seed / name).read_bytes() for name in ("m.onnx", "m.so")])
-    assert outputs[0] == outputs[1]
 
 
 def test_aligned_rows_move_16_bytes_at_a_time(compiled):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import onnx
 
 import graphopt
@@ -16,8 +17,9 @@ from graphopt.io.runtime import CUDA, RuntimeFailure, Session
 from tests import emulator
 from tests.fuzz.batches import QUICK, Batch
 from tests.fuzz.graphs import Case
-from tests.fuzz.oracle import Oracle
+from tests.fuzz.oracle import Oracle, is_float
 from tests.fuzz.schedules import random_schedules
+from tests.helpers import operators
 
 WITHOUT, CPU, EMULATOR, GPU = "without the library", "CPU kernels", "emulator", "GPU"
 
@@ -84,9 +86,20 @@ def _sessions(library, device_code, folder, setup, tally):
     return routes | {EMULATOR: emulator.Device([compiled], library).session}
 
 
+def _within_limits(model, feeds):
+    """Attention operators let a NaN through, and the standard one refuses empty tensors."""
+    made = operators(model)
+    if made["Attention"] and not all(array.size for array in feeds.values()):
+        return False
+    finite = all(np.isfinite(array).all() for array in feeds.values() if is_float(array))
+    return finite or not (made["Attention"] or made["MultiHeadAttention"])
+
+
 def _compare(case, model, routes, tally):
     with tally.timing("drawing"):
-        oracles = Oracle.for_each(case.model, case.feeds)
+        feeds = [each for each in case.feeds if _within_limits(model, each)]
+        oracles = Oracle.for_each(case.model, feeds)
+    tally.counts["feeds beyond attention's limits"] += len(case.feeds) - len(feeds)
     routes = {WITHOUT: partial(Session, threads=1), **(routes if model.functions else {})}
     for route, open_session in routes.items():
         tally.counts[f"graphs: {route}"] += 1
