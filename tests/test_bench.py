@@ -50,6 +50,13 @@ def test_given_inputs_and_no_library(bench):
     assert not figures["models"][0]["library"]
 
 
+def test_dims_of_one_name_get_one_size(bench):
+    text = "(float[B,S] x, float[S,S] m) => (float[B,S] y) { y = MatMul(x, m) }"
+    onnx.save(parse(text), "square.onnx")
+    figures = json.loads(bench("square.onnx", "--json").stdout)
+    assert figures["inputs"] == {"x": [1, 128], "m": [128, 128]}
+
+
 def test_a_missing_library_is_pointed_out(bench, tmp_path):
     (tmp_path / "b.so").unlink()
     result = bench("b.onnx")

@@ -112,14 +112,18 @@ def input_label(symbol: Expr) -> str:
 def likely(size: Expr) -> Expr:
     """A size as it would be if input dims of one name were equal, none 0, and none broadcast."""
 
+    def doubt(member: Expr) -> tuple[bool, int, list[int]]:
+        numbers = sorted(input_number(symbol) or 0 for symbol in member.free)
+        return not all(map(input_label, member.free)), member.size, numbers
+
     def likeliest(expr: Expr) -> Expr:
         if expr.op == "broadcast":
-            return min(expr.args, key=lambda member: member.size)
+            return min(expr.args, key=doubt)
         return expr.args[2] if expr.op == "where" and expr.args[0].op == "zero" else expr
 
     named = {symbol: sc.dim(label) for symbol in size.free if (label := input_label(symbol))}
     try:
-        return sc.Rewrite(named, likeliest)(size)
+        return sc.substitute(sc.Rewrite({}, likeliest)(size), named)
     except ZeroDivisionError:
         return size
 

@@ -60,7 +60,7 @@ def _families(graph: Graph, context: Context) -> list[list[Node]]:
 def _merged(x: Value, family: Sequence[Node], rw: Rewriter) -> Sequence[Value]:
     weights = [known(node.operand(1).tensor) for node in family]
     biases = [_with_bias(node, rw.graph)[1] for node in family]
-    widths, dtype = [weight.shape[1] for weight in weights], x.dtype
+    widths, dtype = [weight.shape[1] for weight in weights], weights[0].dtype
 
     def all_weights() -> Array:
         return np.concatenate([weight.array() for weight in weights], 1)

@@ -83,11 +83,8 @@ class Stopwatch:
                 raise TypeError(f"{name!r} is not a tensor of numbers, so it cannot be timed")
             array, code = np.asarray(array, order="C"), dtypes.from_numpy(array.dtype).code
             value = ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array, code)
-            if device != "cpu":
-                value = ort.OrtValue.ortvalue_from_shape_and_type(array.shape, code, device)
-                value.update_inplace(array)
             self._inputs.append((array, value))
-            self._binding.bind_ortvalue_input(name, value)
+            self._binding.bind_ortvalue_input(name, value)  # which copies it to the device, once
         self._outputs = [(output.name, device) for output in self.session.get_outputs()]
         for output in self._outputs:
             self._binding.bind_output(*output)

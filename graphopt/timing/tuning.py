@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import platform
+import shutil
 import statistics
 import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from graphopt.cpu import schedules as cpu_schedules
-from graphopt.errors import InputError
+from graphopt.errors import BuildError, InputError
 from graphopt.fusion.kernel import Kernel
 from graphopt.fusion.schedule import Tuning
 from graphopt.fusion.segmenter import Segmenter
@@ -74,12 +75,12 @@ def winner(samples: Sequence[Sequence[float]]) -> int:
 
 
 def _hardware(device: str) -> str:
-    if device == "cuda":
+    if device == "cuda" and shutil.which("nvidia-smi"):
         command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
         return subprocess.run(command, capture_output=True, text=True, check=False).stdout
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     model = {line for line in lines if line.startswith(("model name", "CPU part"))}
-    return f"{platform.machine()} {sorted(model)} {len(os.sched_getaffinity(0))}"
+    return f"{device} {platform.machine()} {sorted(model)} {len(os.sched_getaffinity(0))}"
 
 
 class Tuner:
@@ -171,7 +172,12 @@ class Tuner:
         size = 1 + sum(array.nbytes for array in operands.values())
         copies = min(1 + _RUN_BYTES // size, _MAX_COPIES)
         feeds = {f"x{i}": array for i, array in enumerate([*operands.values()] * copies)}
-        watches = [Stopwatch(alone(k, model, copies), build.library, feeds, setup) for k in rivals]
+        try:
+            watches = [
+                Stopwatch(alone(k, model, copies), build.library, feeds, setup) for k in rivals
+            ]
+        except RuntimeFailure as failure:
+            raise BuildError(f"--tune cannot run the kernel {kernel.name}: {failure}") from None
         with suppress(RuntimeFailure):  # the provider may lack one of the operators
             watches.append(Stopwatch(alone(kernel, model, copies), None, feeds, setup))
         samples = race(watches, _SECONDS_PER_KERNEL)

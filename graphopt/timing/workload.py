@@ -8,6 +8,8 @@ from graphopt.errors import InputError
 from graphopt.io.runtime import has_gpu
 from graphopt.io.shapes import with_fixed_shapes
 from graphopt.ir.model import Model
+from graphopt.ir.scalar import Expr
+from graphopt.ir.types import input_label
 from graphopt.verify.feeds import Feeds, made_up
 
 _USUAL_LENGTH = 128
@@ -29,13 +31,14 @@ def workloads(model: Model, given: Feeds | None) -> Iterator[Feeds]:
     if given is not None:
         yield given
         return
-    shapes = {
-        value.name: [
-            (_USUAL_LENGTH if axis else 1) if size.static is None else size.static
-            for axis, size in enumerate(value.shape)
-        ]
-        for value in model.graph.inputs
-        if value.shape and value.name not in model.defaults
-    }
+    inputs = [v for v in model.graph.inputs if v.shape and v.name not in model.defaults]
+    sizes: dict[str, int] = {}
+
+    def size_of(dim: Expr, axis: int) -> int:
+        if dim.is_const:
+            return int(dim)
+        return sizes.setdefault(input_label(dim) or dim.name, _USUAL_LENGTH if axis else 1)
+
+    shapes = {v.name: [size_of(d, axis) for axis, d in enumerate(v.shape or ())] for v in inputs}
     yield from made_up(with_fixed_shapes(model, shapes, {}))
     yield from made_up(model)

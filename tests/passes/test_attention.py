@@ -51,6 +51,18 @@ MASKS = {
         b = Where(padding, zero, lowest) logits = Add(c, b)""",
     "a bias by head": f"""{CAUSAL} far = Sub(columns, row) d = CastLike(far, scores)
         bias = Mul(d, slopes) b = Where(padding, bias, lowest) logits = Add(scores, b)""",
+    "filled twice": f"{CAUSAL} c = Where(earlier, scores, mild) logits = Where(padding, c, mild)",
+    "added, then filled": f"""{CAUSAL} b = Where(earlier, zero, never) c = Add(scores, b)
+        logits = Where(padding, c, lowest)""",
+    "added twice": f"""{CAUSAL} a = Where(earlier, zero, never) b = Where(padding, zero, lowest)
+        c = Add(scores, a) logits = Add(c, b)""",
+    "floored": f"""{CAUSAL} a = Where(earlier, zero, lowest) b = Where(padding, zero, lowest)
+        both = Add(a, b) c = Add(scores, both) logits = Max(c, lowest)""",
+    "boosted": f"{PADDING} b = Where(padding, large, zero) logits = Add(scores, b)",
+    "less its maximum": f"""{PADDING} c = Where(padding, scores, lowest)
+        peak = ReduceMax(c, minus_one) logits = Sub(c, peak)""",
+    "infinity subtracted": f"""{PADDING} top = Neg(never) b = Where(padding, zero, top)
+        logits = Sub(scores, b)""",
     "subtracted": f"{PADDING} b = Where(padding, zero, large) logits = Sub(scores, b)",
 }
 
@@ -124,7 +136,9 @@ def test_each_mask_keeps_its_result_on_fully_masked_rows(mask, softmax):
 
 
 @pytest.mark.parametrize("softmax", [PLAIN, GUARDED, WIDENED], ids=["plain", "guarded", "widened"])
-@pytest.mark.parametrize("mask", ["none", "causal", "causal, infinite", "filled"])
+@pytest.mark.parametrize(
+    "mask", ["none", "causal", "causal, infinite", "filled twice", "added twice"]
+)
 def test_float16(mask, softmax):
     model = block(mask, scores=HALVED, softmax=softmax, type="float16")
     assert rewritten(model, tolerance=2e-2)["MultiHeadAttention"] == 1
@@ -140,6 +154,29 @@ def test_one_mask_may_serve_the_whole_batch():
     given = feeds(model, 3, 7) | {"mask": np.array([[1, 1, 0, 1, 1, 0, 0]])}
     result = graphopt.optimize(model, fuse="never", verify=False).model
     assert_same(run(result, given), run(model, given))
+
+
+@pytest.mark.parametrize("names", [("N", "S"), ("", "")], ids=["another name", "no names"])
+def test_a_mask_with_dims_of_its_own_may_widen_the_batch(names):
+    model = block()
+    given = [feeds(model, 3, 7), feeds(model, 3, 7) | {"x": feeds(model, 1, 7)["x"]}]
+    for dim, name in zip(model.graph.input[1].type.tensor_type.shape.dim, names, strict=True):
+        dim.dim_param = name
+    result = graphopt.optimize(model, fuse="never", verify=False).model
+    assert operators(result)["MultiHeadAttention"] == 1
+    for each in given:
+        assert_same(run(result, each), run(model, each))
+
+
+def test_layers_of_two_types_do_not_share_a_bias():
+    layer = """s{n} = MatMul({x}, t{n}) m{n} = Where(seen, s{n}, never{n}) p{n} = Softmax(m{n})
+        y{n} = MatMul(p{n}, {x})"""
+    model = parse(f"""(float[1,2,4,4] x, bool[4,4] seen) => (float[1,2,4,4] y1, float16[1,2,4,4] y2)
+        <float never1 = {{-inf}}> {{ h = Cast<to = 10>(x) never2 = Cast<to = 10>(never1)
+        t1 = Transpose<perm = [0, 1, 3, 2]>(x) t2 = Transpose<perm = [0, 1, 3, 2]>(h)
+        {layer.format(n=1, x="x")} {layer.format(n=2, x="h")} }}""")
+    result = graphopt.optimize(model, fuse="never").model
+    assert operators(result)["MultiHeadAttention"] == 2
 
 
 CROSS = {"source": PROJECTED, "inputs": f", float[B,T,{WIDTH}] memory"}

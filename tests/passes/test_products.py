@@ -30,6 +30,16 @@ def test_a_product_that_is_read_without_its_bias_keeps_both():
     assert merged(THREE, "a p b") == {"MatMul": 1, "Add": 1, "Split": 1}
 
 
+def test_an_input_of_unknown_type():
+    model = parse(
+        """(float[8] x) => (float[2,1] a, float[2,1] b)
+        <int64[2] to = {2, 4}, float[4,1] u = {1, 2, 3, 4}, float[4,1] v = {5, 6, 7, 8}> {
+        f = custom.Op(x) r = Reshape(f, to) a = MatMul(r, u) b = MatMul(r, v) }""",
+        domains=', "custom": 1',
+    )
+    assert operators(graphopt.optimize(model, verify=False).model)["MatMul"] == 1
+
+
 def test_the_onnx_target_has_no_kernel_to_read_the_split():
     assert merged(THREE, "a b c", target="onnx")["MatMul"] == 3
 

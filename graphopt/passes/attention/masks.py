@@ -1,8 +1,8 @@
 """A layer's masks as one additive bias that is safe to hand to any attention kernel.
 
 Kernels disagree on a row in which every key is masked: they give NaN, zeros, or a softmax of
-scores that the original lost to rounding. So no kernel is shown such a row. Its bias becomes 0,
-and its query is zeroed, which weighs the keys equally, as the original does.
+scores that the original lost to rounding. So no kernel is shown such a row: each row's bias is
+shifted to peak at 0. Where the original loses the scores, the query is zeroed too.
 """
 
 from __future__ import annotations
@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
 
 import numpy as np
 
@@ -64,7 +63,7 @@ def _bounds(value: Value) -> tuple[float, float]:
 
 def effective(masks: Sequence[Mask]) -> tuple[Mask, ...]:
     """Without those that are 0 everywhere."""
-    return tuple(mask for mask in masks if isinstance(mask, Fill) or _bounds(mask.term) != (0, 0))
+    return tuple(mask for mask in masks if not isinstance(mask, Bias) or any(_bounds(mask.term)))
 
 
 def _comes_from_a_product(term: Value) -> bool:
@@ -73,21 +72,41 @@ def _comes_from_a_product(term: Value) -> bool:
     return term.kind == "MatMul" or any(v.kind == "MatMul" for node in cone for v in node.operands)
 
 
-def _term(mask: Mask, dtype: DType, alone: bool, rw: Rewriter) -> Value:
-    if isinstance(mask, Bias):
-        need(not _comes_from_a_product(mask.term))
-        return rw.make("Mul", mask.term, rw.literal(mask.scale, dtype))
-    swallows = mask.number <= (_SWALLOWING_FILL if dtype is dtypes.FLOAT32 else -math.inf)
-    need(mask.number <= _HIDING_FILL if alone else swallows)
-    choices = [rw.literal(number, dtype) for number in (0, -math.inf if alone else mask.number)]
-    return rw.make("Where", mask.condition, *choices[:: 1 if mask.kept else -1])
+def _combined(masks: Sequence[Mask], dtype: DType, rw: Rewriter) -> Value:
+    """What the masks make of scores that are all 0."""
+    # A fill leaves no trace of a score. Adding it does the same only if it swallows the score,
+    # or if there are no other masks, so that a row is filled wholly or has real scores.
+    only_fills = all(isinstance(mask, Fill) and mask.number == masks[0].number for mask in masks)
+    swallowing = _SWALLOWING_FILL if dtype is dtypes.FLOAT32 else -math.inf
+    bias = zero = rw.literal(0, dtype)
+    for mask in masks:
+        if isinstance(mask, Bias):
+            need(not _comes_from_a_product(mask.term))
+            term = rw.make("Mul", mask.term, rw.literal(mask.number, dtype))
+            bias = term if bias == zero else rw.make("Add", bias, term)
+            continue
+        need(mask.number <= (_HIDING_FILL if only_fills else swallowing))
+        number = rw.literal(-math.inf if only_fills else mask.number, dtype)
+        if isinstance(mask, Fill):
+            bias = rw.make("Where", mask.condition, *(bias, number)[:: 1 if mask.kept else -1])
+        else:
+            bias = rw.make("Max", bias, number)
+    return bias
 
 
-def prepare(attention: Attention, masks: Sequence[Mask], rw: Rewriter) -> Prepared:
-    dtype, first = attention.value.source.dtype, masks[0]
+def _stays_finite(masks: Sequence[Mask]) -> bool:
+    """Whether it is plain that the original's softmax meets no infinity."""
+    terms = [mask for mask in masks if isinstance(mask, Bias)]
+    if len(terms) > 1 or (terms and masks[0] is not terms[0]):  # a sum may overflow
+        return False
+    bounds = [bound * term.number for term in terms for bound in _bounds(term.term)]
+    return all(map(math.isfinite, (*bounds, *(mask.number for mask in masks))))
+
+
+def prepare(attention: Attention, rw: Rewriter) -> Prepared:
+    dtype = attention.value.source.dtype
     zero, one = rw.literal(0, dtype), rw.literal(1, dtype)
-    terms = [_term(mask, dtype, len(masks) == 1, rw) for mask in masks]
-    bias = reduce(lambda a, b: rw.make("Add", a, b), terms)
+    bias = _combined(attention.masks, dtype, rw)
     rank = known(bias.type.rank)
     axes = [1] if rank == 3 and len(attention.lead) == 1 else range(4 - rank)
     bias = rw.with_axes("Unsqueeze", bias, axes) if axes else bias
@@ -96,19 +115,16 @@ def prepare(attention: Attention, masks: Sequence[Mask], rw: Rewriter) -> Prepar
     # Worked out at run time, since a provider may add float16 in float32 and so lose nothing.
     left = rw.make("Sub", rw.make("Add", peak, rw.literal(_SCORE, dtype)), peak)
     is_live = rw.make("Greater", left, zero)
-    ties = rw.make("Equal", bias, rw.make("Where", is_live, zero, peak))
-    safe = rw.make("Max", rw.make("Where", ties, zero, bias), rw.literal(_FLOORS[dtype], dtype))
+    level = rw.make("Where", rw.make("Equal", bias, peak), zero, rw.make("Sub", bias, peak))
+    safe = rw.make("Max", level, rw.literal(_FLOORS[dtype], dtype))
 
     def by_query(value: Value) -> Value:
         return rw.make("Transpose", value, perm=(0, 2, 1, 3))
 
-    stays_finite = len(masks) == 1 and math.isfinite(
-        first.number if isinstance(first, Fill) else _bounds(first.term)[0] * first.scale
-    )
-    if not stays_finite and not attention.zeroes_nan:
-        dead_gain = rw.make("Mul", peak, zero)  # NaN where the original's softmax is
-        return Prepared(safe, by_query(rw.make("Where", is_live, one, dead_gain)), None)
     gain = by_query(rw.make("Where", is_live, one, zero))
-    if stays_finite:
+    if _stays_finite(attention.masks):
         return Prepared(safe, gain, None)
-    return Prepared(safe, gain, by_query(rw.make("Greater", peak, rw.literal(-math.inf, dtype))))
+    zero_or_nan = rw.make("Mul", peak, zero)  # NaN where the original's softmax is
+    if attention.zeroes_nan:
+        return Prepared(safe, gain, by_query(rw.make("Equal", zero_or_nan, zero)))
+    return Prepared(safe, by_query(rw.make("Where", is_live, one, zero_or_nan)), None)

@@ -37,10 +37,10 @@ class Factor:
 
 @dataclass(frozen=True)
 class Bias:
-    """`scores + term * scale`."""
+    """`scores + term * number`."""
 
     term: Value
-    scale: float
+    number: float
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,14 @@ class Fill:
     number: float
 
 
-Mask = Bias | Fill
+@dataclass(frozen=True)
+class Floor:
+    """`max(scores, number)`."""
+
+    number: float
+
+
+Mask = Bias | Fill | Floor
 
 
 @dataclass(frozen=True)
@@ -151,17 +158,31 @@ def _masked(node: Node, scale: float) -> Iterator[tuple[Value, Mask]]:
         yield from ((x, Bias(term, scale)) for x, term in either_way(node))
     elif node.kind == "Sub":
         yield node.operand(0), Bias(node.operand(1), -scale)
+    elif node.kind == "Max" and len(node.operands) == 2 and scale > 0:
+        yield from ((x, Floor(c.item * scale)) for x, c in either_way(node) if c.item is not None)
     elif node.kind == "Where":
         for kept, (x, other) in ((True, node.operands[1:]), (False, node.operands[:0:-1])):
             if (number := uniform(other)) is not None and other.type.static_shape is not None:
                 yield x, Fill(node.operand(0), kept, number * scale)
 
 
+def _is_less_its_maximum(value: Value, rw: Rewriter) -> bool:
+    """Softmax does that itself."""
+    if value.kind != "Sub" or value.node.operand(1).kind != "ReduceMax":
+        return False
+    scores, peak = value.node.operands
+    rows = ops.reduced_axes(peak.node) == (known(scores.type.rank) - 1,)
+    kept = peak.node.operand(0) == scores and peak.node.attribute("keepdims", 1)
+    return bool(rows and kept and rw.uses(peak) == 1)
+
+
 def _scores_behind(
-    value: Value, rw: Rewriter, scale: float = 1.0, steps: int = 0
+    value: Value, rw: Rewriter, scale: float = 1.0, steps: int = 0, readers: int = 1
 ) -> tuple[Node, float, list[tuple[Value, Mask]]]:
     """The product, its scale, and each mask with the scores that it is applied to."""
-    need(rw.uses(value) == 1 and steps < _MAX_STEPS)
+    need(rw.uses(value) == readers and steps < _MAX_STEPS)
+    if not steps and _is_less_its_maximum(value, rw):
+        return _scores_behind(value.node.operand(0), rw, scale, 1, readers=2)
     if value.kind == "MatMul":
         return value.node, scale, []
     if (scaled := _unscaled(value)) is not None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from graphopt.ir import dtypes
+from graphopt.ir import scalar as sc
 from graphopt.ir.graph import Graph
 from graphopt.ir.node import ABSENT, Node, Value, upstream
 from graphopt.ir.operators import NotKnown, known
@@ -57,12 +58,18 @@ class _Layers:
                 replace(attention, masks=effective), query, key
             )
             rows, has_keys = rw.make("Mul", rows, prepared.query_gain), prepared.has_keys
+            if likely_shape(bias)[0] not in (
+                sc.ONE,
+                likely_shape(key)[0],
+            ):  # it may widen the batch
+                sizes = rw.make("Concat", size_along(bias, 0, rw), rw.literal([1, 1, 1]), axis=0)
+                key, value = (rw.make("Expand", each, sizes) for each in (key, value))
         rows = rw.make("Reshape", rows, rw.literal([0, 0, heads * depth]))
         if extra_row is not None:
             rows = self._padded(rows, 1, extra_row)
         mixed = self._operator(rows, key, value, bias, heads, attention.scale)
         if extra_row is not None:
-            ends = size_along(query, 2, rw)
+            ends = rw.make("Sub", size_along(mixed, 1, rw), extra_row)
             mixed = rw.make("Slice", mixed, rw.literal([0]), ends, rw.literal([1]))
         mixed = rw.make("Reshape", mixed, rw.literal([0, 0, heads, width]))
         if has_keys is not None:
@@ -94,9 +101,10 @@ class _Layers:
         """The prepared masks, the bias in full, and the number of query rows that it adds."""
         rw, lengths = self.rw, (likely_shape(query)[2], likely_shape(key)[2])
         square = _is_square(query, key)
-        identity = (attention.masks, attention.zeroes_nan, len(attention.lead), lengths, square)
+        form = (attention.zeroes_nan, len(attention.lead), query.dtype)
+        identity = (attention.masks, form, lengths, square)
         if identity not in self._masks:
-            prepared = masks.prepare(attention, attention.masks, rw)
+            prepared = masks.prepare(attention, rw)
             bias, extra_row = prepared.bias, None
             queries, keys = size_along(query, 2, rw), size_along(key, 2, rw)
             if likely_shape(bias)[2:] != lengths:
