@@ -17,7 +17,7 @@ from graphopt.ir import scalar as sc
 from graphopt.ir.graph import Graph
 from graphopt.ir.hashing import digest, graph_hashes
 from graphopt.ir.node import DeviceData, Node, Value
-from graphopt.ir.operators import VIEWS, known
+from graphopt.ir.operators import VIEWS, known, with_defaults
 from graphopt.ir.scalar import Expr
 from graphopt.ir.types import Type, likely
 from graphopt.version import generator_digest
@@ -133,7 +133,8 @@ def cut_out(nodes: Sequence[Node], outputs: Sequence[Value]) -> tuple[Kernel, li
 
     for node in nodes:
         on_host = SHAPE_OPERANDS.get(node.kind, ())
-        copy = node.with_operands([operand(v, i in on_host) for i, v in enumerate(node.operands)])
+        operands = [operand(value, i in on_host) for i, value in enumerate(node.operands)]
+        copy = with_defaults(node).with_operands(operands)
         inner.update(zip(node.outputs, copy.outputs, strict=True))
     body = graph_of(parameters.values(), [inner[value] for value in outputs])
     return Kernel(body, {dim: likely(size) for size, dim in dims.items()}), list(parameters)

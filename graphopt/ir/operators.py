@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import onnx
 
 from graphopt.ir import scalar as sc
+from graphopt.ir.attributes import from_attribute
 from graphopt.ir.node import Node, Op
 from graphopt.ir.scalar import Expr
 from graphopt.ir.types import Shape, shape_of
@@ -59,6 +60,30 @@ def required_attributes(name: str, domain: str, version: int) -> frozenset[str]:
 def attribute_types(name: str, domain: str, version: int) -> dict[str, Any]:
     attributes = known(schema(name, domain, version)).attributes
     return {key: attribute.type for key, attribute in attributes.items()}
+
+
+@cache
+def _numeric_defaults(name: str, domain: str, version: int) -> dict[str, Any]:
+    defaults = known(schema(name, domain, version)).attributes.items()
+    kinds = (onnx.AttributeProto.FLOAT, onnx.AttributeProto.INTS)
+    return {
+        k: from_attribute(a.default_value) for k, a in defaults if a.default_value.type in kinds
+    }
+
+
+def with_defaults(node: Node) -> Node:
+    """The node with its default floats and lists written out.
+
+    A default of 0.01 is a float32's, even among doubles. And inside a function, onnx does not
+    supply the defaults of an operator that is itself defined by one.
+    """
+    defaults = _numeric_defaults(node.op.name, node.op.domain, node.op.version)
+    if defaults.keys() <= node.attributes.keys():
+        return node
+    attributes = {**defaults, **node.attributes}
+    return Node(
+        node.op, node.operands, attributes, node.output_count, node.origin, omitted=node.omitted
+    )
 
 
 @cache

@@ -22,6 +22,14 @@ FINDS = {
         n = Neg(x) y = MeanVarianceNormalization<axes = [1]>(n) }""",
         22,
     ),
+    "default axes in a function": (
+        "(float[3,2,4,5] x) => (float[3,2,4,5] y) { n = Neg(x) y = MeanVarianceNormalization(n) }",
+        14,
+    ),
+    "a default float among doubles": (
+        "(double[3,17] x) => (double[3,17] y) { n = Neg(x) y = LeakyRelu(n) }",
+        18,
+    ),
 }
 
 
