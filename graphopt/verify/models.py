@@ -4,22 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
 from graphopt.errors import InputError
 from graphopt.fusion.kernel import Kernel
-from graphopt.io import runtime
-from graphopt.io.runtime import CPU, CUDA, RuntimeFailure, Session
+from graphopt.io.runtime import CPU, CUDA, RuntimeFailure, has_gpu
 from graphopt.ir.model import Model
 from graphopt.ir.types import input_number
 from graphopt.library.build import Build
 from graphopt.verify import feeds as inputs
 from graphopt.verify.compare import Comparison, Tolerance, compare, within_noise
 from graphopt.verify.feeds import Feeds
-from graphopt.verify.kernels import alone, check_kernel
+from graphopt.verify.kernels import check_kernel
 from graphopt.verify.trials import Side, Trials, trials
 
 Status = Literal["passed", "failed", "inconclusive", "skipped"]
@@ -44,19 +43,9 @@ class Subject:
     kernels: Sequence[Kernel]
     build: Build
 
-    @cached_property
+    @property
     def providers(self) -> list[str]:
-        return [name for name in runtime.providers() if name == CPU or self._works(name)]
-
-    def _works(self, provider: str) -> bool:
-        """onnxruntime lists CUDA even where there is no GPU."""
-        if not self.build.architectures:
-            return False
-        try:
-            session = Session(alone(self.kernels[0], self.optimised), provider=provider)
-        except RuntimeFailure:
-            return False
-        return session.provider == provider
+        return [CUDA, CPU] if self.build.architectures and has_gpu() else [CPU]
 
     def kernel_verdicts(self) -> Iterator[tuple[Kernel, Verdict]]:
         """Of the kernels that can be checked alone."""

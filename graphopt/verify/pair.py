@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from graphopt.errors import InputError
-from graphopt.io import runtime
 from graphopt.io.fused import import_with_calls
 from graphopt.io.reading import Source
-from graphopt.io.runtime import CPU, RuntimeFailure
+from graphopt.io.runtime import CPU, CUDA, RuntimeFailure, has_gpu
 from graphopt.ir.model import Model
 from graphopt.ir.node import Node
 from graphopt.serving import find_library, library_path
@@ -46,16 +45,6 @@ def _guesses(a: Model, b: Model) -> Iterator[feeds.Feeds]:
             yield feeds.checked(b, feeds.checked(a, guess))
         except InputError:
             continue
-
-
-def _providers(side: Side, bench: Trials) -> list[str]:
-    def works(provider: str) -> bool:
-        try:
-            return bench.session(side, provider).provider == provider
-        except RuntimeFailure:
-            return False
-
-    return [name for name in runtime.providers() if name == CPU or (side.library and works(name))]
 
 
 def _require_loadable(side: Side, bench: Trials) -> None:
@@ -94,7 +83,8 @@ def verify_files(
         else:
             given = feeds.checked(b.model, feeds.checked(a.model, inputs)) if inputs else None
             reference = Reference(a, bench, given, rtol, atol, _guesses(a.model, b.model))
-            reference.tolerance, providers = tolerance, _providers(b, bench)
+            reference.tolerance = tolerance
+            providers = [CUDA, CPU] if b.library and has_gpu() else [CPU]
             verdict = reference.verdict(b, providers)
             if verdict.status == "failed":
                 _require_loadable(b, bench)
