@@ -183,6 +183,7 @@ class Reference:
 
     def _triviality(self, outputs: Sequence[Any]) -> str:
         """Why agreement on made-up inputs would prove little, if it would."""
+        outputs = [item for each in outputs for item in (each if type(each) is list else [each])]
         arrays = [output for output in outputs if isinstance(output, np.ndarray)]
         floats = [array.astype(np.float64) for array in arrays if array.dtype.kind in "fV"]
         if len(arrays) == len(outputs) and not any(array.size for array in arrays):
@@ -191,6 +192,8 @@ class Reference:
             (np.isfinite(a) & (a != 0)).any() for a in floats
         ):
             return "made-up inputs give only zeros, infinities or NaN"
+        if any(array.size and np.isnan(array).all() for array in floats):
+            return "made-up inputs make an output all NaN"
         sizes = (d for value in self.graph.outputs for d in value.shape or ())
         steered = any(value.dtype.is_integer for value in self.graph.inputs)
         if steered and any(input_number(symbol) is None for d in sizes for symbol in d.free):

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from graphopt.errors import InputError
 from graphopt.io.fused import import_with_calls
@@ -47,6 +49,13 @@ def _guesses(a: Model, b: Model) -> Iterator[feeds.Feeds]:
             continue
 
 
+def _flipped(guess: feeds.Feeds) -> Iterator[tuple[str, feeds.Feeds]]:
+    """The guess with each of its switches the other way, since an If runs only one branch."""
+    for name, array in guess.items():
+        if isinstance(array, np.ndarray) and array.dtype == bool and array.size == 1:
+            yield name, {**guess, name: np.asarray(~array)}
+
+
 def _require_loadable(side: Side, bench: Trials) -> None:
     try:
         bench.session(side)
@@ -82,10 +91,22 @@ def verify_files(
             verdict = Verdict("failed", difference)
         else:
             given = feeds.checked(b.model, feeds.checked(a.model, inputs)) if inputs else None
-            reference = Reference(a, bench, given, rtol, atol, _guesses(a.model, b.model))
-            reference.tolerance = tolerance
             providers = [CUDA, CPU] if b.library and has_gpu() else [CPU]
-            verdict = reference.verdict(b, providers)
+
+            def check(guesses: Iterable[feeds.Feeds]) -> tuple[Reference, Verdict]:
+                reference = Reference(a, bench, given, rtol, atol, guesses)
+                reference.tolerance = tolerance
+                return reference, reference.verdict(b, providers)
+
+            reference, verdict = check(_guesses(a.model, b.model))
+            if given is None and reference.feeds and verdict.status != "failed":
+                for name, flipped in _flipped(reference.feeds):
+                    other, found = check([flipped])
+                    if found.status == "failed":
+                        reference, verdict = other, found
+                        break
+                    if other.feeds is None:
+                        warnings.append(f"the first model ran with only one value of {name!r}")
             if verdict.status == "failed":
                 _require_loadable(b, bench)
                 divergence = _divergence(reference, b, providers)

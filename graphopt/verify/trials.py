@@ -41,14 +41,14 @@ def _pinned(graph: Graph) -> Graph:
             return node.with_bodies(bodies, node.captured).outputs
         if not is_random(node):
             return None
-        seeded = {**node.attributes, "seed": 1 if node.kind == "Dropout" else 1.0}
+        seeded = {"seed": 1 if node.kind == "Dropout" else 1.0, **node.attributes}
         return Node(node.op, node.operands, seeded, node.output_count, node.origin).outputs
 
     return graph.transform(visit)
 
 
 class Trials:
-    """Writes models to a temporary folder, with one seed for all their random operators."""
+    """Writes models to a temporary folder, with one seed for the random operators that have none."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._weights = folder, SharedWeights()

@@ -75,6 +75,37 @@ def test_random_operators_get_one_seed(compare):
     assert compare(text, text, 0)["max_error"] == 0
 
 
+def test_a_seed_that_a_model_gives_is_kept(compare):
+    text = "(float[N] x) => (float[N] y) { r = RandomNormalLike<seed = %s>(x) y = Add(r, x) }"
+    compare(text % 3.0, text % 3.0, 0)
+    compare(text % 3.0, text % 4.0, 1)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "end"),
+    [("float[N] a, float[N] z", ""), ("seq(float[N]) y", "y = SequenceConstruct(z)")],
+)
+def test_an_output_that_is_all_nan_proves_nothing(compare, outputs, end):
+    text = f"(float[N] x) => ({outputs}) {{ a = Abs(x) n = Neg(a) l = Log(n) z = %s(l) {end} }}"
+    assert "NaN" in compare(text % "Sin", text % "Cos", 2)["detail"]
+
+
+@pytest.mark.parametrize("branches", [("Cos", "Sin"), ("Sin", "Cos")])
+def test_a_switch_is_tried_both_ways(compare, branches):
+    text = """(float[4] x, bool on) => (float[4] y) { y = If(on) <
+        then_branch = t () => (float[4] a) { a = %s(x) },
+        else_branch = e () => (float[4] b) { b = %s(x) }> }"""
+    same = text % ("Sin", "Sin")
+    assert compare(same, text % branches, 1)["first_divergence"]["tensor"] == "y"
+    assert compare(same, same, 0)["warnings"] == []
+
+
+def test_a_switch_that_cannot_be_flipped_is_warned_of(compare):
+    text = """(float[1] x, bool[1] on) => (float[1] y) {
+        i = Cast<to = 7>(on) y = Gather(x, i) }"""
+    assert compare(text, text, 0)["warnings"] == ["the first model ran with only one value of 'on'"]
+
+
 def test_the_library_beside_a_model_is_used(cli, save, wrong_softsign):
     save(chain("Abs", "Softsign", "MatMul"))
     wrong_softsign()
