@@ -24,7 +24,6 @@ from graphopt.diff.outline import (
     Outline,
     Step,
 )
-from graphopt.errors import InputError
 from graphopt.io.fused import import_with_calls
 from graphopt.io.reading import Source
 from graphopt.io.sparse import MAX_DENSE_BYTES, Sparse
@@ -39,10 +38,7 @@ _THREADS = 4
 
 def outline_of(path: Path) -> Outline:
     source = Source(path)
-    try:
-        model = import_with_calls(source)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+    model = import_with_calls(source)
     _digest_weights(model)
     return _Flattener(source, model).outline()
 

@@ -16,6 +16,7 @@ from graphopt.figures import calls_by_kernel, node_count, operator_counts
 from graphopt.io.fused import import_with_calls
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
+from graphopt.io.runtime import blaming_invalid_models
 from graphopt.ir import dtypes
 from graphopt.ir.model import Model
 from graphopt.ir.text import listing, quoted
@@ -99,6 +100,7 @@ def of_model(path: Path) -> dict[str, Any]:
     }
 
 
+@blaming_invalid_models
 def planned(path: Path, target: Target) -> Record:
     """What `optimize` would do, short of compiling."""
     source = Source(path)

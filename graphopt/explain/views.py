@@ -19,6 +19,7 @@ _DIFF_COLOURS = {"+": "green", "-": "red"}
 _LIBRARY = {
     "present": "present",
     "missing": "missing: the model runs without its kernels",
+    "damaged": "damaged: it is cut off, or is not a library",
     "stale": "stale: it was built for another model",
 }
 

@@ -17,6 +17,14 @@ from graphopt.ir.node import Node, Value
 
 
 def import_with_calls(source: Source) -> Model:
+    """An error names the file, since a command may have been given two."""
+    try:
+        return _imported(source)
+    except InputError as error:
+        raise InputError(f"{source.path or 'the model'}: {error}") from None
+
+
+def _imported(source: Source) -> Model:
     proto = source.proto
     domain = next((f.domain for f in proto.functions if f.domain.startswith(f"{CALL_DOMAIN}.")), "")
     if not domain:

@@ -116,12 +116,14 @@ def test_the_library_beside_a_model_is_used(cli, save, wrong_softsign):
         assert found["first_divergence"][fused]["op"].startswith("AbsSoftsign_")
     Path("m.opt.so").write_bytes(b"something else")
     assert "m.opt.so is cut off, or is not a library" in cli("verify m.onnx m.opt.onnx").stderr
+    assert "damaged: it is cut off" in cli("inspect m.opt.onnx").stdout
 
 
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
         ("a.onnx absent.onnx", "is missing"),
+        ("a.onnx c.onnx", "c.onnx: the value 'lost'"),
         ("a.onnx b.onnx", "cannot load the second model"),
         ("a.onnx a.onnx --inputs a.onnx", "not a file of arrays"),
     ],
@@ -129,4 +131,5 @@ def test_the_library_beside_a_model_is_used(cli, save, wrong_softsign):
 def test_trouble_exits_2(cli, save, words, cause):
     save(chain("Sin"), "a.onnx")
     save(chain("NoSuchOperator"), "b.onnx")
+    save("(float[N] x) => (float[N] y) { y = Sin(lost) }", "c.onnx")
     assert cause in cli(f"verify {words}", 2).stderr
