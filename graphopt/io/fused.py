@@ -11,6 +11,7 @@ import onnx
 from graphopt.errors import InputError
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
+from graphopt.io.validity import check_text
 from graphopt.ir.graph import Graph
 from graphopt.ir.model import CALL_DOMAIN, Call, Model
 from graphopt.ir.node import Node, Value
@@ -26,6 +27,7 @@ def import_with_calls(source: Source) -> Model:
 
 def _imported(source: Source) -> Model:
     proto = source.proto
+    check_text(*(function.domain for function in proto.functions))
     domain = next((f.domain for f in proto.functions if f.domain.startswith(f"{CALL_DOMAIN}.")), "")
     if not domain:
         return import_model(source)

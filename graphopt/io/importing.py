@@ -51,6 +51,7 @@ def _domain(name: str) -> str:
 def _without(message: Any, *fields: str) -> Any:
     """A copy of a message, less some fields that are too large to copy and then clear."""
     kept = {f.name: value for f, value in message.ListFields() if f.name not in fields}
+    check_text(*kept.values())
     return type(message)(**kept)
 
 
@@ -148,6 +149,7 @@ class _Importer:
         overridable = self.proto.ir_version >= 4
         declared = [info for info in proto.input if overridable or info.name not in weights]
         check_text(*weights, *sparse, *(info.name for info in proto.input))
+        check_text(*(d.dim_param for v in proto.output for d in v.type.tensor_type.shape.dim))
         validity.check_distinct(info.name for info in declared)
         if not all(info.name for info in (*declared, *proto.output)):
             raise InputError(f"an input or an output of the graph {proto.name!r} has no name")
@@ -188,6 +190,7 @@ class _Importer:
     def _node(self, proto: onnx.NodeProto, scope: _Scope) -> Sequence[Value]:
         label = f"the {proto.op_type} node {proto.name or next(iter(proto.output), '')!r}"
         check_text(proto.op_type, proto.name, proto.domain, *proto.output)
+        check_text(*(text for entry in proto.metadata_props for text in (entry.key, entry.value)))
         check_text(proto.doc_string, *(attribute.name for attribute in proto.attribute))
         operands = [self._value(name, scope, label) for name in proto.input]
         given = {
@@ -254,7 +257,7 @@ class _Importer:
         given: dict[str, AttributeProto],
         caller: _Scope,
     ) -> Sequence[Value]:
-        check_text(*function.input, *function.output)
+        check_text(*function.input, *function.output, *(e.domain for e in function.opset_import))
         for entry in function.opset_import:
             self.opsets.setdefault(_domain(entry.domain), entry.version)
         results = zip(function.output, map(caller.value_name, call.output), strict=False)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib.metadata
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -61,6 +62,15 @@ def installation_warnings() -> list[str]:
     ]
 
 
+def openable(model: bytes | Path, options: Any) -> bytes | Path:
+    """onnxruntime takes only UTF-8 for a model's path, but any bytes for its data's folder."""
+    if isinstance(model, bytes) or str(model).isprintable():
+        return model
+    key = "session.model_external_initializers_file_folder_path"
+    options.add_session_config_entry(key, os.fsencode(model.absolute().parent))
+    return model.read_bytes()
+
+
 class Session:
     """A model as it is written: onnxruntime's own graph optimisations are off unless asked for."""
 
@@ -81,9 +91,10 @@ class Session:
         options.add_session_config_entry("session.disable_prepacking", "1")
         if not optimised:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        model = openable(model, options)
         try:
             if library is not None:
-                options.register_custom_ops_library(str(library))
+                options.register_custom_ops_library(os.fsencode(library))
             # TF32 would drown the differences that a check looks for. A fallback would print.
             chosen = [(provider, {"use_tf32": "0"} if provider == CUDA else {})]
             self._session = ort.InferenceSession(model, options, chosen, enable_fallback=False)

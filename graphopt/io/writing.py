@@ -6,6 +6,7 @@ from pathlib import Path
 
 import onnx
 
+from graphopt.errors import InputError
 from graphopt.io import wire
 from graphopt.io.lowering import Lowered
 from graphopt.ir import dtypes
@@ -57,6 +58,8 @@ def _initializer_header(name: str, tensor: Tensor) -> bytes:
 
 
 def _write_external(weights: dict[str, Tensor], path: Path) -> list[onnx.TensorProto]:
+    if not path.name.isprintable():
+        raise InputError(f"a model cannot refer to {path.name}: give the output a name in UTF-8")
     protos = []
     with path.open("wb") as file:
         for name, tensor in weights.items():

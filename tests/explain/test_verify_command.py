@@ -1,10 +1,13 @@
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 from tests.explain.models import chain
+from tests.helpers import parse
 from tests.test_verify import LOOKUP
 
 
@@ -133,3 +136,24 @@ def test_trouble_exits_2(cli, save, words, cause):
     save(chain("NoSuchOperator"), "b.onnx")
     save("(float[N] x) => (float[N] y) { y = Sin(lost) }", "c.onnx")
     assert cause in cli(f"verify {words}", 2).stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_a_path_that_is_not_utf8_is_verified(cli):
+    model = parse("(float[N] x) => (float[N] y) { y = Mul(x, w) }")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([2]), "w"))
+    Path("in").mkdir()
+    onnx.save(model, "in/m.onnx", save_as_external_data=True, location="w", size_threshold=0)
+    folder = Path("in").rename("caf\udce9")
+    assert "agree" in cli(f"verify {folder}/m.onnx {folder}/m.onnx").stdout
+    assert "Verification  passed" in cli(f"optimize {folder}/m.onnx --target onnx").stdout
+
+
+@pytest.mark.parametrize("command", ["inspect m.onnx", "diff m.onnx m.onnx"])
+@pytest.mark.parametrize("name", [b"inner", b"width"])
+def test_a_string_that_is_not_utf8_is_refused(cli, command, name):
+    model = parse("""(float[4] x, bool on) => (float[width] y) { y = If(on) <
+        then_branch = inner () => (float[4] a) { a = Sin(x) },
+        else_branch = e () => (float[4] b) { b = Cos(x) }> }""")
+    Path("m.onnx").write_bytes(model.SerializeToString().replace(name, b"caf\xe9s"))
+    assert "is not UTF-8" in cli(command, 2).stderr
