@@ -13,7 +13,6 @@ changes only the lines around it, which neither numbered values nor Merkle hashe
 
 from __future__ import annotations
 
-import codecs
 import heapq
 import re
 from collections import Counter, defaultdict
@@ -41,6 +40,7 @@ from graphopt.ir.tensor import OpenFile
 
 FORMAT = 1
 _HEADER = "graphopt snapshot"
+_HEAD_BYTES = 1 << 14  # with room for a licence above the header
 _CONSTANT = re.compile(r"[\w?]+\[(\d{1,19}(,\d{1,19})*)?\](#[0-9a-f]{32}|\{[\w.,+-]*\})", re.ASCII)
 
 
@@ -51,7 +51,14 @@ class DamagedSnapshot(InputError):
 def is_snapshot(path: Path) -> bool:
     file = OpenFile(path, "a model or a snapshot")
     with file.path.open("rb") as data:
-        return data.read(256).removeprefix(codecs.BOM_UTF8).lstrip().startswith(_HEADER.encode())
+        head = data.read(_HEAD_BYTES).decode("utf-8-sig", errors="replace")
+    return any(parts[:2] == _HEADER.split() for _, parts in _statements(head)[:1])
+
+
+def _statements(text: str) -> list[tuple[int, list[str]]]:
+    """The number and the words of each line, other than blank ones and comments."""
+    numbered = enumerate(map(str.split, re.split(r"\r\n?|\n", text)), 1)
+    return [(number, parts) for number, parts in numbered if parts and parts[0][0] != "#"]
 
 
 def write(outline: Outline, path: Path) -> None:
@@ -120,9 +127,7 @@ def _lines(outline: Outline) -> Iterator[str]:
 
 
 def read(path: Path) -> Outline:
-    text = path.read_text("utf-8-sig", errors="replace")
-    numbered = enumerate(text.split("\n"), 1)
-    (_, header), *lines = [(number, line.split()) for number, line in numbered if line.strip()]
+    (_, header), *lines = _statements(path.read_text("utf-8-sig", errors="replace"))
     version = " ".join(header[2:])
     if version != str(FORMAT):
         raise InputError(
@@ -137,7 +142,7 @@ def read(path: Path) -> Outline:
     for number, parts in lines:
         if parts[0].startswith("<<<<<<<"):
             raise damaged(f"has a merge conflict at line {number}")
-        if not parts[0].startswith("#") and parts != ["end"]:
+        if parts != ["end"]:
             try:
                 reader.read(parts, f"{path.name}:{number}")
             except (KeyError, ValueError):

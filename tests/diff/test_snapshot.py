@@ -77,8 +77,9 @@ def test_the_same_model_is_still_written_the_same(tmp_path):
         lambda text: text.rstrip("\n"),
         lambda text: "\n" + text.replace("\n", " \t\n\n"),
         lambda text: text.replace("\n", "\n# approved, caf\u00e9\n", 1),
+        lambda text: "# A line of a licence\n" * 20 + text,
     ],
-    ids=["CRLF", "BOM", "no final newline", "blanks", "comment"],
+    ids=["CRLF", "BOM", "no final newline", "blanks", "comment", "licence"],
 )
 def test_it_works_as_an_editor_saves_it(saved, tmp_path):
     (tmp_path / "s").write_bytes(saved(FORMAT_1.read_text()).encode())
