@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -16,6 +17,7 @@ from graphopt.errors import InputError
 from graphopt.files import staging_beside
 from graphopt.io.lowering import Lowered
 from graphopt.io.writing import data_path, write_model
+from graphopt.ir.model import CALL_DOMAIN
 from graphopt.library.sources import SUPPORT_FOLDERS
 from graphopt.serving import library_path
 from graphopt.version import FORMAT_VERSION
@@ -26,6 +28,20 @@ _MAX_PROTO_BYTES = 2**31
 
 def kernels_path(model: Path) -> Path:
     return model.with_suffix(".kernels")
+
+
+def paths_of(model: Path) -> dict[str, Path]:
+    """All that may be written for an output, by role, the model last."""
+    beside = {"library": library_path, "kernels": kernels_path, "data": data_path}
+    return {role: path_of(model) for role, path_of in beside.items()} | {"model": model}
+
+
+def _has_foreign_library(model: Path) -> bool:
+    """One of graphopt's lies beside its sources, or else holds the name of its domain."""
+    library = library_path(model)
+    if not library.is_file() or (kernels_path(model) / _MANIFEST).exists():
+        return False
+    return re.search(rf"{CALL_DOMAIN}\.\w+\0".encode(), library.read_bytes()) is None
 
 
 def refuse_overwriting(target: Path, originals: Sequence[Path]) -> None:
@@ -78,8 +94,9 @@ class Result:
         """
         target = Path(path)
         refuse_overwriting(target, self._originals)
-        final = {"library": library_path(target), "kernels": kernels_path(target)}
-        final |= {"data": data_path(target), "model": target}
+        final = paths_of(target)
+        if self.library is not None and _has_foreign_library(target):
+            raise InputError(f"{final['library']} is in the way, and graphopt did not write it")
         with staging_beside(target) as folder:
             draft = {role: folder / each.name for role, each in final.items()}
             write_model(self._lowered, draft["model"], self._external)

@@ -92,8 +92,11 @@ def optimize(model: Path, output: Path | None, as_json: bool, **options: Any) ->
     result.refuse_overwriting(output, [model])
     extras = {"report": options["report"], "dumps": options["dump_dir"]}
     explained = {role: path for role, path in extras.items() if path is not None}
-    if output.resolve() in (path.resolve() for path in explained.values()):
-        raise InputError(f"{output} is the output, and cannot be anything else as well")
+    taken = {options["inputs"]: "the file of inputs"} if options["inputs"] else {}
+    taken |= dict.fromkeys(result.paths_of(output).values(), "the output")
+    for path, role in taken.items():
+        if path.resolve() in (each.resolve() for each in explained.values()):
+            raise InputError(f"{path} is {role}, and cannot be anything else as well")
     try:
         with terminal.progress_display() as progress:
             optimised = pipeline.optimize(model, progress=progress, **options)

@@ -33,7 +33,7 @@ def load_to_update(path: Path) -> Outline | None:
     """What a snapshot that is to be written holds now, if anything. No other file is replaced."""
     if path.suffix == ".onnx":
         raise InputError(f"--update would write a snapshot to {path}: name the snapshot first")
-    if not path.exists() or not path.stat().st_size:
+    if not path.exists() or (path.is_file() and not path.stat().st_size):
         return None
     if not snapshot.is_snapshot(path):
         raise InputError(f"--update would overwrite {path}, which is not a snapshot")

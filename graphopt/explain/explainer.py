@@ -24,6 +24,8 @@ class Explainer:
         originals = run.source.files
         if report is not None and report.exists() and any(map(report.samefile, originals)):
             raise InputError(f"writing {report} would overwrite the original model")
+        if report is not None and report.exists() and not report.is_file():  # as /dev/null is
+            raise InputError(f"{report} cannot be the report: name a file such as report.html")
         self._run, self._with_onnx, self._report = run, with_onnx, report
         self._dumper = None if folder is None else Dumper(folder, originals)
         self._recorder = Recorder(run, self._on_stage)
