@@ -48,7 +48,7 @@ def _pinned(graph: Graph) -> Graph:
 
 
 class Trials:
-    """Writes models to a temporary folder, with one seed for the random operators that have none."""
+    """Writes models to a temporary folder, with one seed for random operators that have none."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._weights = folder, SharedWeights()
