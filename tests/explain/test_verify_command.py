@@ -1,10 +1,13 @@
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 from tests.explain.models import chain
+from tests.helpers import parse
 from tests.test_verify import LOOKUP
 
 
@@ -75,6 +78,37 @@ def test_random_operators_get_one_seed(compare):
     assert compare(text, text, 0)["max_error"] == 0
 
 
+def test_a_seed_that_a_model_gives_is_kept(compare):
+    text = "(float[N] x) => (float[N] y) { r = RandomNormalLike<seed = %s>(x) y = Add(r, x) }"
+    compare(text % 3.0, text % 3.0, 0)
+    compare(text % 3.0, text % 4.0, 1)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "end"),
+    [("float[N] a, float[N] z", ""), ("seq(float[N]) y", "y = SequenceConstruct(z)")],
+)
+def test_an_output_that_is_all_nan_proves_nothing(compare, outputs, end):
+    text = f"(float[N] x) => ({outputs}) {{ a = Abs(x) n = Neg(a) l = Log(n) z = %s(l) {end} }}"
+    assert "NaN" in compare(text % "Sin", text % "Cos", 2)["detail"]
+
+
+@pytest.mark.parametrize("branches", [("Cos", "Sin"), ("Sin", "Cos")])
+def test_a_switch_is_tried_both_ways(compare, branches):
+    text = """(float[4] x, bool on) => (float[4] y) { y = If(on) <
+        then_branch = t () => (float[4] a) { a = %s(x) },
+        else_branch = e () => (float[4] b) { b = %s(x) }> }"""
+    same = text % ("Sin", "Sin")
+    assert compare(same, text % branches, 1)["first_divergence"]["tensor"] == "y"
+    assert compare(same, same, 0)["warnings"] == []
+
+
+def test_a_switch_that_cannot_be_flipped_is_warned_of(compare):
+    text = """(float[1] x, bool[1] on) => (float[1] y) {
+        i = Cast<to = 7>(on) y = Gather(x, i) }"""
+    assert compare(text, text, 0)["warnings"] == ["the first model ran with only one value of 'on'"]
+
+
 def test_the_library_beside_a_model_is_used(cli, save, wrong_softsign):
     save(chain("Abs", "Softsign", "MatMul"))
     wrong_softsign()
@@ -85,12 +119,14 @@ def test_the_library_beside_a_model_is_used(cli, save, wrong_softsign):
         assert found["first_divergence"][fused]["op"].startswith("AbsSoftsign_")
     Path("m.opt.so").write_bytes(b"something else")
     assert "m.opt.so is cut off, or is not a library" in cli("verify m.onnx m.opt.onnx").stderr
+    assert "damaged: it is cut off" in cli("inspect m.opt.onnx").stdout
 
 
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
         ("a.onnx absent.onnx", "is missing"),
+        ("a.onnx c.onnx", "c.onnx: the value 'lost'"),
         ("a.onnx b.onnx", "cannot load the second model"),
         ("a.onnx a.onnx --inputs a.onnx", "not a file of arrays"),
     ],
@@ -98,4 +134,26 @@ def test_the_library_beside_a_model_is_used(cli, save, wrong_softsign):
 def test_trouble_exits_2(cli, save, words, cause):
     save(chain("Sin"), "a.onnx")
     save(chain("NoSuchOperator"), "b.onnx")
+    save("(float[N] x) => (float[N] y) { y = Sin(lost) }", "c.onnx")
     assert cause in cli(f"verify {words}", 2).stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_a_path_that_is_not_utf8_is_verified(cli):
+    model = parse("(float[N] x) => (float[N] y) { y = Mul(x, w) }")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([2]), "w"))
+    Path("in").mkdir()
+    onnx.save(model, "in/m.onnx", save_as_external_data=True, location="w", size_threshold=0)
+    folder = Path("in").rename("caf\udce9")
+    assert "agree" in cli(f"verify {folder}/m.onnx {folder}/m.onnx").stdout
+    assert "Verification  passed" in cli(f"optimize {folder}/m.onnx --target onnx").stdout
+
+
+@pytest.mark.parametrize("command", ["inspect m.onnx", "diff m.onnx m.onnx"])
+@pytest.mark.parametrize("name", [b"inner", b"width"])
+def test_a_string_that_is_not_utf8_is_refused(cli, command, name):
+    model = parse("""(float[4] x, bool on) => (float[width] y) { y = If(on) <
+        then_branch = inner () => (float[4] a) { a = Sin(x) },
+        else_branch = e () => (float[4] b) { b = Cos(x) }> }""")
+    Path("m.onnx").write_bytes(model.SerializeToString().replace(name, b"caf\xe9s"))
+    assert "is not UTF-8" in cli(command, 2).stderr
