@@ -102,5 +102,6 @@ def load(
             complaints.append(_without_kernels(Path(path), fault))
     for complaint in complaints:
         warnings.warn(complaint, stacklevel=2)
+    model = runtime.openable(Path(path), options)
     chosen = runtime.providers() if providers is None else providers
-    return ort.InferenceSession(path, options, providers=chosen, **arguments)
+    return ort.InferenceSession(model, options, providers=chosen, **arguments)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import statistics
 import time
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from graphopt.errors import InputError
-from graphopt.io.runtime import CPU, CUDA, RuntimeFailure
+from graphopt.io.runtime import CPU, CUDA, RuntimeFailure, openable
 from graphopt.ir import dtypes
 from graphopt.verify.feeds import Feeds
 
@@ -63,9 +64,10 @@ class Stopwatch:
         self._queued = ort.RunOptions()
         self._queued.add_run_config_entry("disable_synchronize_execution_providers", "1")
         chosen = [(provider, {"enable_cuda_graph": "1"} if setup.cuda_graph else {})]
+        model = openable(model, options)
         try:
             if library is not None:
-                options.register_custom_ops_library(str(library))
+                options.register_custom_ops_library(os.fsencode(library))
             self.session = ort.InferenceSession(model, options, chosen, enable_fallback=False)
             if self.session.get_providers()[0] == provider:
                 self._bind(feeds, setup.device)

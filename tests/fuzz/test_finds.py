@@ -33,8 +33,8 @@ FINDS = {
 }
 
 
-def agrees(model, folder):
-    batch, feeds = Batch(folder), draw(model)
+def agrees(model, folder, **sizes):
+    batch, feeds = Batch(folder), draw(model, **sizes)
     result = batch.optimize(Case(0, model, [feeds], {"fuse": "always"}))
     for library in (None, batch.library("baseline")):
         assert_same(run(result, feeds, library), run(model, feeds))
@@ -43,6 +43,12 @@ def agrees(model, folder):
 @pytest.mark.parametrize("name", FINDS)
 def test_a_find_stays_mended(name, tmp_path):
     agrees(parse(*FINDS[name]), tmp_path)
+
+
+def test_a_pad_may_crop_an_empty_axis(tmp_path):
+    text = """(float[N,3] x) => (float[?,3] y) <int64[4] pads = {2, 0, -1, 0}> {
+        n = Neg(x) y = Pad(n, pads) }"""
+    agrees(parse(text), tmp_path, N=0)
 
 
 def test_a_reduction_may_be_on_the_grid_alone(tmp_path):

@@ -116,7 +116,7 @@ def _concat(site: Site) -> Tensor:
 def _pad(site: Site) -> Tensor:
     x, pads, mode = site[0], ops.paddings(site.node), site.node.attribute("mode", b"constant")
     for size, (before, after) in zip(x.shape, pads, strict=True):
-        fits = size + sc.minimum(before, 0) + sc.minimum(after, 0) >= 0
+        fits = size + before + after >= 0
         if mode != b"constant" and (before, after) != (sc.ZERO, sc.ZERO):
             if min(before.lo, after.lo) < 0:
                 raise Refusal("a Pad both crops and repeats")
