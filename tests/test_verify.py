@@ -6,7 +6,7 @@ from graphopt.fusion import kernel
 from graphopt.fusion.decompose import pointwise
 from graphopt.passes import algebra
 from graphopt.passes.rewriter import Rule
-from graphopt.verify.compare import Tolerance, compare
+from graphopt.verify.compare import Tolerance, compare, with_near_misses
 from tests.helpers import parse
 
 CHAIN = "(float[N,64] x) => (float[N,64] y) { a = Abs(x) y = Softsign(a) }"
@@ -31,6 +31,18 @@ def test_a_wrong_kernel_fails_although_the_models_own_inputs_hide_it(monkeypatch
     monkeypatch.setattr(kernel, "generator_digest", lambda: "with a wrong Softsign")
     with pytest.raises(graphopt.VerificationError, match="a kernel differs from its nodes"):
         verdict(CHAIN, target="cpu", inputs={"x": np.zeros((1, 64), np.float32)})
+
+
+def test_noise_just_under_the_tolerance_explains_a_miss_just_over_it_but_not_a_gross_one():
+    want, tolerance = [np.ones(8)], Tolerance(1e-3)
+
+    def off_by(gap):
+        return lambda tolerance: compare([want[0] + gap], want, "y", tolerance)
+
+    for gap, explained in ((3e-3, 8), (0.5, 0)):
+        found = off_by(gap)(tolerance)
+        assert found.misses == 8
+        assert with_near_misses(off_by(1.5e-3), tolerance, found).misses == explained
 
 
 def test_a_right_result_passes_and_its_kernels_are_counted():

@@ -110,6 +110,16 @@ def _described(value: Any) -> str:
     return f"a sequence of {len(value)}" if isinstance(value, list) else type(value).__name__
 
 
+def with_near_misses(
+    compared: Callable[[Tolerance], Comparison], tolerance: Tolerance, found: Comparison
+) -> Comparison:
+    """A disturbed run. If its largest error is like the result's, its near misses count too."""
+    plain = compared(tolerance)
+    if found.error > _NOISE_MARGIN * plain.error:
+        return plain
+    return compared(Tolerance(tolerance.rtol / _NOISE_MARGIN, tolerance.atol))
+
+
 def within_noise(found: Comparison, noise: Iterable[Callable[[], Comparison]]) -> bool:
     """Whether the original itself strays about as far when its rounding is disturbed."""
     return any(found.misses <= _NOISE_MARGIN * disturbed().misses for disturbed in noise)

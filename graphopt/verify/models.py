@@ -16,7 +16,7 @@ from graphopt.ir.model import Model
 from graphopt.ir.types import input_number
 from graphopt.library.build import Build
 from graphopt.verify import feeds as inputs
-from graphopt.verify.compare import Comparison, Tolerance, compare, within_noise
+from graphopt.verify.compare import Comparison, Tolerance, compare, with_near_misses, within_noise
 from graphopt.verify.feeds import Feeds
 from graphopt.verify.kernels import check_kernel
 from graphopt.verify.trials import Side, Trials, trials
@@ -124,14 +124,17 @@ class Reference:
             return self._triviality(outputs) if self._made_up else ""
         return f"{complaint}; {_HINT}"
 
-    def _noise(self, feeds: Feeds, provider: str) -> Iterator[Callable[[], Comparison]]:
+    def _noise(
+        self, feeds: Feeds, provider: str, found: Comparison
+    ) -> Iterator[Callable[[], Comparison]]:
         def disturbed(seed: int) -> Comparison:
             try:
                 session = self.trials.session(self.side, provider, optimised=True)
                 got = session.run(inputs.nudged(feeds, seed))
             except RuntimeFailure:
                 return Comparison()
-            return compare(got, self._outputs[provider], self._names, self.tolerance)
+            compared = partial(compare, got, self._outputs[provider], self._names)
+            return with_near_misses(compared, self.tolerance, found)
 
         return (partial(disturbed, seed) for seed in range(0 if self._strict else 4))
 
@@ -157,7 +160,7 @@ class Reference:
             return Verdict("inconclusive", leeway, error)
         if not found.misses:
             return Verdict("passed", "", error)
-        if within_noise(found, self._noise(self.feeds, provider)):
+        if within_noise(found, self._noise(self.feeds, provider, found)):
             doubt = "the outputs differ, but the original's are as sensitive to rounding"
             return Verdict("inconclusive", doubt, error)
         return Verdict("failed", f"{how}, {found.where}", error)
