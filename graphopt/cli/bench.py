@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from graphopt.cli.common import FILE, Command, echo_json, parse_dims, parse_shapes, warn
+from graphopt.cli.common import FILE, Command, echo_json, size_options, warn
 
 
 @click.command(cls=Command)
@@ -27,21 +27,9 @@ from graphopt.cli.common import FILE, Command, echo_json, parse_dims, parse_shap
     help="CPU threads.  [default: onnxruntime's choice]",
 )
 @click.option("--inputs", "feeds_file", type=FILE, help="An .npz file of inputs.")
-@click.option(
-    "--input-shape",
-    "input_shapes",
-    multiple=True,
-    callback=parse_shapes,
-    metavar="NAME:1,3,224,224...",
-    help="The shape of a made-up input.",
-)
-@click.option(
-    "--dim",
-    "dims",
-    multiple=True,
-    callback=parse_dims,
-    metavar="NAME=N...",
-    help="The size of a named dim.  [default: 1 for an input's first axis, else 128]",
+@size_options(
+    "The shape of a made-up input.",
+    "The size of a named dim.  [default: 1 for an input's first axis, else 128]",
 )
 @click.option(
     "--seconds",

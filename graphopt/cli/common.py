@@ -16,6 +16,7 @@ from graphopt.errors import GraphoptError
 
 _SHAPE = re.compile(r"(?:(.*):)?\[?(\d+(?:, ?\d+)*)?\]?", re.DOTALL)
 _LISTS = {"--input-shape": r".*:\d+(,\d+)*", "--dim": r".+=\d+", "--arch": r"sm_\d+"}
+Function = Callable[..., None]
 FILE = click.Path(dir_okay=False, path_type=Path)
 TARGETS = click.Choice(["all", "cuda", "cpu", "onnx"])
 
@@ -55,7 +56,7 @@ class Command(click.Command):
             signal.signal(signal.SIGTERM, earlier)
 
 
-def check_options(command: Callable[..., None]) -> Callable[..., None]:
+def check_options(command: Function) -> Function:
     """Those of a numeric comparison."""
     for name, kind, help in (
         ("--atol", click.FloatRange(0), "The check's absolute tolerance."),
@@ -64,6 +65,22 @@ def check_options(command: Callable[..., None]) -> Callable[..., None]:
     ):
         command = click.option(name, type=kind, help=help)(command)
     return command
+
+
+def size_options(shape_help: str, dim_help: str) -> Callable[[Function], Function]:
+    """`--input-shape` and `--dim`."""
+    shapes = click.option(
+        "--input-shape",
+        "input_shapes",
+        multiple=True,
+        callback=_parse_shapes,
+        metavar="NAME:1,3,224,224...",
+        help=shape_help,
+    )
+    dims = click.option(
+        "--dim", "dims", multiple=True, callback=_parse_dims, metavar="NAME=N...", help=dim_help
+    )
+    return lambda command: shapes(dims(command))
 
 
 def echo_json(found: Mapping[str, Any]) -> None:
@@ -75,7 +92,7 @@ def warn(warnings: Iterable[str]) -> None:
         click.echo(f"Warning: {warning}", err=True)
 
 
-def parse_shapes(
+def _parse_shapes(
     _: click.Context, __: click.Parameter, given: tuple[str, ...]
 ) -> dict[str, list[int]]:
     shapes = {}
@@ -86,7 +103,7 @@ def parse_shapes(
     return shapes
 
 
-def parse_dims(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, int]:
+def _parse_dims(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, int]:
     pairs = [text.rpartition("=") for text in given]
     for name, equals, size in pairs:
         if not name or not size.isdecimal():

@@ -15,8 +15,7 @@ from graphopt.cli.common import (
     Command,
     check_options,
     echo_json,
-    parse_dims,
-    parse_shapes,
+    size_options,
     warn,
 )
 from graphopt.errors import InputError, VerificationError
@@ -48,22 +47,7 @@ from graphopt.errors import InputError, VerificationError
     metavar="sm_NN...",
     help="CUDA architectures.  [default: the GPUs present, else sm_80 and sm_90]",
 )
-@click.option(
-    "--input-shape",
-    "input_shapes",
-    multiple=True,
-    callback=parse_shapes,
-    metavar="NAME:1,3,224,224...",
-    help="Fix an input's shape.",
-)
-@click.option(
-    "--dim",
-    "dims",
-    multiple=True,
-    callback=parse_dims,
-    metavar="NAME=N...",
-    help="Fix a named dim.",
-)
+@size_options("Fix an input's shape.", "Fix a named dim.")
 @click.option(
     "--tune", is_flag=True, help="Time each kernel's schedules on this machine; keep the fastest."
 )

@@ -45,23 +45,16 @@ class _Layers:
         width = known(likely_shape(value)[3].static)
         need(heads * depth * width)
 
-        rows, bias, has_keys, extra_row = (
-            rw.make("Transpose", query, perm=_SWAP),
-            ABSENT,
-            None,
-            None,
-        )
+        rows = rw.make("Transpose", query, perm=_SWAP)
+        bias, has_keys, extra_row = ABSENT, None, None
         if effective := masks.effective(attention.masks):
             # MultiHeadAttention gives each of a CPU's threads a whole head when there is a bias.
             need(heads > 1 or len(attention.lead) == 1 or rw.context.target == "cuda")
-            prepared, bias, extra_row = self._shared(
-                replace(attention, masks=effective), query, key
-            )
+            attention = replace(attention, masks=effective)
+            prepared, bias, extra_row = self._shared(attention, query, key)
             rows, has_keys = rw.make("Mul", rows, prepared.query_gain), prepared.has_keys
-            if likely_shape(bias)[0] not in (
-                sc.ONE,
-                likely_shape(key)[0],
-            ):  # it may widen the batch
+            may_widen_batch = likely_shape(bias)[0] not in (sc.ONE, likely_shape(key)[0])
+            if may_widen_batch:
                 sizes = rw.make("Concat", size_along(bias, 0, rw), rw.literal([1, 1, 1]), axis=0)
                 key, value = (rw.make("Expand", each, sizes) for each in (key, value))
         rows = rw.make("Reshape", rows, rw.literal([0, 0, heads * depth]))
