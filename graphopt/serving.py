@@ -67,8 +67,11 @@ def _without_kernels(model: Path, fault: str) -> str:
 
 def find_library(model: Path, complaints: list[str]) -> Path | None:
     """A path from which to load the model's kernels. If it has some but they cannot be had, why."""
-    if (domain := _domain_of(model)) is None:
-        return None
+    domain = _domain_of(model)
+    return None if domain is None else _library_of(model, domain, complaints)
+
+
+def _library_of(model: Path, domain: str, complaints: list[str]) -> Path | None:
     state = library_state(model, domain)
     if state == "present" and sys.platform == "linux":
         return _path_by_content(library_path(model).read_bytes())
@@ -93,7 +96,8 @@ def load(
     options, complaints = sess_options or ort.SessionOptions(), list[str]()
     domain, registered = _domain_of(Path(path)), _domains_in.setdefault(options, set())
     # onnxruntime refuses a domain a second time.
-    if domain and domain not in registered and (library := find_library(Path(path), complaints)):
+    is_new = domain not in registered
+    if domain and is_new and (library := _library_of(Path(path), domain, complaints)):
         try:
             options.register_custom_ops_library(str(library))
             registered.add(domain)
