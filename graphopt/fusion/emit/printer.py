@@ -25,6 +25,7 @@ class Printed:
     source: str
     arguments: Sequence[str]
     host: HostCode
+    hosted: Sequence[tuple[Expr, bool]]  # the values after the tensors, and which are divisors
 
 
 class Printer(ValuePrinter):
@@ -59,7 +60,8 @@ class Printer(ValuePrinter):
         for value, divides in self.hosted:
             made_by = self._type_of(value, divides).replace("Divisor", "divisor")
             arguments.append(f"{made_by}({host(value)})")
-        return Printed(self.name, function, "\n".join(lines) + "\n", arguments, host)
+        source = "\n".join(lines) + "\n"
+        return Printed(self.name, function, source, arguments, host, list(self.hosted))
 
     def _type_of(self, value: Expr, divides: bool) -> str:
         if value.dtype is not INDEX:

@@ -1,0 +1,192 @@
+"""Estimates the time of CUDA kernels on an H100 from their machine code. It needs no GPU.
+
+python -m benchmarks.estimate [--dtype float16]       the subgraphs of benchmarks.kernels
+python -m benchmarks.estimate MODEL.onnx --dim N=4096 ...
+
+Each figure is a time over that of a copy of the kernel's inputs and outputs, if that one resource
+were the only limit. It is an estimate: it knows no bank conflicts, and no cache but by size.
+"""
+
+import argparse
+import math
+import struct
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import sass
+from benchmarks.subgraphs import SUBGRAPHS
+from graphopt.fusion import loops
+from graphopt.fusion.precision import allows_quick_math
+from graphopt.fusion.primitives import extent
+from graphopt.fusion.schedule import Tuning
+from graphopt.gpu import emitter, nvrtc, schedules
+from graphopt.io.importing import import_model
+from graphopt.io.reading import Source
+from graphopt.ir import scalar as sc
+from graphopt.ir.dtypes import INDEX
+from graphopt.library import sources
+from graphopt.run import Options, Run
+
+# An H100 SXM. Rates are in instructions of a whole warp, for each multiprocessor and clock.
+RATES = {"issue": 4, "integer": 2, "special": 0.5, "L1": 1}
+MULTIPROCESSORS, CLOCK, BYTES_PER_SECOND = 132, 1.755e9, 2.8e12
+REGISTERS, SHARED_BYTES, MOST_WARPS, MOST_BLOCKS = 1 << 16, 228 << 10, 64, 32
+RESERVED_SHARED_BYTES = 1 << 10  # of each block
+CACHED_BYTES = 20 << 20  # a tensor up to this size is read from memory once, however often it is used
+LAUNCH_SECONDS = 2e-6
+LIMITS = {schedules.SHARED_LIMIT: SHARED_BYTES - RESERVED_SHARED_BYTES}
+SAMPLED_WARPS = 8
+BOUNDS = ("memory", *RATES, "latency")
+
+
+@dataclass(frozen=True)
+class Launch:
+    schedule: str
+    seconds: dict  # by bound
+    instructions: float  # of single threads
+    registers: int
+    occupancy: float
+
+
+def parameters(printed, sizes):
+    """The kernel's arguments as the driver lays them out. Each tensor starts at an aligned place."""
+    function = printed.function
+    packed = struct.pack("<Q", 1 << 40) * (len(function.reads) + len(function.writes))
+    for value, divides in printed.hosted:
+        known = sc.substitute(value, {dim: sc.const(sizes[dim]) for dim in value.free}).number
+        if divides:
+            shift = (max(known, 1) - 1).bit_length()
+            words = (known, (((1 << shift) - known) << 32) // known + 1, shift)
+            part, alignment = np.uint32(words).tobytes(), 4
+        else:
+            part = np.array(known).astype(np.int32 if value.dtype is INDEX else value.dtype.numpy)
+            part, alignment = part.tobytes(), part.nbytes
+        packed += bytes(-len(packed) % alignment) + part
+    return packed
+
+
+def traffic(function, tensor_bytes):
+    """Bytes to and from memory. Each sweep that loads a large tensor reads it anew."""
+    sweeps = Counter()
+    for statement in function.body:
+        used = (e for line in loops.flatten([statement]) for e in loops.expressions(line))
+        read = {expr.args[0] for expr in sc.walk(used) if expr.op == "load"}
+        sweeps.update(read if isinstance(statement, loops.Loop) else ())
+    sizes = {name: tensor_bytes[name] for name in function.reads}
+    reads = (size * (max(sweeps[n], 1) if size > CACHED_BYTES else 1) for n, size in sizes.items())
+    return sum(reads) + sum(tensor_bytes[buffer.symbol] for buffer in function.writes)
+
+
+def sampled(code, arguments, blocks, shape):
+    """Traces of a few warps, from all over the grid and from each part of a block."""
+    threads, random = math.prod(shape), np.random.default_rng(0)
+    warps = -(-threads // sass.WARP)
+    for number in range(SAMPLED_WARPS):
+        first = sass.WARP * (number * warps // SAMPLED_WARPS)
+        z, y, x = np.unravel_index((first + np.arange(sass.WARP)) % threads, shape[::-1])
+        block = np.full(sass.WARP, random.integers(blocks))
+        special = {"SR_TID.X": x, "SR_TID.Y": y, "SR_TID.Z": z, "SR_CTAID.X": block}
+        yield sass.Warp(code, arguments, special).run(threads - first)
+
+
+def estimated(printed, sizes, tensor_bytes):
+    function = printed.function
+    source = sources._file("device.cuh", printed.source)
+    compiled = nvrtc.compile_cuda(source, "estimated", 90, sources.SUPPORT_FOLDERS)
+    registers = compiled.resources[printed.name]["registers"]
+    blocks, *shape = (sc.evaluate(extent(i), sizes) for i in (function.task, *function.threads))
+    shared, warps = sc.evaluate(emitter.shared_starts(function)[-1], sizes), -(-math.prod(shape) // 32)
+    resident = min(
+        MOST_BLOCKS,
+        MOST_WARPS // warps,
+        REGISTERS // (-(-registers // 8) * 8 * sass.WARP * warps),
+        SHARED_BYTES // (shared + RESERVED_SHARED_BYTES),
+    )
+    code = sass.disassemble(compiled.cubin)
+    traces = list(sampled(code, parameters(printed, sizes), blocks, shape))
+
+    def mean(figure):
+        return np.mean(list(map(figure, traces)))
+
+    moved = traffic(function, tensor_bytes)
+    if moved > CACHED_BYTES and mean(lambda t: t.bytes_moved) * warps * blocks < 0.8 * moved:
+        raise ValueError(f"the warps of {printed.name} were not followed through all their work")
+    busiest = -(-blocks // MULTIPROCESSORS)  # the blocks of the multiprocessor that has most
+    clocks = {p: mean(lambda t, p=p: t.issued[p]) * warps * busiest / RATES[p] for p in RATES}
+    clocks["latency"] = -(-busiest // resident) * max(trace.clocks for trace in traces)
+    seconds = {"memory": moved / BYTES_PER_SECOND} | {b: n / CLOCK for b, n in clocks.items()}
+    instructions = mean(lambda t: t.issued["issue"]) * sass.WARP * warps * blocks
+    occupancy = min(resident, busiest) * warps / MOST_WARPS
+    return Launch(function.schedule, seconds, instructions, registers, occupancy)
+
+
+def launches(kernel, dims):
+    """What a kernel launches at these sizes of the model's dims, and its operands' bytes."""
+    sizes = dict(LIMITS)
+    for dim, size in kernel.likely.items():
+        sizes[dim] = sc.evaluate(size, {free: dims[free.name] for free in size.free})
+    plan, found = kernel.usual, []
+    functions = [
+        emitter.emit("kernel", schedule, True, allows_quick_math(plan.program))
+        for nest in plan.nests
+        for schedule in next(s for c, s in schedules.choose(nest, True, Tuning()).options if sc.evaluate(c, sizes))
+    ]
+    buffers = [*plan.program.inputs, *(b for each in functions for b in each.function.writes)]
+    tensor_bytes = {b.symbol: sc.evaluate(b.size, sizes) * b.symbol.dtype.size for b in buffers}
+    found = [estimated(printed, sizes, tensor_bytes) for printed in functions]
+    results = (stage.target for stage in plan.program.stages if stage.reducer is None)
+    return found, sum(tensor_bytes[buffer.symbol] for buffer in (*plan.program.inputs, *results))
+
+
+def figures(model, dims):
+    """For each kernel of a model: its name, and a row of the table."""
+    source = Source(model)
+    run = Run(source, import_model(source), Options(target="cuda"))
+    run.plan()
+    for kernel in run.kernels:
+        found, least = launches(kernel, dims)
+        copy = least / BYTES_PER_SECOND
+        total = sum(max(launch.seconds.values()) + LAUNCH_SECONDS for launch in found)
+        longest = max(found, key=lambda launch: max(launch.seconds.values()))
+        yield kernel.name, {
+            "estimate": total / (copy + LAUNCH_SECONDS),
+            "bound by": max(longest.seconds, key=longest.seconds.get),
+            **{bound: sum(each.seconds[bound] for each in found) / copy for bound in BOUNDS},
+            "per byte": sum(launch.instructions for launch in found) / least,
+            "occupancy": longest.occupancy,
+            "registers": longest.registers,
+            "launches": len(found),
+            "schedule": longest.schedule,
+        }
+
+
+def show(rows):
+    for number, (name, row) in enumerate(rows):
+        if not number:
+            print(f"{'An estimate for an H100':32}", *(f"{title:>9}" for title in row))
+        cells = (f"{cell:9.2f}" if isinstance(cell, float) else f"{cell:>9}" for cell in row.values())
+        print(f"{name[:32]:32}", *cells, flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", type=Path, nargs="?")
+    parser.add_argument("--dim", action="append", default=[], metavar="NAME=SIZE")
+    parser.add_argument("--dtype", choices=("float32", "float16"), default="float32")
+    options = parser.parse_args()
+    if options.model:
+        dims = {name: int(size) for name, size in (dim.split("=") for dim in options.dim)}
+        show(figures(options.model, dims))
+    else:
+        show(
+            (name, row)
+            for name, subgraph in SUBGRAPHS.items()
+            for _, row in figures(subgraph.model(options.dtype), subgraph.sizes_on("cuda"))
+        )
+
+
+if __name__ == "__main__":
+    main()
