@@ -9,7 +9,6 @@ were the only limit. It is an estimate: it knows no bank conflicts, and no cache
 
 import argparse
 import math
-import struct
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,15 +18,14 @@ import numpy as np
 from benchmarks import sass
 from benchmarks.subgraphs import SUBGRAPHS
 from graphopt.fusion import loops
-from graphopt.fusion.precision import allows_quick_math
 from graphopt.fusion.primitives import extent
-from graphopt.fusion.schedule import Tuning
 from graphopt.gpu import emitter, nvrtc, schedules
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
 from graphopt.ir import scalar as sc
 from graphopt.ir.dtypes import INDEX
 from graphopt.library import sources
+from graphopt.library.launchers import CudaLauncher
 from graphopt.run import Options, Run
 
 # An H100 SXM. Rates are in instructions of a whole warp, for each multiprocessor and clock.
@@ -35,9 +33,11 @@ RATES = {"issue": 4, "integer": 2, "special": 0.5, "L1": 1}
 MULTIPROCESSORS, CLOCK, BYTES_PER_SECOND = 132, 1.755e9, 2.8e12
 REGISTERS, SHARED_BYTES, MOST_WARPS, MOST_BLOCKS = 1 << 16, 228 << 10, 64, 32
 RESERVED_SHARED_BYTES = 1 << 10  # of each block
-CACHED_BYTES = 20 << 20  # a tensor up to this size is read from memory once, however often it is used
+CACHED_BYTES = (
+    20 << 20
+)  # a tensor up to this size is read from memory once, however often it is used
 LAUNCH_SECONDS = 2e-6
-LIMITS = {schedules.SHARED_LIMIT: SHARED_BYTES - RESERVED_SHARED_BYTES}
+LIMITS = {schedules.SHARED_LIMIT: SHARED_BYTES - RESERVED_SHARED_BYTES, schedules.CLUSTER_LIMIT: 8}
 SAMPLED_WARPS = 8
 BOUNDS = ("memory", *RATES, "latency")
 
@@ -51,10 +51,12 @@ class Launch:
     occupancy: float
 
 
-def parameters(printed, sizes):
+def parameters(printed, sizes, tensor_bytes):
     """The kernel's arguments as the driver lays them out. Each tensor starts at an aligned place."""
     function = printed.function
-    packed = struct.pack("<Q", 1 << 40) * (len(function.reads) + len(function.writes))
+    tensors = (*function.reads, *(buffer.symbol for buffer in function.writes))
+    addresses = [(tensor_bytes[tensor] <= CACHED_BYTES) * (sass.CACHED + 256) for tensor in tensors]
+    packed = np.uint64(addresses).tobytes()
     for value, divides in printed.hosted:
         known = sc.substitute(value, {dim: sc.const(sizes[dim]) for dim in value.free}).number
         if divides:
@@ -80,25 +82,31 @@ def traffic(function, tensor_bytes):
     return sum(reads) + sum(tensor_bytes[buffer.symbol] for buffer in function.writes)
 
 
-def sampled(code, arguments, blocks, shape):
+def sampled(code, arguments, grid, shape):
     """Traces of a few warps, from all over the grid and from each part of a block."""
     threads, random = math.prod(shape), np.random.default_rng(0)
     warps = -(-threads // sass.WARP)
     for number in range(SAMPLED_WARPS):
         first = sass.WARP * (number * warps // SAMPLED_WARPS)
         z, y, x = np.unravel_index((first + np.arange(sass.WARP)) % threads, shape[::-1])
-        block = np.full(sass.WARP, random.integers(blocks))
-        special = {"SR_TID.X": x, "SR_TID.Y": y, "SR_TID.Z": z, "SR_CTAID.X": block}
-        yield sass.Warp(code, arguments, special).run(threads - first)
+        special = {"SR_TID.X": x, "SR_TID.Y": y, "SR_TID.Z": z}
+        for axis, blocks in zip("XY", grid, strict=True):
+            special[f"SR_CTAID.{axis}"] = np.full(sass.WARP, random.integers(blocks))
+        yield sass.Warp(code, arguments, special, grid[1] > 1).run(threads - first)
 
 
 def estimated(printed, sizes, tensor_bytes):
     function = printed.function
-    source = sources._file("device.cuh", printed.source)
+    source = sources.device_source([printed])
     compiled = nvrtc.compile_cuda(source, "estimated", 90, sources.SUPPORT_FOLDERS)
     registers = compiled.resources[printed.name]["registers"]
-    blocks, *shape = (sc.evaluate(extent(i), sizes) for i in (function.task, *function.threads))
-    shared, warps = sc.evaluate(emitter.shared_starts(function)[-1], sizes), -(-math.prod(shape) // 32)
+    indices = (function.task, function.peer, *function.threads)
+    clusters, peers, *shape = (sc.evaluate(extent(index), sizes) for index in indices)
+    blocks = clusters * peers
+    shared, warps = (
+        sc.evaluate(emitter.shared_starts(function)[-1], sizes),
+        -(-math.prod(shape) // 32),
+    )
     resident = min(
         MOST_BLOCKS,
         MOST_WARPS // warps,
@@ -106,7 +114,7 @@ def estimated(printed, sizes, tensor_bytes):
         SHARED_BYTES // (shared + RESERVED_SHARED_BYTES),
     )
     code = sass.disassemble(compiled.cubin)
-    traces = list(sampled(code, parameters(printed, sizes), blocks, shape))
+    traces = list(sampled(code, parameters(printed, sizes, tensor_bytes), (clusters, peers), shape))
 
     def mean(figure):
         return np.mean(list(map(figure, traces)))
@@ -128,11 +136,11 @@ def launches(kernel, dims):
     sizes = dict(LIMITS)
     for dim, size in kernel.likely.items():
         sizes[dim] = sc.evaluate(size, {free: dims[free.name] for free in size.free})
-    plan, found = kernel.usual, []
+    plan, launcher = kernel.usual, CudaLauncher(kernel)
     functions = [
-        emitter.emit("kernel", schedule, True, allows_quick_math(plan.program))
-        for nest in plan.nests
-        for schedule in next(s for c, s in schedules.choose(nest, True, Tuning()).options if sc.evaluate(c, sizes))
+        emitter.emit("kernel", schedule, plan.program.inputs, True, launcher.quick)
+        for choice in launcher.choices(plan, usual=True)
+        for schedule in choice.taken(sizes)
     ]
     buffers = [*plan.program.inputs, *(b for each in functions for b in each.function.writes)]
     tensor_bytes = {b.symbol: sc.evaluate(b.size, sizes) * b.symbol.dtype.size for b in buffers}
@@ -151,23 +159,28 @@ def figures(model, dims):
         copy = least / BYTES_PER_SECOND
         total = sum(max(launch.seconds.values()) + LAUNCH_SECONDS for launch in found)
         longest = max(found, key=lambda launch: max(launch.seconds.values()))
-        yield kernel.name, {
-            "estimate": total / (copy + LAUNCH_SECONDS),
-            "bound by": max(longest.seconds, key=longest.seconds.get),
-            **{bound: sum(each.seconds[bound] for each in found) / copy for bound in BOUNDS},
-            "per byte": sum(launch.instructions for launch in found) / least,
-            "occupancy": longest.occupancy,
-            "registers": longest.registers,
-            "launches": len(found),
-            "schedule": longest.schedule,
-        }
+        yield (
+            kernel.name,
+            {
+                "estimate": total / (copy + LAUNCH_SECONDS),
+                "bound by": max(longest.seconds, key=longest.seconds.get),
+                **{bound: sum(each.seconds[bound] for each in found) / copy for bound in BOUNDS},
+                "per byte": sum(launch.instructions for launch in found) / least,
+                "occupancy": longest.occupancy,
+                "registers": longest.registers,
+                "launches": len(found),
+                "schedule": longest.schedule,
+            },
+        )
 
 
 def show(rows):
     for number, (name, row) in enumerate(rows):
         if not number:
             print(f"{'An estimate for an H100':32}", *(f"{title:>9}" for title in row))
-        cells = (f"{cell:9.2f}" if isinstance(cell, float) else f"{cell:>9}" for cell in row.values())
+        cells = (
+            f"{cell:9.2f}" if isinstance(cell, float) else f"{cell:>9}" for cell in row.values()
+        )
         print(f"{name[:32]:32}", *cells, flush=True)
 
 

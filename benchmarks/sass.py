@@ -18,7 +18,8 @@ import numpy as np
 WARP = 32
 UNKNOWN = -1
 WORD = 0xFFFFFFFF
-FIRST_PARAMETER = 0x210  # in constant bank 0, on sm_90
+FIRST_PARAMETER, IS_IN_CLUSTER = 0x210, 0x140  # in constant bank 0, on sm_90
+CACHED = 1 << 31  # the addresses from here up stand for tensors that stay in the second-level cache
 _CALL_LENGTH = 1000  # a call is the rare way of a division or a square root
 
 PIPES = {
@@ -30,7 +31,8 @@ PIPES = {
 _PIPE_OF = {name: pipe for pipe, names in PIPES.items() for name in names}
 _USUAL_LATENCY = 5  # clocks from issue to result, as are these:
 _LATENCIES = {"LDG": 1000, "LD": 250, "LDS": 30, "SHFL": 25, "S2R": 25, "LDC": 25, "MUFU": 20}
-_WAITS = {"BAR": 100, "UCGABAR_WAIT": 500}
+_CACHE_LATENCY = 300
+_WAITS = {"BAR": 100, "MEMBAR": 500, "UCGABAR_WAIT": 300}
 _NO_RESULT = {
     *"BAR BRA BSSY BSYNC CCTL CGAERRBAR ERRBAR EXIT MEMBAR NOP ST STG STL STS WARPSYNC".split(),
     *("UCGABAR_ARV", "UCGABAR_WAIT"),
@@ -99,7 +101,9 @@ def _signed(word):
 
 def _by_table(table, a, b, c):
     rows = (row for row in range(8) if table[0] >> row & 1)
-    terms = ((a ^ (row >> 2 & 1) - 1) & (b ^ (row >> 1 & 1) - 1) & (c ^ (row & 1) - 1) for row in rows)
+    terms = (
+        (a ^ (row >> 2 & 1) - 1) & (b ^ (row >> 1 & 1) - 1) & (c ^ (row & 1) - 1) for row in rows
+    )
     return reduce(operator.or_, terms, a & 0)
 
 
@@ -161,10 +165,11 @@ class Trace:
 
 
 class Warp:
-    def __init__(self, code, parameters, special):
+    def __init__(self, code, parameters, special, in_cluster):
         """`special` holds the special registers by name, each with a value for each thread."""
         self.code, self.distance = code, _distances(code)
-        self.constants = bytes(FIRST_PARAMETER) + parameters + bytes(8)
+        self.constants = bytearray(FIRST_PARAMETER) + parameters + bytes(8)
+        self.constants[IS_IN_CLUSTER] = in_cluster
         self.values = defaultdict(lambda: np.zeros(WARP, np.int64), special)
         self.values["PT"] = self.values["UPT"] = np.ones(WARP, np.int64)
         self.ready, self.trace = Counter(), Trace()
@@ -237,6 +242,10 @@ class Warp:
         trace.clocks = start + _WAITS.get(each.name, 1)
         pipe, active = _PIPE_OF.get(each.name), bool(running.any())
         trace.issued.update({"issue": 1, pipe: each.words if pipe == "L1" and active else 1})
+        latency = _LATENCIES.get(each.name, _USUAL_LATENCY)
+        if each.name == "LDG":
+            address = self.values[_REGISTER.findall(each.operands[1])[-1]]
+            latency = _CACHE_LATENCY if all(address[running != 0] >= CACHED) else latency
         if each.name in ("LDG", "STG"):
             narrow = [int(m[1:]) // 8 for m in each.modifiers if re.fullmatch(r"[SU]\d+", m)]
             trace.bytes_moved += np.count_nonzero(running) * (narrow or [4 * each.words])[0]
@@ -244,7 +253,7 @@ class Warp:
             if active and _REGISTER.fullmatch(name):
                 value = np.where(running < 0, UNKNOWN, UNKNOWN if value is None else value)
                 self.values[name] = np.where(running != 0, value, self.values[name])
-                self.ready[name] = start + _LATENCIES.get(each.name, _USUAL_LATENCY)
+                self.ready[name] = start + latency
 
     def run(self, threads):
         """For the warp's first so many threads. Those that part ways meet again at a BSYNC."""

@@ -15,14 +15,16 @@ from graphopt.ir.scalar import Expr
 
 # What simd.h and vector_math.h do on all lanes at once, for floats and masks.
 _VECTOR_OPERATIONS = CHEAP | VECTORISED
+_QUICK_OPERATIONS = frozenset({"div", "exp"})
 _VECTOR_CASTS = {
     *((narrow, FLOAT32) for narrow in (FLOAT16, BFLOAT16, BOOL)),
     *((FLOAT32, narrow) for narrow in (FLOAT16, BFLOAT16)),
 }
 
 
-def emit(name: str, schedule: Schedule, quick: bool) -> Printed:
-    return _CpuPrinter(name, lower_schedule(schedule, peel=True, quick=quick)).printed()
+def emit(name: str, schedule: Schedule, quick: frozenset[str]) -> Printed:
+    function = lower_schedule(schedule, peel=True, quick=quick & _QUICK_OPERATIONS)
+    return _CpuPrinter(name, function).printed()
 
 
 class _CpuPrinter(Printer):

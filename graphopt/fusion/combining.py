@@ -50,7 +50,7 @@ class Accumulator:
 def combine_level(
     level: Domain, sums: Sequence[Accumulator], lane: Expr, shared: dict[Expr, Buffer]
 ) -> list[Statement]:
-    """The statements that reduce the leaves which `level` reduces, within one block."""
+    """The statements that reduce the leaves which `level` reduces, within one launch."""
     leaf = level.reduced[0]
     if leaf.extent is sc.ONE:
         return []
@@ -60,8 +60,8 @@ def combine_level(
             return [Note("across the lanes"), *_across_lanes(leaf, sums, lane)]
         case Binding.THREAD_X:
             return [Note("across the warp"), _across_warp(leaf, sums, by_lane)]
-        case Binding.THREAD_Y:
-            lines = [Note("across the block"), *_across_block(level, sums, by_lane, shared)]
+        case Binding.THREAD_Y | Binding.CLUSTER:
+            lines = _through_shared_memory(level, sums, by_lane, shared)
             return [When(leaf.extent > 1, lines)] if leaf.extent.lo <= 1 else lines
     return []  # serial leaves were the sweep itself, and the grid's take another launch
 
@@ -85,29 +85,40 @@ def _across_warp(leaf: Axis, sums: Sequence[Accumulator], by_lane: bool) -> Stat
         other = tuple(sc.call("shuffle", part, sc.pow2(step)) for part in own)
         return each.assign(each.reducer.combine(own, other))
 
-    return Loop(step, sc.ZERO, steps, list(map(exchanged, sums)), unrolled=steps.is_const)
+    body: list[Statement] = list(map(exchanged, sums))
+    taken = body if steps.is_const else [When(step < steps, body)]
+    return Loop(step, sc.ZERO, sc.const(steps.hi), taken, unrolled=True)
 
 
-def _across_block(
+def _through_shared_memory(
     level: Domain, sums: Sequence[Accumulator], by_lane: bool, shared: dict[Expr, Buffer]
 ) -> list[Statement]:
-    """Through shared memory, which has a place for each leaf that is left at this level."""
+    """Each leaf that is left at this level has a place there; in a cluster, in each block's."""
     leaf = level.reduced[0]
+    in_cluster = level.binding(leaf) is Binding.CLUSTER
     order = (Binding.THREAD_Z, Binding.THREAD_Y, Binding.THREAD_X, Binding.VECTOR)
     index = [axis.index for binding in order for axis in level.bound_to(binding)]
-    gone = [a for a, b in level.bindings.items() if b is Binding.THREAD_X and a not in level.leaves]
+    joined = (Binding.THREAD_X, Binding.THREAD_Y)
+    gone = [a for a, b in level.bindings.items() if b in joined and a not in level.leaves]
     speaks = sc.and_(*(axis.index < 1 for axis in gone))
     source = sc.position("source", leaf.extent)
     own = linear(index, extents(index))
-    theirs = sc.substitute(own, {leaf.index: source})
+
+    def theirs(buffer: Expr) -> Expr:
+        if in_cluster:
+            return sc.call("load_from_peer", buffer, own, source)
+        return load(buffer, sc.substitute(own, {leaf.index: source}))
+
+    group = "cluster" if in_cluster else "block"
     stores: list[Statement] = []
     gathers = []
     for each in sums:
-        symbols = [sc.symbol(f"{part.name}_shared", part.dtype) for part in each.parts]
+        symbols = [sc.symbol(f"{part.name}_{group}", part.dtype) for part in each.parts]
         shared.update((symbol, Buffer(symbol, volume(index))) for symbol in symbols)
         state = each.state(by_lane)
         stores += [Store(s, own, part, speaks) for s, part in zip(symbols, state, strict=True)]
-        other = tuple(load(symbol, theirs) for symbol in symbols)
-        gathers.append(each.assign(each.reducer.combine(state, other)))
-    resets = [each.reset() for each in sums]
-    return [*stores, Barrier(), *resets, Loop(source, sc.ZERO, leaf.extent, gathers)]
+        gathers.append(each.assign(each.reducer.combine(state, tuple(map(theirs, symbols)))))
+    lines = [Note(f"across the {group}"), *stores, Barrier(in_cluster)]
+    lines += [*(each.reset() for each in sums), Loop(source, sc.ZERO, leaf.extent, gathers)]
+    # A block's shared memory ends with it, so none may finish while another still reads.
+    return [*lines, Barrier(in_cluster)] if in_cluster else lines

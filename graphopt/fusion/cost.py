@@ -19,7 +19,8 @@ _FREE = frozenset({"const", "symbol", "load", "check"})
 # On floats, both devices do these a vector at a time. The rest call the maths library per lane.
 CHEAP = frozenset("abs add and eq le lt max min mul neg not or sub where".split())
 VECTORISED = frozenset(
-    "ceil cos div erf exp expm1 floor log log1p quick_div quick_exp round sin sqrt tanh".split()
+    """ceil cos div erf exp expm1 floor log log1p quick_div quick_exp quick_reciprocal round sin
+    sqrt tanh""".split()
 )
 
 

@@ -29,6 +29,7 @@ class Binding(enum.Enum):
     THREAD_X = "thread.x"
     THREAD_Y = "thread.y"
     THREAD_Z = "thread.z"
+    CLUSTER = "cluster"  # blocks that run together, and can read each other's shared memory
     GRID = "grid"
 
 

@@ -65,7 +65,9 @@ class Turn:
 
 @dataclass(frozen=True)
 class Barrier:
-    pass
+    """For the threads of a block, or for those of all the blocks in its cluster."""
+
+    cluster: bool = False
 
 
 @dataclass(frozen=True)
@@ -130,12 +132,17 @@ def written(body: Sequence[Statement]) -> frozenset[Expr]:
 
 @dataclass(frozen=True)
 class Function:
-    """One launch. `task` ranges over the grid, `threads` over a block and `lane` over a vector."""
+    """One launch.
+
+    `task` ranges over the grid, `peer` over a cluster, `threads` over a block and `lane` over a
+    vector.
+    """
 
     schedule: str
     description: str
     body: Sequence[Statement]
     task: Expr
+    peer: Expr
     threads: tuple[Expr, Expr, Expr]
     lane: Expr
     reads: Sequence[Expr]

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+import math
+from collections.abc import Collection, Sequence
 
 from graphopt.fusion.combining import Accumulator, combine_level
 from graphopt.fusion.domain import Axis, Binding, Domain
 from graphopt.fusion.looping import Body, Known, Loops
 from graphopt.fusion.loops import Assign, Declare, Function, Statement, Store, read
+from graphopt.fusion.nest import ignoring_minus_infinity
 from graphopt.fusion.persistence import kept_values
 from graphopt.fusion.precision import quickened
+from graphopt.fusion.prefetch import with_loads_ahead
 from graphopt.fusion.primitives import Buffer, Stage, extents, linear, load, unravel, volume
-from graphopt.fusion.schedule import Keep, Schedule
+from graphopt.fusion.schedule import Keep, Schedule, streams
 from graphopt.fusion.tiles import fetch_tile
 from graphopt.ir import scalar as sc
 from graphopt.ir.scalar import Expr
@@ -19,9 +23,11 @@ from graphopt.ir.scalar import Expr
 THREADS = (Binding.THREAD_X, Binding.THREAD_Y, Binding.THREAD_Z)
 
 
-def lower_schedule(schedule: Schedule, *, peel: bool = False, quick: bool = False) -> Function:
+def lower_schedule(
+    schedule: Schedule, *, peel: bool = False, quick: Collection[str] = ()
+) -> Function:
     function = _Lowering(schedule, peel).function()
-    return quickened(function) if quick else function
+    return quickened(function, quick) if quick else function
 
 
 def _index_of(domain: Domain, binding: Binding) -> Expr:
@@ -56,6 +62,11 @@ class _Lowering:
             stage.target.symbol: Accumulator(stage, _slot(self.inner_rows), self.lane)
             for stage in self.nest.reductions
         }
+        self.streams = {access.buffer for access in streams(self.nest)}
+        # Padded once with -inf, a row in registers needs no mask there beside it.
+        in_registers = schedule.keep is Keep.REGISTERS
+        self.unguarded = ignoring_minus_infinity(self.nest) if in_registers else {}
+        self.serial = itertools.count()
         self.shared: dict[Expr, Buffer] = {}
         self.writes: dict[Expr, Buffer] = {}
         self.tiled: dict[Expr, Expr] = {}
@@ -75,6 +86,7 @@ class _Lowering:
             _described(self.schedule),
             body,
             self.task,
+            _index_of(self.domain, Binding.CLUSTER),
             (x, y, z),
             self.lane,
             sorted((symbol for symbol in reads if symbol not in stores), key=sc.by_rank),
@@ -101,8 +113,10 @@ class _Lowering:
         return Store(target.symbol, offset, value, guard)
 
     def _row(self, known: Known) -> list[Statement]:
+        inputs = map(self._placed, self.unguarded.values())
+        padded = sc.Rewrite({x: sc.where(self.column_bounds, x, -math.inf) for x in inputs})
         sweeps = [
-            {stage: tuple(map(self._placed, stage.values)) for stage in sweep}
+            {stage: tuple(padded(self._placed(value)) for value in stage.values) for stage in sweep}
             for sweep in self.nest.sweeps
         ]
         columns = frozenset(leaf.index for leaf in self.domain.reduced)
@@ -137,13 +151,15 @@ class _Lowering:
                 values = tuple(given(recalled(value)) for value in values)
                 if stage.reducer is not None:
                     accumulator = self.accumulators[stage.target.symbol]
-                    lines.append(accumulator.absorb(values, given(self.column_bounds)))
+                    real = sc.TRUE if stage in self.unguarded else given(self.column_bounds)
+                    lines.append(accumulator.absorb(values, real))
                 else:
                     offset, guard = self._placed(stage.offset), self.row_bounds & self.column_bounds
                     lines.append(self._store(stage.target, offset, values[0], given(guard)))
             return lines
 
-        body += self._looped(self.sweep, known, point)
+        sweep = self._looped(self.sweep, known, point)
+        body += with_loads_ahead(sweep, self.lane, self.streams, self.serial)
         at_hand.update(homes)
         levels = self.schedule.chain if sums else ()
         joins = [
@@ -172,7 +188,7 @@ class _Lowering:
 
     def _finish_row(self, known: Known) -> list[Statement]:
         """What is stored once per row. Of the threads that share the row, the first does it."""
-        sharing = [leaf for leaf in self.domain.bound_to(*THREADS) if self.domain.is_reduced(leaf)]
+        sharing = filter(self.domain.is_reduced, self.domain.bound_to(*THREADS, Binding.CLUSTER))
         guard = sc.and_(
             sc.substitute(self.row_bounds, known), *(leaf.index < 1 for leaf in sharing)
         )

@@ -104,6 +104,18 @@ def in_fewer_sweeps(nest: Nest) -> Nest:
     return replace(nest, stages=tuple(stages))
 
 
+def ignoring_minus_infinity(nest: Nest) -> dict[Stage, Expr]:
+    """The two reductions of each softmax, and its input: neither changes where that is -inf."""
+    found: dict[Stage, Expr] = {}
+    for total, online in zip(nest.stages, in_fewer_sweeps(nest).stages, strict=True):
+        if online.reducer is reducers.ONLINE_SOFTMAX and online is not total:
+            peaks = (
+                s for s in nest.stages if (s.reducer, s.values) == (reducers.MAX, online.values)
+            )
+            found |= dict.fromkeys((*peaks, total), online.values[0])
+    return found
+
+
 def _one_sweep(stage: Stage, nest: Nest) -> Stage | None:
     value = stage.values[0]
     is_square = value.op == "mul" and value.args[0] is value.args[1]

@@ -43,4 +43,7 @@ def kept_values(
                 kept[first_in[expr]].append(expr)
         for expr in sc.walk(roots):
             first_in.setdefault(expr, number)
+    if keep is Keep.SHARED and kept:  # room is scarcer there than arithmetic
+        loads = [expr for expr in sc.walk(kept[0]) if expr.op == "load" and varies(expr)]
+        kept[0] = min(kept[0], loads, key=lambda values: sum(v.dtype.size for v in values))
     return kept

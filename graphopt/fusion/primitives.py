@@ -53,7 +53,7 @@ class Stage:
 
 
 def load(buffer: Expr, offset: Expr, guard: Expr = sc.TRUE) -> Expr:
-    """`buffer[offset]`, or 0 without touching memory where the guard is false."""
+    """`buffer[offset]`. Where the guard is false, the offset may be wild and the value is any."""
     return (
         sc.const(0, buffer.dtype) if guard is sc.FALSE else sc.call("load", buffer, offset, guard)
     )

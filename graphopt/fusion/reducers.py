@@ -47,7 +47,8 @@ MIN = _plain("min", lambda t: math.inf if t.is_float else t.limits[1], sc.minimu
 def _welford_update(state: State, x: Expr) -> State:
     mean, m2, count = state
     delta = x - mean
-    moved = mean + delta * (1 / (count + 1))
+    share = sc.call("quick_reciprocal", count + 1) if x.dtype is FLOAT32 else 1 / (count + 1)
+    moved = mean + delta * share
     return moved, m2 + delta * (x - moved), count + 1
 
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeAlias
 
 from graphopt.fusion.domain import Axis, Binding, Domain
@@ -13,6 +13,7 @@ from graphopt.fusion.nest import Access, Nest, cut_between_sweeps, in_fewer_swee
 from graphopt.fusion.primitives import Buffer, Index, Stage, extent, extents, linear, load, volume
 from graphopt.ir import scalar as sc
 from graphopt.ir.dtypes import INDEX
+from graphopt.ir.operators import known
 from graphopt.ir.scalar import Expr
 
 # A reduction is factored by where its leaves run, from the cheapest meeting place to the dearest.
@@ -21,6 +22,7 @@ LEVELS = (
     (Binding.VECTOR,),
     (Binding.THREAD_X,),
     (Binding.THREAD_Y,),
+    (Binding.CLUSTER,),
     (Binding.GRID,),
 )
 _MAX_TILES = 4
@@ -108,6 +110,22 @@ class Schedule:
             stages.append(stage)
         return Nest(self.nest.rows, columns, tuple(stages), self.nest.exported)
 
+    def joined_in(self, reader: Nest) -> Nest:
+        """A reader that finishes this reduction of a whole tensor itself, anew for each row.
+
+        That is a sweep like any other, with a share to a column, and saves the consumer's launch.
+        """
+        consumer, (column,) = self.consumer(), reader.columns
+        is_share, joins = column < volume(consumer.columns), []
+        for stage in consumer.reductions:
+            identity = known(stage.reducer).identity(stage.target.symbol.dtype)
+            shares = (load(value.args[0], column, is_share) for value in stage.values)
+            values = tuple(map(partial(sc.where, is_share), shares, identity))
+            joins.append(
+                replace(stage, values=values, axes=(*reader.rows, column), reduced=(column,))
+            )
+        return replace(reader, stages=(*joins, *reader.stages))
+
 
 @dataclass(frozen=True)
 class Tuning:
@@ -151,6 +169,9 @@ class Choice:
         if not self.is_complete:
             self.options.append((sc.TRUE, _listed(build())))
         return self
+
+    def taken(self, sizes: Mapping[Expr, int]) -> Sequence[Schedule]:
+        return next(found for condition, found in self.options if sc.evaluate(condition, sizes))
 
 
 def _listed(built: Schedule | Sequence[Schedule]) -> Sequence[Schedule]:
@@ -222,7 +243,7 @@ def is_unit(stride: Expr | None) -> bool:
     return stride is not None and stride.lo >= 0 and stride.hi == 1
 
 
-def _streams(nest: Nest) -> list[Access]:
+def streams(nest: Nest) -> list[Access]:
     """The accesses that vary along the most axes, and so move the most bytes."""
     axes = {*nest.rows, *nest.columns}
     most = max((len(access.offset.free & axes) for access in nest.accesses), default=0)
@@ -230,7 +251,7 @@ def _streams(nest: Nest) -> list[Access]:
 
 
 def contiguous_along(nest: Nest, axis: Expr) -> list[Access]:
-    return [access for access in _streams(nest) if is_unit(access.stride(axis))]
+    return [access for access in streams(nest) if is_unit(access.stride(axis))]
 
 
 def reduces_outer_axis(nest: Nest) -> bool:

@@ -31,8 +31,8 @@ def domain_lines(schedule: Schedule) -> list[str]:
 
 def loop_lines(function: loops.Function) -> list[str]:
     indices = zip(
-        ("grid", "thread.x", "thread.y", "thread.z", "vector"),
-        (function.task, *function.threads, function.lane),
+        ("grid", "cluster", "thread.x", "thread.y", "thread.z", "vector"),
+        (function.task, function.peer, *function.threads, function.lane),
         strict=True,
     )
     head = [f"{role} {i} < {extent(i)}" for role, i in indices if i is not sc.ZERO]
@@ -68,8 +68,8 @@ def _statements(body: Sequence[loops.Statement], serial: Iterator[int]) -> list[
                 lines.append(stored if guard is sc.TRUE else f"{stored} if {guard}")
             case loops.Turn(source, target, _, (rows, columns)):
                 lines.append(f"{target} = transpose({source}, {rows} by {columns})")
-            case loops.Barrier():
-                lines.append("barrier")
+            case loops.Barrier(cluster):
+                lines.append("cluster barrier" if cluster else "barrier")
             case loops.Note(note):
                 lines.append(f"# {note}")
     return lines

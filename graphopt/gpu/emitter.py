@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from graphopt.fusion.emit.printer import Printed, Printer
 from graphopt.fusion.emit.syntax import c_type, tight
 from graphopt.fusion.emit.values import Span
 from graphopt.fusion.loops import Function
 from graphopt.fusion.lower import lower_schedule
-from graphopt.fusion.primitives import volume
+from graphopt.fusion.primitives import Buffer, volume
 from graphopt.fusion.schedule import Schedule
 from graphopt.gpu.schedules import shared_layout
 from graphopt.ir import scalar as sc
+from graphopt.ir.dtypes import FLOAT16, FLOAT32
 from graphopt.ir.scalar import Expr
 
 _MAX_THREADS = 512
+_WORD_BYTES = 4
 
 
-def emit(name: str, schedule: Schedule, aligned: bool, quick: bool) -> Printed:
+def emit(
+    name: str, schedule: Schedule, inputs: Sequence[Buffer], aligned: bool, quick: frozenset[str]
+) -> Printed:
     """An `aligned` kernel counts on 16-byte pointers and on sizes that fit 32 bits."""
-    return _CudaPrinter(name, lower_schedule(schedule, quick=quick), aligned).printed()
+    return _CudaPrinter(name, lower_schedule(schedule, quick=quick), inputs, aligned).printed()
 
 
 def shared_starts(function: Function) -> list[Expr]:
@@ -28,8 +34,11 @@ def shared_starts(function: Function) -> list[Expr]:
 class _CudaPrinter(Printer):
     unroll = "#pragma unroll"
 
-    def __init__(self, name: str, function: Function, aligned: bool) -> None:
+    def __init__(
+        self, name: str, function: Function, inputs: Sequence[Buffer], aligned: bool
+    ) -> None:
         super().__init__(name, function)
+        self.sizes = {buffer.symbol: buffer.size for buffer in inputs}
         self.aligned = aligned
         self.index_type = "int32" if aligned else "int64"
 
@@ -48,14 +57,34 @@ class _CudaPrinter(Printer):
             return f"{start}, {self.scalar(span.uniform)}"
         return f"{start}, {self.lanes(span)}"
 
+    def vector_load(self, buffer: Expr, offset: Expr, guard: Expr) -> str | None:
+        """An input's ragged and misaligned vectors are read whole, where its size allows."""
+        span, base = self.span(guard), offset - self.lane
+        if self.aligned and buffer in self.sizes and span is not None and not self.varies(base):
+            is_skewed = base % self.width is not sc.ZERO
+            # Wider elements, a few to a vector, are quicker read one by one than shifted.
+            shifts = buffer.dtype.size < _WORD_BYTES <= buffer.dtype.size * int(self.width)
+            if shifts if is_skewed else span[1:] != (sc.ZERO, self.width):
+                place = ", ".join(map(self.scalar, (buffer, base, self.sizes[buffer])))
+                how = "skewed" if is_skewed else "ragged"
+                return f"load_{how}<{self.width}>({place}, {self.lanes(span)})"
+        return super().vector_load(buffer, offset, guard)
+
+    def whole_vector(self, expr: Expr) -> str | None:
+        if expr.op == "cast" and (expr.args[0].dtype, expr.dtype) == (FLOAT32, FLOAT16):
+            return f"to_halves({self.vector(expr.args[0])})"
+        is_sine = expr.op in ("quick_sin", "quick_cos")
+        return f"{expr.op}({self.vector(expr.args[0])})" if is_sine else None
+
     def operation(self, expr: Expr, operands: list[str]) -> str | None:
         # onnxruntime's own CUDA kernels report no bad index or divisor either.
         return operands[0] if expr.op == "check" else None
 
     def body(self) -> None:
         function = self.function
-        sources = ("blockIdx.x", "threadIdx.x", "threadIdx.y", "threadIdx.z")
-        for index, source in zip((function.task, *function.threads), sources, strict=True):
+        sources = ("blockIdx.x", "blockIdx.y", "threadIdx.x", "threadIdx.y", "threadIdx.z")
+        indices = (function.task, function.peer, *function.threads)
+        for index, source in zip(indices, sources, strict=True):
             if index is not sc.ZERO:
                 self.line(f"const Index {index.name} = {source};")
         for buffer, start in zip(function.shared, shared_starts(function), strict=False):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from graphopt.fusion.domain import Axis, Binding, Domain
@@ -27,16 +27,23 @@ from graphopt.ir.operators import known
 from graphopt.ir.scalar import Expr
 
 WARP = 32
-SHARED_LIMIT = sc.dim("shared_limit")  # in bytes per block; the launcher asks the device
+# The launcher asks the device for these: the bytes of a block, and the blocks of a cluster.
+SHARED_LIMIT, CLUSTER_LIMIT = sc.dim("shared_limit"), sc.dim("cluster_limit")
+_MOST_PEERS = 8  # the largest cluster that every GPU with clusters can run
 _ACCESS_BYTES = 16
 _BLOCK = 256
 _ROW_THREADS = 512  # which leaves each 128 registers
+_KEEPING_THREADS = 512
 _USUAL_ELEMENTS, _KEPT_ELEMENTS = 16, 32  # of a row, per thread: by default, and at most
 _SHORT_RUN = 16
+_LOADS_AHEAD = 4  # of each stream, that a thread has in flight as it sweeps a long row
 _SHARE_STEPS = 16
+_PEER_VECTORS = 2048  # of a row, kept by each block of a cluster unless the row is too long
+_JOINING_COLUMNS = range(128, 8193)  # of a reader that finishes another nest's reduction
 _BUSY_BLOCKS = 256  # about two for each multiprocessor
 _MIN_TILE = 16
 _LEAST_SHARED, _MOST_SHARED = 64 << 10, 227 << 10  # that a block can have, over all devices
+_UNTUNED = Tuning()
 
 
 def _width(nest: Nest, axes: Index) -> int:
@@ -60,7 +67,9 @@ def _vectorised(
         start = sc.substitute(streams[0].offset, dict.fromkeys(run, sc.ZERO))
         if start % width is not sc.ZERO and start.lo >= 0 and start.free.isdisjoint(_buffers(nest)):
             ragged = sc.named("ragged", sc.where(sc.eq(length % width, 0), 0, 1))
-            merged = domain.shift(merged, start % width * ragged, ragged * (width - 1))
+            # Whole rows that are not ragged start aligned, so their shift is 0 by itself.
+            amount = start % width * (1 if start % length is sc.ZERO else ragged)
+            merged = domain.shift(merged, amount, ragged * (width - 1))
     vectors, lane = domain.split(merged, width, "vector lane")
     domain.bind(Binding.VECTOR, lane)
     return domain.merge([*domain.axes(lead), vectors], "vectors")
@@ -82,8 +91,8 @@ def _onto(domain: Domain, axis: Axis, binding: Binding, size: Expr | int, name: 
     return rest
 
 
-def pointwise(nest: Nest, flat: bool = False, block: int = _BLOCK) -> Schedule:
-    domain = Domain(nest.rows)
+def pointwise(nest: Nest, flat: bool = False, tuning: Tuning = _UNTUNED) -> Schedule:
+    domain, block = Domain(nest.rows), tuning.scaled(_BLOCK)
     vectors = _vectorised(domain, nest, nest.rows, flat)
     domain.bind(Binding.GRID, _onto(domain, vectors, Binding.THREAD_X, block, "block"))
     return Schedule("pointwise", nest, domain)
@@ -132,7 +141,7 @@ def _kept_vectors(nest: Nest, elements: int) -> int:
     """How many vectors of its row each thread holds: about this many elements, if they fit."""
     vectors, width = _row_domain(nest)[1].extent.static, _width(nest, nest.columns)
     if vectors is None:
-        return elements // width
+        return _LOADS_AHEAD * elements // _USUAL_ELEMENTS
 
     def waste(count: int) -> tuple[bool, float, int]:
         threads = -(-vectors // count)
@@ -150,7 +159,7 @@ def _kept_vectors(nest: Nest, elements: int) -> int:
     return min(one_warp if one_warp and elements == _USUAL_ELEMENTS else fitting, key=waste)
 
 
-def persistent(nest: Nest, elements: int = _USUAL_ELEMENTS) -> Schedule:
+def persistent(nest: Nest, elements: int) -> Schedule:
     (domain, vectors), count = _row_domain(nest), _kept_vectors(nest, elements)
     steps, threads = domain.split(vectors, count, "step threads", outer=True)
     domain.bind(Binding.UNROLLED, steps)
@@ -159,20 +168,49 @@ def persistent(nest: Nest, elements: int = _USUAL_ELEMENTS) -> Schedule:
     return Schedule(name, nest, domain, Keep.REGISTERS, count)
 
 
-def inner_reduction(nest: Nest, split: bool = False) -> Schedule:
+def _unrolled(domain: Domain, steps: Axis) -> Axis:
+    steps, ahead = domain.split(steps, _LOADS_AHEAD, "step ahead")
+    domain.bind(Binding.UNROLLED, ahead)
+    return steps
+
+
+def inner_reduction(nest: Nest) -> Schedule:
     domain, vectors = _row_domain(nest)
-    count = sc.const(_BLOCK) if split else _power_of_two(vectors.extent // 4, _ROW_THREADS)
+    count = _power_of_two(vectors.extent // _LOADS_AHEAD, _ROW_THREADS)
     steps, threads = domain.split(vectors, count, "steps threads")
-    steps, pair = domain.split(steps, 2, "step pair")  # two loads in flight for each thread
-    domain.bind(Binding.UNROLLED, pair)
-    if split:
-        domain.bind(Binding.GRID, domain.split(steps, _SHARE_STEPS // 2, "share turn")[0])
+    _unrolled(domain, steps)
     _across_threads(domain, nest, threads)
-    return Schedule(f"{'split ' * split}inner reduction", nest, domain)
+    return Schedule("inner reduction", nest, domain)
+
+
+def split_inner_reduction(nest: Nest, shares: int | None = None) -> Schedule:
+    """In as many shares as the row's length calls for, or in a fixed number that take turns."""
+    domain, vectors = _row_domain(nest)
+    steps, threads = domain.split(vectors, _BLOCK, "steps threads")
+    if shares is None:
+        turns = max(_SHARE_STEPS // _LOADS_AHEAD, 1)
+        domain.bind(Binding.GRID, domain.split(_unrolled(domain, steps), turns, "share turn")[0])
+    else:
+        steps, share = domain.split(steps, shares, "turns share")
+        domain.bind(Binding.GRID, share)
+        _unrolled(domain, steps)
+    _across_threads(domain, nest, threads)
+    return Schedule("split inner reduction", nest, domain)
 
 
 def in_shared_memory(nest: Nest) -> Schedule:
-    return replace(inner_reduction(nest), name="shared-memory normalisation", keep=Keep.SHARED)
+    """A row is read once, into the shared memory of a block or of all the blocks in a cluster."""
+    domain, vectors = _row_domain(nest)
+    wanted = _power_of_two(sc.ceil_div(vectors.extent, _PEER_VECTORS), _MOST_PEERS)
+    peers = sc.named("peer_count", sc.clamp(CLUSTER_LIMIT, 1, wanted))
+    # Equal trips of as few warps as cover the row, so that little of the room is padding.
+    warp_trips = sc.ceil_div(vectors.extent, peers * (_LOADS_AHEAD * WARP))
+    trips = sc.maximum(sc.ceil_div(warp_trips, _KEEPING_THREADS // WARP), 2)
+    warps = sc.named("warps", sc.clamp(sc.ceil_div(warp_trips, trips), 1, _KEEPING_THREADS // WARP))
+    steps, threads = domain.split(vectors, warps * WARP, "steps threads")
+    _unrolled(domain, _onto(domain, steps, Binding.CLUSTER, peers, "turns"))
+    _across_threads(domain, nest, threads)
+    return Schedule("shared-memory normalisation", nest, domain, Keep.SHARED)
 
 
 def _outer_block(nest: Nest) -> int:
@@ -201,11 +239,10 @@ def outer_reduction(nest: Nest, split: bool = False) -> Schedule:
     together = sc.clamp(block // (in_warp * deep), 1, 64)
     blocks = _onto(domain, rows, Binding.THREAD_Z, together, "block")
     domain.bind(Binding.GRID, blocks)
-    steps, pair = domain.split(steps, 2, "step pair")
-    domain.bind(Binding.UNROLLED, pair)
+    steps = _unrolled(domain, steps)
     if split:
-        wanted = sc.ceil_div(4 * _BUSY_BLOCKS, sc.maximum(blocks.extent, 1))
-        turns = sc.maximum(sc.ceil_div(steps.extent, wanted), 4)
+        wanted = sc.ceil_div(2 * _BUSY_BLOCKS, sc.maximum(blocks.extent, 1))
+        turns = sc.maximum(sc.ceil_div(steps.extent, wanted), 2)
         domain.bind(Binding.GRID, domain.split(steps, turns, "share turn")[0])
     return Schedule(f"{'split ' * split}outer reduction", nest, domain)
 
@@ -233,7 +270,7 @@ def choose(nest: Nest, thorough: bool, tuning: Tuning) -> Choice:
                 choice.offer(roomy, partial(transpose, nest, *found))
         if thorough and lead and not volume(run).is_const:
             choice.offer(volume(run) < _SHORT_RUN, partial(pointwise, nest, flat=True))
-        return choice.otherwise(partial(pointwise, nest, block=tuning.scaled(_BLOCK)))
+        return choice.otherwise(partial(pointwise, nest, tuning=tuning))
 
     length, streaming = volume(nest.columns), in_fewer_sweeps(nest)
     split = partial(
@@ -250,13 +287,45 @@ def choose(nest: Nest, thorough: bool, tuning: Tuning) -> Choice:
         elements = tuning.scaled(_USUAL_ELEMENTS)
         fits = (vectors > 0) & (vectors <= _kept_vectors(nest, elements) * _ROW_THREADS)
         choice.offer(fits, partial(persistent, nest, elements))
-    if thorough:
-        idle = (volume(nest.rows) < _BUSY_BLOCKS // 2) & (vectors >= 2 * _BLOCK * _SHARE_STEPS)
-        choice.offer(idle, lambda: split(partial(inner_reduction, split=True)))
     if thorough and len(nest.sweeps) > 1 and not choice.is_complete:
         kept = in_shared_memory(nest)
         buffers = lower_schedule(kept).shared
         needed = shared_layout([buffer.size * buffer.symbol.dtype.size for buffer in buffers])[-1]
         if needed.lo <= _MOST_SHARED:
             choice.offer(needed <= SHARED_LIMIT, lambda: kept)
+    if thorough:
+        choice.offer(_leaves_idle(nest), partial(split, split_inner_reduction))
     return choice.otherwise(partial(inner_reduction, streaming))
+
+
+def _leaves_idle(nest: Nest) -> Expr:
+    """Whether the rows are long, and too few for a block each to keep the device busy."""
+    vectors = _row_domain(nest)[1].extent
+    return (volume(nest.rows) < 2 * _BUSY_BLOCKS) & (vectors >= 2 * _BLOCK * _SHARE_STEPS)
+
+
+def _can_join(nest: Nest, reader: Nest, later: Sequence[Nest]) -> bool:
+    """Whether the reader can finish a split reduction of a whole tensor, in the same launch."""
+    is_whole_tensor = not nest.rows and nest.sweeps == [list(nest.stages)]
+    needed = any(not nest.exported.isdisjoint(a.buffer for a in each.accesses) for each in later)
+    has_room = len(reader.columns) == 1 and volume(reader.columns).static in _JOINING_COLUMNS
+    fits = is_whole_tensor and not needed and has_room and not reduces_outer_axis(reader)
+    return fits and _leaves_idle(nest) is not sc.FALSE
+
+
+def choose_all(nests: Sequence[Nest], thorough: bool, tuning: Tuning) -> Iterator[Choice]:
+    """A choice for each nest, or one for two where the second joins the shares of the first."""
+    while nests:
+        nest, *nests = nests
+        if thorough and nests and _can_join(nest, nests[0], nests[1:]):
+            reader, *nests = nests
+            producer = split_inner_reduction(
+                nest, min(int(volume(reader.columns)), 2 * _BUSY_BLOCKS)
+            )
+            yield Choice(
+                options=[
+                    (sc.TRUE, [producer, persistent(producer.joined_in(reader), _USUAL_ELEMENTS)])
+                ]
+            )
+        else:
+            yield choose(nest, thorough, tuning)

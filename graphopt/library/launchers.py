@@ -12,8 +12,7 @@ from graphopt.fusion.emit.printer import Printed
 from graphopt.fusion.emit.scopes import indented
 from graphopt.fusion.emit.syntax import c_type, on_host, tight
 from graphopt.fusion.kernel import Kernel, Plan
-from graphopt.fusion.nest import Nest
-from graphopt.fusion.precision import allows_quick_math
+from graphopt.fusion.precision import contraction, quick_operations
 from graphopt.fusion.primitives import Buffer, extent
 from graphopt.fusion.schedule import Choice, Schedule
 from graphopt.gpu import emitter as gpu_emitter
@@ -46,19 +45,24 @@ def _preamble(kernel: Kernel) -> Iterator[str]:
         yield _require(" && ".join(checks) or "true", complaint)
 
     for index, value in enumerate(kernel.body.inputs):
-        type, shape = c_type(value.dtype), known(value.shape)
+        shape = known(value.shape)
         yield f"const Input in{index} = call.input({index}, {len(shape)});"
         yield from bound(shape, f"in{index}.dims", f"input {index} is not {value.type}")
-        yield f"const {type}* const x{index} = static_cast<const {type}*>(in{index}.data);"
         if value.type.values is not None:
-            yield from bound(value.type.values, f"x{index}", f"input {index} has unexpected sizes")
+            sizes = f"static_cast<const {c_type(value.dtype)}*>(in{index}.data)"
+            yield from bound(value.type.values, sizes, f"input {index} has unexpected sizes")
     for condition, complaint in kernel.general.program.requirements.items():
         yield _require(on_host(condition), complaint)
+    yield f"Memory results[{len(kernel.body.outputs)}];"
     for index, value in enumerate(kernel.body.outputs):
         type, shape = c_type(value.dtype), known(value.shape)
         yield f"const int64 shape{index}[] = {{{', '.join(map(on_host, shape)) or '1'}}};"
-        made = f"call.output({index}, shape{index}, {len(shape)})"
-        yield f"{type}* const y{index} = static_cast<{type}*>({made});"
+        yield f"results[{index}] = call.output({index}, shape{index}, {len(shape)});"
+        yield f"{type}* const y{index} = static_cast<{type}*>(results[{index}].data);"
+    for index, value in enumerate(kernel.body.inputs):
+        if value.type.values is None:
+            type = f"const {c_type(value.dtype)}*"
+            yield f"{type} const x{index} = static_cast<{type}>(call.apart(in{index}, results));"
 
 
 def _scratch(buffer: Buffer) -> str:
@@ -79,7 +83,7 @@ class Launcher(abc.ABC):
     """`lines` is the launcher's body, and `functions` are the kernels that it may start."""
 
     def __init__(self, kernel: Kernel) -> None:
-        self.kernel, self.quick = kernel, allows_quick_math(kernel.general.program)
+        self.kernel, self.quick = kernel, quick_operations(kernel.general.program)
         self.functions: list[Printed] = []
         self.schedules: dict[str, Schedule] = {}  # by function
         cases = []
@@ -94,10 +98,10 @@ class Launcher(abc.ABC):
         """When the tuned schedules apply, if they ever can."""
 
     @abc.abstractmethod
-    def choose(self, nest: Nest, usual: bool) -> Choice: ...
+    def choices(self, plan: Plan, usual: bool) -> Iterable[Choice]: ...
 
     @abc.abstractmethod
-    def start(self, name: str, schedule: Schedule, usual: bool) -> list[str]:
+    def start(self, name: str, schedule: Schedule, plan: Plan, usual: bool) -> list[str]:
         """Add the schedule's function, and return the lines that start it."""
 
     def _plan(self, plan: Plan, usual: bool) -> list[str]:
@@ -107,17 +111,19 @@ class Launcher(abc.ABC):
         lines = list(map(_scratch, exported))
         existing = {s.target.symbol for s in plan.program.stages if s.reducer is None}
         existing |= {buffer.symbol for buffer in exported}
-        for nest in plan.nests:
-            options = self.choose(nest, usual).options
-            lines += _branches([(on_host(c), self._steps(s, usual, existing)) for c, s in options])
+        for choice in self.choices(plan, usual):
+            cases = ((on_host(c), self._steps(s, plan, usual, existing)) for c, s in choice.options)
+            lines += _branches(list(cases))
         return lines
 
-    def _steps(self, schedules: Sequence[Schedule], usual: bool, existing: set[Expr]) -> list[str]:
+    def _steps(
+        self, schedules: Sequence[Schedule], plan: Plan, usual: bool, existing: set[Expr]
+    ) -> list[str]:
         lines: list[str] = []
         for schedule in schedules:
             label = schedule.name.replace(" ", "_").replace("-", "_")
             name = f"{label}_{len(self.functions)}_{self.kernel.key}"
-            starting, self.schedules[name] = self.start(name, schedule, usual), schedule
+            starting, self.schedules[name] = self.start(name, schedule, plan, usual), schedule
             written = self.functions[-1].function.writes
             lines += [*(_scratch(b) for b in written if b.symbol not in existing), *starting]
         return lines
@@ -127,10 +133,11 @@ class CpuLauncher(Launcher):
     def usual_condition(self) -> str:
         return on_host(self.kernel.usual.condition)
 
-    def choose(self, nest: Nest, usual: bool) -> Choice:
-        return cpu_schedules.choose(nest, usual, self.kernel.tuning.on("cpu"))
+    def choices(self, plan: Plan, usual: bool) -> Iterable[Choice]:
+        tuning = self.kernel.tuning.on("cpu")
+        return (cpu_schedules.choose(nest, usual, tuning) for nest in plan.nests)
 
-    def start(self, name: str, schedule: Schedule, usual: bool) -> list[str]:
+    def start(self, name: str, schedule: Schedule, plan: Plan, usual: bool) -> list[str]:
         printed = cpu_emitter.emit(name, schedule, self.quick)
         self.functions.append(printed)
         tasks = printed.host(extent(printed.function.task))
@@ -157,13 +164,14 @@ class CudaLauncher(Launcher):
         condition = sc.and_(plan.condition, *(size < NARROW_INDEX_LIMIT for size in sizes))
         return None if condition is sc.FALSE else f"call.aligned() && {tight(on_host(condition))}"
 
-    def choose(self, nest: Nest, usual: bool) -> Choice:
-        return gpu_schedules.choose(nest, usual, self.kernel.tuning.on("cuda"))
+    def choices(self, plan: Plan, usual: bool) -> Iterable[Choice]:
+        nests = [nest.rewritten(contraction(self.quick)) for nest in plan.nests]
+        return gpu_schedules.choose_all(nests, usual, self.kernel.tuning.on("cuda"))
 
-    def start(self, name: str, schedule: Schedule, usual: bool) -> list[str]:
-        printed = gpu_emitter.emit(name, schedule, aligned=usual, quick=self.quick)
+    def start(self, name: str, schedule: Schedule, plan: Plan, usual: bool) -> list[str]:
+        printed = gpu_emitter.emit(name, schedule, plan.program.inputs, usual, self.quick)
         function = printed.function
-        shape = map(extent, (function.task, *function.threads))
+        shape = map(extent, (function.task, function.peer, *function.threads))
         sizes = (*shape, gpu_emitter.shared_starts(function)[-1])
         geometry = ", ".join(map(printed.host, sizes))
         launch = [

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from graphopt.fusion.emit.printer import Printed
 from graphopt.fusion.emit.scopes import indented
 from graphopt.fusion.kernel import Kernel
 from graphopt.ir.node import Value
@@ -33,22 +34,26 @@ def cpu_source(kernel: Kernel) -> str:
     return _file("cpu.h", "namespace {\n", *functions, "}  // namespace\n", entry)
 
 
+def device_source(functions: Sequence[Printed]) -> str:
+    return _file("device.cuh", "", *(printed.source for printed in functions))
+
+
 def cuda_sources(kernel: Kernel) -> tuple[str, str]:
     """The device code, and the host code that launches it."""
     launcher = CudaLauncher(kernel)
     names = ", ".join(f'"{printed.name}"' for printed in launcher.functions)
     table = f"const char* const {kernel.name}_functions[] = {{{names}}};\n"
-    lines = ["using Index = int64;", "const int64 shared_limit = call.shared_limit();"]
+    lines = ["using Index = int64;", "const auto [shared_limit, cluster_limit] = call.limits();"]
     host = _file("call.h", "", table, _launcher("cuda", kernel.name, lines + launcher.lines))
-    return _file("device.cuh", "", *(printed.source for printed in launcher.functions)), host
+    return device_source(launcher.functions), host
 
 
 def _operands(name: str, values: Sequence[Value]) -> str:
-    items = (
-        f"{{{v.dtype.code}, {str(name.endswith('inputs') and v.type.values is not None).lower()}}}"
-        for v in values
-    )
-    return f"const Operand {name}[] = {{{', '.join(items)}}};"
+    def operand(value: Value) -> str:
+        on_host = name.endswith("inputs") and value.type.values is not None
+        return f"{{{value.dtype.code}, {value.dtype.size}, {str(on_host).lower()}}}"
+
+    return f"const Operand {name}[] = {{{', '.join(map(operand, values))}}};"
 
 
 def library_source(

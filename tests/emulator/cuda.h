@@ -7,6 +7,7 @@
 #define __device__
 #define __global__
 #define __forceinline__ inline
+#define __noinline__
 #define __launch_bounds__(threads)
 
 struct uint3 { unsigned x, y, z; };
@@ -21,8 +22,9 @@ void add_kernel(const char* name, Entry entry, int max_threads);
 uint3 thread_index();
 uint3 block_index();
 void barrier();
+void cluster_barrier();
 unsigned long long exchange(unsigned long long bits, int distance);
-char* block_memory();
+char* block_memory(int peer);
 [[noreturn]] void fail(const char* what);
 
 template <class... Parameters> void unpack(void (*kernel)(Parameters...), void** arguments) {
@@ -50,6 +52,10 @@ template <class T> T __shfl_xor_sync(unsigned, T value, int distance) {
   bits = emulator::exchange(bits, distance);
   memcpy(&value, &bits, sizeof value);
   return value;
+}
+
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned count) {
+  return ((unsigned long long)high << 32 | low) >> count % 32;
 }
 
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }

@@ -1,4 +1,4 @@
-// A libcuda.so.1 that runs each block's threads as fibers, which meet at barriers and shuffles.
+// A libcuda.so.1 that runs each cluster's threads as fibers, which meet at barriers and shuffles.
 #include <elf.h>
 #include <setjmp.h>
 #include <stdlib.h>
@@ -14,9 +14,9 @@
 namespace emulator {
 namespace {
 
-constexpr int kWarp = 32, kMaxThreads = 1024, kStackBytes = 1 << 17;
+constexpr int kWarp = 32, kMaxFibers = kMaxPeers * kMaxThreads, kStackBytes = 1 << 17;
 constexpr int kSharedByDefault = 48 << 10;
-constexpr int kOrin = 87;
+constexpr int kOrin = 87, kFirstWithClusters = 90;
 
 struct Kernel {
   const char* name;
@@ -24,7 +24,7 @@ struct Kernel {
   unsigned max_threads, max_shared;
 };
 
-enum State { kReady, kAtShuffle, kAtBarrier, kDone };
+enum State { kReady, kAtShuffle, kAtBarrier, kAtClusterBarrier, kDone };
 
 struct Fiber {
   jmp_buf resume;
@@ -35,10 +35,24 @@ struct Fiber {
   int distance;
 };
 
+struct LaunchAttribute {
+  int id;
+  alignas(8) unsigned value[16];
+};
+
+struct LaunchConfig {
+  uint3 grid, block;
+  unsigned shared_bytes;
+  void* stream;
+  const LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
+
 std::map<std::string, Kernel> kernels;
 std::string failure, launched, image;
-int architecture, shared_limit;
-Fiber fibers[kMaxThreads];
+int architecture, image_architecture, shared_limit;
+Fiber all_fibers[kMaxFibers];
+Fiber* fibers;  // of the block in hand
 Fiber* current;
 jmp_buf scheduler, abandon;
 uint3 block;
@@ -59,15 +73,15 @@ void fiber_main() {
 
 // A fiber is made with ucontext, once, and switched with _longjmp, which makes no system call.
 void resume(int thread) {
-  static char* const stacks = static_cast<char*>(malloc(size_t(kMaxThreads) * kStackBytes));
+  static char* const stacks = static_cast<char*>(malloc(size_t(kMaxFibers) * kStackBytes));
   current = &fibers[thread];
-  switch_to(thread);
+  switch_to(block.y, thread);
   if (_setjmp(scheduler)) return;
   if (current->started) _longjmp(current->resume, 1);
   current->started = true;
   ucontext_t context;
   getcontext(&context);
-  context.uc_stack = {stacks + size_t(thread) * kStackBytes, 0, kStackBytes};
+  context.uc_stack = {stacks + (current - all_fibers) * kStackBytes, 0, kStackBytes};
   makecontext(&context, fiber_main, 0);
   setcontext(&context);
 }
@@ -91,15 +105,27 @@ void run_warp(int first, int count) {
   }
 }
 
-void run_block(int threads) {
-  for (int waiting = threads; waiting;) {
+// Runs a block until it is done or at a cluster's barrier, and says which.
+State run_block(int threads) {
+  fibers = all_fibers + block.y * kMaxThreads;
+  do {
     for (int thread = 0; thread < threads; ++thread) fibers[thread].state = kReady;
     for (int first = 0; first < threads; first += kWarp)
       run_warp(first, std::min(kWarp, threads - first));
-    waiting = 0;
-    for (int thread = 0; thread < threads; ++thread) waiting += fibers[thread].state == kAtBarrier;
-    if (waiting && waiting != threads) fail("a barrier that part of the block does not reach");
+    for (int thread = 0; thread < threads; ++thread)
+      if (fibers[thread].state != fibers[0].state)
+        fail("a barrier that part of the block does not reach");
     pass_barrier();
+  } while (fibers[0].state == kAtBarrier);
+  if (fibers[0].state == kDone) end_block(block.y);
+  return fibers[0].state;
+}
+
+void run_cluster(unsigned peers, int threads) {
+  for (unsigned waiting = peers; waiting; pass_cluster_barrier()) {
+    waiting = 0;
+    for (block.y = 0; block.y < peers; ++block.y) waiting += run_block(threads) != kDone;
+    if (waiting && waiting != peers) fail("a barrier that part of the cluster does not reach");
   }
 }
 
@@ -112,6 +138,11 @@ void add_kernel(const char* name, Entry entry, int max_threads) {
 uint3 thread_index() { return current->index; }
 uint3 block_index() { return block; }
 void barrier() { yield(kAtBarrier); }
+
+void cluster_barrier() {
+  if (image_architecture < kFirstWithClusters) fail("a cluster's barrier in code for an older GPU");
+  yield(kAtClusterBarrier);
+}
 
 unsigned long long exchange(unsigned long long bits, int distance) {
   current->offered = bits;
@@ -152,7 +183,8 @@ int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, 0; }
 
 int cuDeviceGetAttribute(int* value, int attribute, int) {
   const std::map<int, int> attributes = {
-      {75, architecture / 10}, {76, architecture % 10}, {97, shared_limit}};
+      {16, 100}, {75, architecture / 10}, {76, architecture % 10}, {97, shared_limit},
+      {120, architecture >= kFirstWithClusters}};
   return *value = attributes.at(attribute), 0;
 }
 
@@ -164,6 +196,7 @@ int cuLibraryLoadData(void** library, const char* code, void*, void*, unsigned, 
   if (is_cubin) target = reinterpret_cast<const Elf64_Ehdr*>(code)->e_flags >> 8 & 0xff;
   else if (const char* line = strstr(code, ".target sm_")) target = atoi(strchr(line, '_') + 1);
   else return failure = "the image is neither a cubin nor PTX", 1;
+  image_architecture = target;
   image = "sm_" + std::to_string(target) + (is_cubin ? ".cubin" : ".ptx");
   failure = image + " does not run on this GPU";
   const bool kin = target / 10 == architecture / 10 && (target == kOrin) == (architecture == kOrin);
@@ -180,26 +213,38 @@ int cuKernelSetAttribute(int attribute, int value, Kernel* kernel, int) {
   return attribute == 8 && value <= shared_limit ? (kernel->max_shared = value, 0) : 1;
 }
 
-int cuLaunchKernel(const Kernel* kernel, unsigned blocks, unsigned, unsigned, unsigned x,
-                   unsigned y, unsigned z, unsigned shared_bytes, void*, void** parameters,
-                   void**) {
+int cuMemcpyDtoDAsync_v2(char* target, const char* source, size_t bytes, void*) {
+  memcpy(target, source, bytes);
+  mark_written(target);
+  return 0;
+}
+
+int cuLaunchKernelEx(const LaunchConfig* config, const Kernel* kernel, void** parameters, void**) {
+  const auto [x, y, z] = config->block;
+  const unsigned clusters = config->grid.x, peers = config->grid.y;
   running = kernel;
   arguments = parameters;
   launched += std::string(kernel->name) + " ";
   if (_setjmp(abandon)) {
-    for (Fiber& fiber : fibers) fiber.started = false;
+    for (Fiber& fiber : all_fibers) fiber.started = false;
     end_launch();
     return 1;
   }
   const unsigned threads = x * y * z;
-  if (!blocks || !threads || threads > kernel->max_threads || z > 64)
+  if (!clusters || !threads || threads > kernel->max_threads || z > 64)
     fail("an invalid block shape");
-  if (shared_bytes > kernel->max_shared) fail("too much shared memory");
-  for (unsigned t = 0; t < threads; ++t) fibers[t].index = {t % x, t / x % y, t / x / y};
+  if (config->shared_bytes > kernel->max_shared) fail("too much shared memory");
+  const unsigned* shape = config->attribute_count ? config->attributes->value : nullptr;
+  const bool is_cluster = shape && config->attributes->id == 4 && architecture >= kFirstWithClusters &&
+                          shape[0] == 1 && shape[1] == peers && shape[2] == 1;
+  if (peers > kMaxPeers || (shape ? !is_cluster : peers != 1)) fail("an invalid cluster");
+  for (unsigned peer = 0; peer < peers; ++peer)
+    for (unsigned t = 0; t < threads; ++t)
+      all_fibers[peer * kMaxThreads + t].index = {t % x, t / x % y, t / x / y};
   begin_launch();
-  for (block.x = blocks; block.x-- > 0;) {  // backwards: blocks run in no promised order
-    begin_block(shared_bytes);
-    run_block(threads);
+  for (block.x = clusters; block.x-- > 0;) {  // backwards: blocks run in no promised order
+    begin_cluster(peers, config->shared_bytes);
+    run_cluster(peers, threads);
   }
   end_launch();
   return 0;

@@ -4,6 +4,7 @@
 #include <stdint.h>
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <vector>
 
 #include "cuda.h"
@@ -15,62 +16,83 @@ namespace {
 constexpr size_t kMargin = size_t(1) << 35, kRedZone = 1 << 20;
 constexpr int kSeveral = -2;
 
-// Who touched a byte since the last barrier; for global memory, since the launch.
+// Who touched a byte in this epoch: the time since those who may race for it last met.
 struct Touch {
   uint32_t epoch = 0;
   int writer = -1, reader = -1;
+
+  bool races(uint32_t now, int me, bool writes) {
+    if (epoch != now) *this = {now};
+    if ((writer != -1 && writer != me) || (writes && reader != -1 && reader != me)) return true;
+    if (writes) writer = me;
+    else reader = reader == -1 || reader == me ? me : kSeveral;
+    return false;
+  }
+};
+
+struct Byte {
+  Touch by_thread;
   bool ever_written = false;
 };
 
 struct Allocation {
   char* start;
-  size_t bytes;
-  bool writable;
-  std::vector<Touch> touches;
+  size_t size;
+  std::vector<Byte> bytes;  // empty for an input
+  std::vector<Touch> by_block;  // for shared memory, which a cluster's other blocks can read
+
+  bool holds(const char* at, size_t count) const { return start <= at && at + count <= start + size; }
 };
 
 char* const heap = static_cast<char*>(mmap(nullptr, 3 * kMargin, PROT_READ | PROT_WRITE,
                                            MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
 size_t used;
 std::vector<Allocation> allocations;
-Allocation shared = {heap + kMargin - 2 * kRedZone, 0, true, {}};
+Allocation shared[kMaxPeers];
 bool checking;
-uint32_t launch_epoch, barrier_epoch;
-int block_base, thread;
+uint32_t launch_epoch, barrier_epoch, cluster_epoch;
+int first_thread, peer, thread;  // the first of the cluster's, among all of the launch's
 
-void touch(Allocation& where, size_t offset, size_t bytes, bool writes) {
-  const bool is_shared = &where == &shared;
-  if (!where.writable) {
+void touch_global(Allocation& where, size_t offset, bool writes) {
+  if (where.bytes.empty()) {
     if (writes) fail("a write to an input");
     return;
   }
-  const uint32_t epoch = is_shared ? barrier_epoch : launch_epoch;
-  const int me = block_base + thread;
-  for (size_t at = offset; at < offset + bytes; ++at) {
-    Touch& touch = where.touches[at];
-    if (touch.epoch != epoch) touch = {epoch, -1, -1, touch.ever_written};
-    const bool after_write = touch.writer != -1 && touch.writer != me;
-    if (after_write || (writes && touch.reader != -1 && touch.reader != me))
-      fail(is_shared ? "a race in shared memory" : "a race in global memory");
-    if (!writes && !touch.ever_written)
-      fail(is_shared ? "a race, or a read of shared memory that nothing wrote"
-                     : "a read of global memory that nothing wrote");
-    if (writes) touch.writer = me, touch.ever_written = true;
-    else touch.reader = touch.reader == -1 || touch.reader == me ? me : kSeveral;
-  }
+  Byte& byte = where.bytes[offset];
+  if (byte.by_thread.races(launch_epoch, first_thread + peer * kMaxThreads + thread, writes))
+    fail("a race in global memory");
+  if (!(byte.ever_written |= writes)) fail("a read of global memory that nothing wrote");
 }
 
-void access(const void* address, size_t bytes, bool writes, size_t alignment) {
+void touch_shared(int owner, size_t offset, bool writes) {
+  Byte& byte = shared[owner].bytes[offset];
+  if (owner == peer && byte.by_thread.races(barrier_epoch, thread, writes))
+    fail("a race in shared memory");
+  if (shared[owner].by_block[offset].races(cluster_epoch, peer, writes))
+    fail("a race between the blocks of a cluster");
+  if (!(byte.ever_written |= writes)) fail("a race, or a read of shared memory that nothing wrote");
+}
+
+void access(const void* address, size_t count, bool writes, size_t alignment) {
   const char* at = static_cast<const char*>(address);
   if (!checking || at < heap || at >= heap + 3 * kMargin) return;  // a thread's own variables
   if (reinterpret_cast<uintptr_t>(at) % alignment) fail("a misaligned access");
-  const auto holds = [&](const Allocation& a) {
-    return a.start <= at && at + bytes <= a.start + a.bytes;
-  };
-  if (holds(shared)) return touch(shared, at - shared.start, bytes, writes);
-  for (Allocation& allocation : allocations)
-    if (holds(allocation)) return touch(allocation, at - allocation.start, bytes, writes);
+  for (int owner = 0; owner < kMaxPeers; ++owner) {
+    if (!shared[owner].holds(at, count)) continue;
+    for (size_t i = 0; i < count; ++i) touch_shared(owner, at + i - shared[owner].start, writes);
+    return;
+  }
+  for (Allocation& allocation : allocations) {
+    if (!allocation.holds(at, count)) continue;
+    for (size_t i = 0; i < count; ++i) touch_global(allocation, at + i - allocation.start, writes);
+    return;
+  }
   fail(writes ? "a write out of bounds" : "a read out of bounds");
+}
+
+Allocation& allocation_at(const char* start) {
+  return *std::find_if(allocations.begin(), allocations.end(),
+                       [&](const Allocation& each) { return each.start == start; });
 }
 
 }  // namespace
@@ -79,8 +101,13 @@ char* allocate(size_t bytes, bool writable, size_t skew) {
   char* start = heap + kMargin + used + skew;
   used += (bytes + skew + 255) / 256 * 256 + kRedZone;
   memset(start, 0xff, bytes);
-  allocations.push_back({start, bytes, writable, std::vector<Touch>(writable ? bytes : 0)});
+  allocations.push_back({start, bytes, std::vector<Byte>(writable ? bytes : 0)});
   return start;
+}
+
+void mark_written(const char* start) {
+  Allocation& allocation = allocation_at(start);
+  allocation.bytes.assign(allocation.size, {{}, true});
 }
 
 void release_all() {
@@ -88,25 +115,29 @@ void release_all() {
   used = 0;
 }
 
-char* block_memory() { return shared.start; }
+char* block_memory(int peer) { return heap + kMargin - 2 * kRedZone * (peer + 1); }
 
 void begin_launch() {
   ++launch_epoch;
-  block_base = 0;
+  first_thread = 0;
   checking = true;
 }
 
 void end_launch() { checking = false; }
 
-void begin_block(size_t shared_bytes) {
-  shared.bytes = shared_bytes;
-  shared.touches.assign(shared_bytes, {});
-  block_base += 1024;
-  ++barrier_epoch;
+void begin_cluster(int peers, size_t shared_bytes) {
+  for (int peer = 0; peer < kMaxPeers; ++peer) {
+    const size_t size = peer < peers ? shared_bytes : 0;
+    shared[peer] = {block_memory(peer), size, std::vector<Byte>(size), std::vector<Touch>(size)};
+  }
+  first_thread += kMaxPeers * kMaxThreads;
+  pass_cluster_barrier();
 }
 
+void end_block(int peer) { shared[peer].size = 0; }
 void pass_barrier() { ++barrier_epoch; }
-void switch_to(int next) { thread = next; }
+void pass_cluster_barrier() { ++barrier_epoch, ++cluster_epoch; }
+void switch_to(int next_peer, int next_thread) { peer = next_peer, thread = next_thread; }
 
 }  // namespace emulator
 

@@ -7,13 +7,18 @@ namespace emulator {
 
 // Filled with NaN, and far from any other allocation. `skew` bytes spoil its alignment.
 char* allocate(size_t bytes, bool writable, size_t skew = 0);
+void mark_written(const char* start);  // all of an allocation, which kernels may then write too
 void release_all();
+
+constexpr int kMaxThreads = 1024, kMaxPeers = 8;  // in a block; blocks in a cluster
 
 // Accesses are checked from `begin_launch` to `end_launch`.
 void begin_launch();
 void end_launch();
-void begin_block(size_t shared_bytes);
+void begin_cluster(int peers, size_t shared_bytes);
+void end_block(int peer);
 void pass_barrier();
-void switch_to(int thread);
+void pass_cluster_barrier();
+void switch_to(int peer, int thread);
 
 }  // namespace emulator

@@ -27,7 +27,8 @@ struct Node {
 };
 
 struct Copy {
-  void *host, *device;
+  void* host;
+  char* device;
   size_t bytes;
 };
 
@@ -37,7 +38,7 @@ std::string library;
 std::deque<Relabelled> ops;
 const OrtCustomOp* running;
 enum { kDeviceInput, kHostInput, kOutput } next_tensor;
-std::vector<Copy> outputs;
+std::vector<Copy> inputs, outputs;
 bool misalign;
 
 const OrtCustomOp* original(const OrtCustomOp* op) {
@@ -67,9 +68,14 @@ OrtStatus* get_data(OrtValue* value, void** data) {
   GetTensorElementType(real, shape, &type);
   ort::ReleaseTensorTypeAndShapeInfo(real, shape);
   const size_t size = kElementBytes[type], bytes = count * size;
-  void* device = emulator::allocate(bytes, next_tensor == kOutput, misalign ? size : 0);
-  if (next_tensor == kOutput) outputs.push_back({*data, device, bytes});
-  else memcpy(device, *data, bytes);
+  char* device = emulator::allocate(bytes, next_tensor == kOutput, misalign ? size : 0);
+  if (next_tensor == kOutput) {
+    for (const Copy& input : inputs)  // an output that is bound to an input's memory stays so
+      if (input.host == *data && input.bytes == bytes) emulator::mark_written(device = input.device);
+  } else {
+    memcpy(device, *data, bytes);
+  }
+  (next_tensor == kOutput ? outputs : inputs).push_back({*data, device, bytes});
   *data = device;
   return nullptr;
 }
@@ -96,6 +102,7 @@ OrtStatus* compute(void* state, OrtKernelContext* context) {
   running = node.op;
   OrtStatus* status = node.op->KernelComputeV2(node.kernel, context);
   for (const Copy& copy : outputs) memcpy(copy.host, copy.device, copy.bytes);
+  inputs.clear();
   outputs.clear();
   emulator::release_all();
   return status;

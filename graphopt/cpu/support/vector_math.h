@@ -155,6 +155,7 @@ GRAPHOPT_ON_VECTORS(tanh)
 GRAPHOPT_BY_PART(Real, quick_exp(const Real& x), simd::quick_exp(x.part[p]))
 GRAPHOPT_INLINE float quick_exp(float x) { return simd::quick_exp(splat(x))[0]; }
 GRAPHOPT_INLINE Real quick_div(const Real& a, const Real& b) { return a / b; }
+template <class T> GRAPHOPT_INLINE T quick_reciprocal(const T& x) { return T(1.0f) / x; }
 
 }  // namespace
 }  // namespace graphopt

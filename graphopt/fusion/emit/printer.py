@@ -95,8 +95,8 @@ class Printer(ValuePrinter):
                     sizes, counts = (", ".join(map(self.scalar, pair)) for pair in (shape, used))
                     self.line(f"turn<{sizes}>({source.name}, {target.name}, {counts});")
                     self.scopes.forget(target)
-                case loops.Barrier():
-                    self.line("__syncthreads();")
+                case loops.Barrier(cluster):
+                    self.line("cluster_barrier();" if cluster else "__syncthreads();")
                 case loops.Note(note):
                     self.line(f"// {note}")
 

@@ -1,7 +1,7 @@
 """Scalar and vector expressions as C++.
 
-A value gets a name if it is loaded, used twice, or constant over a loop, and is then computed
-in the outermost scope that it can be. Whatever depends on dims alone is left to the host.
+A value gets a name if it is loaded, used twice, or constant over a loop or the lanes, and is then
+computed in the outermost scope that it can be. What depends on dims alone is left to the host.
 """
 
 from __future__ import annotations
@@ -37,7 +37,11 @@ class ValuePrinter(abc.ABC):
         self.hosted: dict[tuple[Expr, bool], str] = {}  # by value, and whether it is a divisor
         self.arrays: set[Expr] = set()  # the locals that have more than one slot
         self._serial = itertools.count(1)
-        self._uses = Counter(roots) + Counter(arg for expr in sc.walk(roots) for arg in expr.args)
+        self._uses = Counter(roots)
+        for expr in sc.walk(roots):
+            for arg in expr.args:  # each lane is a use of what they all share
+                shared = arg.dtype is not INDEX and self.varies(expr) and not self.varies(arg)
+                self._uses[arg] += int(self.width) if shared else 1
 
     @abc.abstractmethod
     def vector_type(self, expr: Expr) -> str: ...
@@ -81,7 +85,7 @@ class ValuePrinter(abc.ABC):
     def _deserves_name(self, expr: Expr, code: str) -> bool:
         if expr.op in ("const", "symbol", "read"):
             return False
-        if expr.op in ("load", "shuffle", "check") or len(code) > _LONGEST_INLINE:
+        if expr.op in ("load", "load_from_peer", "shuffle", "check") or len(code) > _LONGEST_INLINE:
             return True
         return self._uses[expr] > 1 or self.scopes.home(expr) is not self.scopes.current
 
@@ -167,11 +171,14 @@ class ValuePrinter(abc.ABC):
 
     def _vector_code(self, expr: Expr) -> str | None:
         if expr.op == "load":
-            place = self.place(*expr.args)
-            return place and f"load_lanes{place})"
+            return self.vector_load(*expr.args)
         if expr.dtype is BOOL and (span := self.span(expr)) is not None:
             return f"mask_of<{self.width}>({self.lanes(span)})"
         return None if expr.op == "read" and expr.args[2] is self.lane else self.whole_vector(expr)
+
+    def vector_load(self, buffer: Expr, offset: Expr, guard: Expr) -> str | None:
+        place = self.place(buffer, offset, guard)
+        return place and f"load_lanes{place})"
 
     def span(self, guard: Expr) -> Span | None:
         uniform, first, last = sc.TRUE, sc.ZERO, self.width

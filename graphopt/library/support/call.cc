@@ -1,4 +1,5 @@
 #include <stdio.h>
+#include <string.h>
 
 #include "kernel.h"
 
@@ -8,6 +9,12 @@ namespace {
 // Waking a thread takes about as long as this much work does.
 constexpr int64 kWorkPerPiece = 1 << 15;
 constexpr int64 kMaxPieces = 256;
+
+int64 bytes_of(const Operand& operand, const int64* dims, int rank) {
+  int64 bytes = operand.element_bytes;
+  for (int axis = 0; axis < rank; ++axis) bytes *= dims[axis];
+  return bytes;
+}
 
 }  // namespace
 
@@ -58,13 +65,15 @@ Input Call::input(int index, int rank) {
   if (!failed() && succeeded(ort::KernelContext_GetInput(kernel_.api, context_, index, &value)) &&
       read_shape(value, rank, input.dims) &&
       succeeded(ort::GetTensorMutableData(kernel_.api, value, &data))) {
+    const Operand& operand = kernel_.op->inputs.items[index];
     input.data = data;
-    if (!kernel_.op->inputs.items[index].on_host) address_bits_ |= reinterpret_cast<uint64>(data);
+    input.bytes = bytes_of(operand, input.dims, rank);
+    if (!operand.on_host) address_bits_ |= reinterpret_cast<uint64>(data);
   }
   return input;
 }
 
-void* Call::output(int index, const int64* dims, int rank) {
+Memory Call::output(int index, const int64* dims, int rank) {
   OrtValue* value;
   void* data = nullptr;
   const auto* sizes = reinterpret_cast<const int64_t*>(dims);
@@ -72,7 +81,7 @@ void* Call::output(int index, const int64* dims, int rank) {
       succeeded(ort::KernelContext_GetOutput(kernel_.api, context_, index, sizes, rank, &value)))
     succeeded(ort::GetTensorMutableData(kernel_.api, value, &data));
   address_bits_ |= reinterpret_cast<uint64>(data);
-  return data;
+  return {data, data ? bytes_of(kernel_.op->outputs.items[index], dims, rank) : 0};
 }
 
 void* Call::scratch(int64 bytes) {
@@ -86,6 +95,20 @@ void* Call::scratch(int64 bytes) {
                            : ort::AllocatorAlloc(kernel_.api, allocator, bytes, &data));
   if (require(data, "out of memory")) scratch_[scratch_count_++] = data;
   return data;
+}
+
+bool Call::get_stream(void** stream) {
+  return !failed() &&
+         succeeded(ort::KernelContext_GetGPUComputeStream(kernel_.api, context_, stream));
+}
+
+void* Call::copied(Memory source) {
+  void *copy = scratch(source.bytes), *stream;
+  if (copy && !kernel_.device) memcpy(copy, source.data, source.bytes);
+  else if (copy && get_stream(&stream))
+    if (const char* error = copy_on_device(copy, source, stream))
+      status_ = error_status(kernel_.api, ort::kFail, kernel_.op->name, error);
+  return copy;
 }
 
 void Call::run_ranges(int64 tasks, int64 work, Range range, const void* closure) {
@@ -108,13 +131,11 @@ void Call::run_ranges(int64 tasks, int64 work, Range range, const void* closure)
   require(!job.fault.raised, "an index is out of range, or an integer is divided by zero");
 }
 
-int64 Call::shared_limit() const { return kernel_.device->shared_limit; }
+Limits Call::limits() const { return kernel_.device->limits; }
 
 void Call::launch_packed(int function, const Geometry& geometry, void** arguments) {
   void* stream;
-  if (failed() || geometry.blocks == 0 ||
-      !succeeded(ort::KernelContext_GetGPUComputeStream(kernel_.api, context_, &stream)))
-    return;
+  if (geometry.clusters == 0 || !get_stream(&stream)) return;
   void* kernel = kernel_.device->functions[function];
   if (const char* error = launch_kernel(kernel, geometry, stream, arguments))
     status_ = error_status(kernel_.api, ort::kFail, kernel_.op->name, error);

@@ -13,9 +13,18 @@ struct Kernel;
 
 constexpr int kMaxRank = 12;
 
-struct Input {
-  const void* data;
+struct Memory {
+  void* data;
+  int64 bytes;
+};
+
+struct Input : Memory {
   int64 dims[kMaxRank];
+};
+
+// What the device allows: the bytes of shared memory in a block, and the blocks in a cluster.
+struct Limits {
+  int64 shared, cluster;
 };
 
 // A CPU kernel's way to report a value that onnxruntime's own operator would have refused.
@@ -33,8 +42,18 @@ class Call {
   bool require(bool condition, const char* complaint);
 
   Input input(int index, int rank);
-  void* output(int index, const int64* dims, int rank);
+  Memory output(int index, const int64* dims, int rank);
   void* scratch(int64 bytes);
+
+  // An input's elements: a copy of them if the caller has bound an output to their memory, as
+  // streaming models do with their state.
+  template <int Count> GRAPHOPT_INLINE const void* apart(Memory input, Memory (&outputs)[Count]) {
+    for (const Memory& output : outputs) {
+      const int64 gap = reinterpret_cast<int64>(output.data) - reinterpret_cast<int64>(input.data);
+      if (-output.bytes < gap && gap < input.bytes) return copied(input);
+    }
+    return input.data;
+  }
 
   // Runs `body(begin, end, fault)` over all the tasks. `work` is about one per element.
   template <class Body> GRAPHOPT_INLINE void run(int64 tasks, int64 work, const Body& body) {
@@ -45,7 +64,7 @@ class Call {
   }
 
   struct Geometry {
-    int64 blocks, x, y, z, shared_bytes;
+    int64 clusters, peers, x, y, z, shared_bytes;
   };
 
   template <class... Arguments>
@@ -54,13 +73,15 @@ class Call {
     launch_packed(function, geometry, pointers);
   }
 
-  int64 shared_limit() const;
+  Limits limits() const;
   bool aligned() const { return address_bits_ % 16 == 0; }  // is every tensor on the device so far
 
  private:
   using Range = void (*)(const void*, int64, int64, Fault&);
   void run_ranges(int64 tasks, int64 work, Range range, const void* closure);
   void launch_packed(int function, const Geometry& geometry, void** arguments);
+  void* copied(Memory source);
+  bool get_stream(void** stream);
   bool read_shape(OrtValue* value, int rank, int64* dims);
   bool succeeded(OrtStatus* status);
 

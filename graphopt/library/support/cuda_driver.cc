@@ -8,9 +8,26 @@ namespace graphopt {
 namespace {
 
 constexpr int kComputeMajor = 75, kComputeMinor = 76, kSharedPerBlockOptIn = 97;  // of a device
+constexpr int kMultiprocessors = 16, kHasClusters = 120;                          // of a device
+constexpr int kClusterShape = 4;                                                  // of a launch
 constexpr int kMaxDynamicShared = 8;                                              // of a kernel
 constexpr int kInvalidImage = 200, kNoBinaryForGpu = 209, kUnsupportedPtx = 222;  // errors
 constexpr int kOrin = 87;  // a Tegra, which shares its major version with desktop GPUs
+
+// A cluster of eight is portable, except to a slice of a GPU that has too few multiprocessors.
+constexpr int kFirstWithClusters = 90, kPortableCluster = 8, kRoomForClusters = 16;
+
+struct LaunchAttribute {
+  int id;
+  alignas(8) unsigned value[16];
+};
+
+struct LaunchConfig {
+  unsigned grid[3], block[3], shared_bytes;
+  void* stream;
+  LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
 
 struct Driver {
   int (*cuInit)(unsigned);
@@ -20,8 +37,8 @@ struct Driver {
   int (*cuLibraryLoadData)(void**, const void*, void*, void*, unsigned, void*, void*, unsigned);
   int (*cuLibraryGetKernel)(void**, void*, const char*);
   int (*cuKernelSetAttribute)(int, int, void*, int);
-  int (*cuLaunchKernel)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-                        unsigned, void*, void**, void**);
+  int (*cuMemcpyDtoDAsync_v2)(void*, const void*, size_t, void*);
+  int (*cuLaunchKernelEx)(const LaunchConfig*, void*, void**, void**);
 } driver;
 
 struct Loaded {
@@ -46,7 +63,7 @@ const char* message(int result) {
   if (const char* error = message(driver.call)) return error
 
 const char* open_driver() {
-  if (driver.cuLaunchKernel) return nullptr;
+  if (driver.cuLaunchKernelEx) return nullptr;
   void* handle = dlopen("libcuda.so.1", RTLD_NOW);
   if (!handle) return "the NVIDIA driver, libcuda.so.1, is not installed";
 #define FIND(name)                                                              \
@@ -59,7 +76,8 @@ const char* open_driver() {
   FIND(cuLibraryLoadData);
   FIND(cuLibraryGetKernel);
   FIND(cuKernelSetAttribute);
-  FIND(cuLaunchKernel);
+  FIND(cuMemcpyDtoDAsync_v2);
+  FIND(cuLaunchKernelEx);
 #undef FIND
   return nullptr;
 }
@@ -86,20 +104,25 @@ const Image* best_image(const Operator& op, int architecture) {
 
 const char* load(const Operator& op, int ordinal, DeviceKernels& kernels) {
   if (const char* error = open_driver()) return error;
-  int device, major, minor;
+  int device, major, minor, shared, multiprocessors, has_clusters;
   CHECK(cuInit(0));
   CHECK(cuDeviceGet(&device, ordinal));
   CHECK(cuDeviceGetAttribute(&major, kComputeMajor, device));
   CHECK(cuDeviceGetAttribute(&minor, kComputeMinor, device));
-  CHECK(cuDeviceGetAttribute(&kernels.shared_limit, kSharedPerBlockOptIn, device));
+  CHECK(cuDeviceGetAttribute(&shared, kSharedPerBlockOptIn, device));
+  CHECK(cuDeviceGetAttribute(&multiprocessors, kMultiprocessors, device));
+  CHECK(cuDeviceGetAttribute(&has_clusters, kHasClusters, device));
   const Image* image = best_image(op, major * 10 + minor);
   if (!image) return "the library was built for newer GPUs: optimise again with --arch";
+  const bool clusters = has_clusters && image->architecture >= kFirstWithClusters &&
+                        multiprocessors >= kRoomForClusters;
+  kernels.limits = {shared, clusters ? kPortableCluster : 1};
   void* library;
   CHECK(cuLibraryLoadData(&library, image->code, nullptr, nullptr, 0, nullptr, nullptr, 0));
   void** function = kernels.functions;
   for (const char* name : op.functions) {
     CHECK(cuLibraryGetKernel(function, library, name));
-    CHECK(cuKernelSetAttribute(kMaxDynamicShared, kernels.shared_limit, *function++, device));
+    CHECK(cuKernelSetAttribute(kMaxDynamicShared, shared, *function++, device));
   }
   return nullptr;
 }
@@ -110,7 +133,7 @@ const char* find_or_load(const Operator& op, int device, const DeviceKernels** k
   if (!entry) {
     entry = static_cast<Loaded*>(malloc(sizeof(Loaded) + op.functions.count * sizeof(void*)));
     if (!entry) return "out of memory";
-    *entry = {&op, device, {reinterpret_cast<void**>(entry + 1), 0}, loaded};
+    *entry = {&op, device, {reinterpret_cast<void**>(entry + 1), {}}, loaded};
     if (const char* error = load(op, device, entry->kernels)) {
       free(entry);
       return error;
@@ -132,10 +155,20 @@ const char* load_kernels(const Operator& op, int device, const DeviceKernels** k
 
 const char* launch_kernel(void* function, const Call::Geometry& geometry, void* stream,
                           void** arguments) {
-  if (geometry.blocks > 0x7fffffff) return "the tensor needs more blocks than a grid has";
-  return message(driver.cuLaunchKernel(function, geometry.blocks, 1, 1, geometry.x, geometry.y,
-                                       geometry.z, geometry.shared_bytes, stream, arguments,
-                                       nullptr));
+  if (geometry.clusters > 0x7fffffff) return "the tensor needs more blocks than a grid has";
+  const unsigned peers = geometry.peers;
+  LaunchAttribute cluster = {kClusterShape, {1, peers, 1}};
+  const LaunchConfig config = {{unsigned(geometry.clusters), peers, 1},
+                               {unsigned(geometry.x), unsigned(geometry.y), unsigned(geometry.z)},
+                               unsigned(geometry.shared_bytes),
+                               stream,
+                               &cluster,
+                               peers > 1};
+  return message(driver.cuLaunchKernelEx(&config, function, arguments, nullptr));
+}
+
+const char* copy_on_device(void* target, Memory source, void* stream) {
+  return message(driver.cuMemcpyDtoDAsync_v2(target, source.data, source.bytes, stream));
 }
 
 }  // namespace graphopt

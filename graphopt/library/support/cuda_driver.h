@@ -8,7 +8,7 @@ namespace graphopt {
 
 struct DeviceKernels {
   void** functions;  // in the order of Operator::functions
-  int shared_limit;
+  Limits limits;
 };
 
 // Loads an op's kernels, once for each device; they then stay until the process ends.
@@ -16,5 +16,7 @@ const char* load_kernels(const Operator& op, int device, const DeviceKernels** k
 
 const char* launch_kernel(void* function, const Call::Geometry& geometry, void* stream,
                           void** arguments);
+
+const char* copy_on_device(void* target, Memory source, void* stream);
 
 }  // namespace graphopt

@@ -10,7 +10,7 @@ using Launcher = void (*)(Call&);
 enum InstructionSet { kBaseline, kAvx2, kAvx512, kInstructionSets };
 
 struct Operand {
-  int type;
+  int type, element_bytes;
   bool on_host;
 };
 
