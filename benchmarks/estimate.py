@@ -16,17 +16,15 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import sass
+from benchmarks.planning import kernel_sizes, planned_kernels
 from benchmarks.subgraphs import SUBGRAPHS
 from graphopt.fusion import loops
 from graphopt.fusion.primitives import extent
 from graphopt.gpu import emitter, nvrtc, schedules
-from graphopt.io.importing import import_model
-from graphopt.io.reading import Source
 from graphopt.ir import scalar as sc
 from graphopt.ir.dtypes import INDEX
 from graphopt.library import sources
 from graphopt.library.launchers import CudaLauncher
-from graphopt.run import Options, Run
 
 # An H100 SXM. Rates are in instructions of a whole warp, for each multiprocessor and clock.
 RATES = {"issue": 4, "integer": 2, "special": 0.5, "L1": 1}
@@ -133,9 +131,7 @@ def estimated(printed, sizes, tensor_bytes):
 
 def launches(kernel, dims):
     """What a kernel launches at these sizes of the model's dims, and its operands' bytes."""
-    sizes = dict(LIMITS)
-    for dim, size in kernel.likely.items():
-        sizes[dim] = sc.evaluate(size, {free: dims[free.name] for free in size.free})
+    sizes = LIMITS | kernel_sizes(kernel, dims)
     plan, launcher = kernel.usual, CudaLauncher(kernel)
     functions = [
         emitter.emit("kernel", schedule, plan.program.inputs, True, launcher.quick)
@@ -151,10 +147,7 @@ def launches(kernel, dims):
 
 def figures(model, dims):
     """For each kernel of a model: its name, and a row of the table."""
-    source = Source(model)
-    run = Run(source, import_model(source), Options(target="cuda"))
-    run.plan()
-    for kernel in run.kernels:
+    for kernel in planned_kernels(model, target="cuda"):
         found, least = launches(kernel, dims)
         copy = least / BYTES_PER_SECOND
         total = sum(max(launch.seconds.values()) + LAUNCH_SECONDS for launch in found)

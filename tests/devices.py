@@ -7,7 +7,8 @@ import pytest
 from graphopt.io.runtime import CPU, CUDA, Session
 from tests.emulator import emulate
 
-DEVICES = ["cpu", "emulator", pytest.param("cuda", marks=pytest.mark.gpu)]
+CUDA_DEVICES = ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)]
+DEVICES = ["cpu", *CUDA_DEVICES]
 
 
 def kernels_missed(path, provider):

@@ -33,8 +33,10 @@ _MOST_PEERS = 8  # the largest cluster that every GPU with clusters can run
 _ACCESS_BYTES = 16
 _BLOCK = 256
 _ROW_THREADS = 512  # which leaves each 128 registers
-_KEEPING_THREADS = 512
+_SHORT_ROWS_BLOCK = 128  # the threads that short rows make up together
+_KEEPING_TRIPS = 2  # the fewest over a row in shared memory: each thread has its joins to pay for
 _USUAL_ELEMENTS, _KEPT_ELEMENTS = 16, 32  # of a row, per thread: by default, and at most
+_KEPT_VECTORS = 4  # per thread, of a row whose length is not known ahead
 _SHORT_RUN = 16
 _LOADS_AHEAD = 4  # of each stream, that a thread has in flight as it sweeps a long row
 _SHARE_STEPS = 16
@@ -132,7 +134,7 @@ def _across_threads(domain: Domain, nest: Nest, threads: Axis) -> None:
     in_warp = sc.named("thread_x_count", _power_of_two(threads.extent, WARP))
     warps = _onto(domain, threads, Binding.THREAD_X, in_warp, "thread_y")
     domain.bind(Binding.THREAD_Y, warps)
-    together = sc.clamp(128 // (in_warp * warps.extent), 1, 64)
+    together = sc.clamp(_SHORT_ROWS_BLOCK // (in_warp * warps.extent), 1, 64)
     rows = domain.merge(domain.axes(nest.rows), "rows")
     domain.bind(Binding.GRID, _onto(domain, rows, Binding.THREAD_Z, together, "block"))
 
@@ -141,7 +143,7 @@ def _kept_vectors(nest: Nest, elements: int) -> int:
     """How many vectors of its row each thread holds: about this many elements, if they fit."""
     vectors, width = _row_domain(nest)[1].extent.static, _width(nest, nest.columns)
     if vectors is None:
-        return _LOADS_AHEAD * elements // _USUAL_ELEMENTS
+        return _KEPT_VECTORS * elements // _USUAL_ELEMENTS
 
     def waste(count: int) -> tuple[bool, float, int]:
         threads = -(-vectors // count)
@@ -168,17 +170,18 @@ def persistent(nest: Nest, elements: int) -> Schedule:
     return Schedule(name, nest, domain, Keep.REGISTERS, count)
 
 
-def _unrolled(domain: Domain, steps: Axis) -> Axis:
-    steps, ahead = domain.split(steps, _LOADS_AHEAD, "step ahead")
+def _unrolled(domain: Domain, steps: Axis, thorough: bool = True) -> Axis:
+    """Less so in the general variant, whose steps are long and whose sizes are rare."""
+    steps, ahead = domain.split(steps, _LOADS_AHEAD if thorough else 2, "step ahead")
     domain.bind(Binding.UNROLLED, ahead)
     return steps
 
 
-def inner_reduction(nest: Nest) -> Schedule:
+def inner_reduction(nest: Nest, thorough: bool = True) -> Schedule:
     domain, vectors = _row_domain(nest)
     count = _power_of_two(vectors.extent // _LOADS_AHEAD, _ROW_THREADS)
     steps, threads = domain.split(vectors, count, "steps threads")
-    _unrolled(domain, steps)
+    _unrolled(domain, steps, thorough)
     _across_threads(domain, nest, threads)
     return Schedule("inner reduction", nest, domain)
 
@@ -205,8 +208,8 @@ def in_shared_memory(nest: Nest) -> Schedule:
     peers = sc.named("peer_count", sc.clamp(CLUSTER_LIMIT, 1, wanted))
     # Equal trips of as few warps as cover the row, so that little of the room is padding.
     warp_trips = sc.ceil_div(vectors.extent, peers * (_LOADS_AHEAD * WARP))
-    trips = sc.maximum(sc.ceil_div(warp_trips, _KEEPING_THREADS // WARP), 2)
-    warps = sc.named("warps", sc.clamp(sc.ceil_div(warp_trips, trips), 1, _KEEPING_THREADS // WARP))
+    trips = sc.maximum(sc.ceil_div(warp_trips, _ROW_THREADS // WARP), _KEEPING_TRIPS)
+    warps = sc.named("warps", sc.clamp(sc.ceil_div(warp_trips, trips), 1, _ROW_THREADS // WARP))
     steps, threads = domain.split(vectors, warps * WARP, "steps threads")
     _unrolled(domain, _onto(domain, steps, Binding.CLUSTER, peers, "turns"))
     _across_threads(domain, nest, threads)
@@ -220,7 +223,7 @@ def _outer_block(nest: Nest) -> int:
     return min(_BLOCK, _LEAST_SHARED >> (each - 1).bit_length())
 
 
-def outer_reduction(nest: Nest, split: bool = False) -> Schedule:
+def outer_reduction(nest: Nest, thorough: bool = True, split: bool = False) -> Schedule:
     """Each lane has a row of its own. With too few to fill a warp, the warp shares them."""
     domain, block = Domain(nest.rows, nest.columns), _outer_block(nest)
     rows = _vectorised(domain, nest, nest.rows, align=False)
@@ -239,7 +242,7 @@ def outer_reduction(nest: Nest, split: bool = False) -> Schedule:
     together = sc.clamp(block // (in_warp * deep), 1, 64)
     blocks = _onto(domain, rows, Binding.THREAD_Z, together, "block")
     domain.bind(Binding.GRID, blocks)
-    steps = _unrolled(domain, steps)
+    steps = _unrolled(domain, steps, thorough)
     if split:
         wanted = sc.ceil_div(2 * _BUSY_BLOCKS, sc.maximum(blocks.extent, 1))
         turns = sc.maximum(sc.ceil_div(steps.extent, wanted), 2)
@@ -277,7 +280,7 @@ def choose(nest: Nest, thorough: bool, tuning: Tuning) -> Choice:
         across_grid, nest, inner=inner_reduction, outer=outer_reduction, pointwise=pointwise
     )
     if reduces_outer_axis(nest):
-        whole = outer_reduction(streaming)
+        whole = outer_reduction(streaming, thorough)
         if thorough:
             idle = (_blocks(whole) < _BUSY_BLOCKS) & (length >= 512)
             choice.offer(idle, lambda: split(partial(outer_reduction, split=True)))
@@ -295,7 +298,7 @@ def choose(nest: Nest, thorough: bool, tuning: Tuning) -> Choice:
             choice.offer(needed <= SHARED_LIMIT, lambda: kept)
     if thorough:
         choice.offer(_leaves_idle(nest), partial(split, split_inner_reduction))
-    return choice.otherwise(partial(inner_reduction, streaming))
+    return choice.otherwise(partial(inner_reduction, streaming, thorough))
 
 
 def _leaves_idle(nest: Nest) -> Expr:

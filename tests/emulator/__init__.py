@@ -80,8 +80,8 @@ class Device:
     """The emulator, loaded into this process. It serves the library that it was last given."""
 
     def __init__(self, device_code, library, gpu=USUAL):
-        self._path = _driver()
-        self.driver = ctypes.CDLL(str(self._path))
+        self.library = _driver()
+        self.driver = ctypes.CDLL(str(self.library))
         self.driver.take_launches.restype = self.driver.last_image.restype = ctypes.c_char_p
         self.driver.choose_gpu(*gpu)
         # Under new names, so that these kernels replace any others that are called the same.
@@ -93,7 +93,7 @@ class Device:
     def session(self, model, misaligned=False):
         self.driver.misalign_tensors(misaligned)
         self.launches()
-        return Session(model, self._path, threads=1)
+        return Session(model, self.library, threads=1)
 
     def launches(self):
         """The names of the kernels launched since this was last called."""
@@ -124,6 +124,11 @@ def _load(device_code, model, gpu):
     return device.driver.last_image().decode()
 
 
+def _call(device_code, function, model, arguments):
+    device = Device(device_code, model.with_suffix(".so"))
+    return function(model, device.library, *arguments)
+
+
 def _device_code(sources):
     return [
         _cached("kernels.so", source, partial(compile_device_code, source, "-Og"))
@@ -134,6 +139,11 @@ def _device_code(sources):
 def image_loaded(model, architecture):
     """Which of its images a saved model's library gives to a GPU of this architecture."""
     return _in_worker(_load, _device_code(device_sources(model)), model, Gpu(architecture))
+
+
+def call(function, model, *arguments):
+    """`function(model, library, *arguments)`, with a library that runs the model's CUDA ops."""
+    return _in_worker(_call, _device_code(device_sources(model)), function, model, arguments)
 
 
 def emulate(model, feeds, *, misaligned=False, gpu=USUAL, edit=lambda source: source):

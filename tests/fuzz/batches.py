@@ -42,7 +42,7 @@ class Batch:
                     self.cpu[kernel.name] = sources.cpu_source(kernel)
                     self.device[kernel.name], launcher = sources.cuda_sources(kernel)
                     (self.folder / f"{kernel.name}.launch.cc").write_text(launcher)
-                    (self.folder / f"{kernel.name}.ptx").write_text(".target sm_80\0")
+                    (self.folder / f"{kernel.name}.ptx").write_text(".target sm_90\0")
                     self.kernels[kernel.name] = kernel
             return Build(resources=defaultdict(dict))
 
@@ -52,7 +52,7 @@ class Batch:
     def library(self, isa, flags=QUICK):
         compiler, folder, sets = Compiler.find(), self.folder, instruction_sets()
         kernels = list(self.kernels.values())
-        table = sources.library_source(self.domain, kernels, [isa] * len(sets), {"ptx": 80})
+        table = sources.library_source(self.domain, kernels, [isa] * len(sets), {"ptx": 90})
         (folder / "batch.cc").write_text("".join([*self.cpu.values(), table]))
         flags = [*flags, *sets[isa], f"-DGRAPHOPT_ISA={isa}"]
         compiler.compile(folder / "batch.cc", folder / "batch.o", flags)

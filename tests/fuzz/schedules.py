@@ -55,6 +55,8 @@ def _onto_threads(domain, draw):
     if columns and in_warp == gpu.WARP and draw.random() < 0.5:
         warps = draw.choice([2, 3, 4])
         _peel_off(domain, draw.choice(_serial(domain, True)), warps, Binding.THREAD_Y)
+    if columns and draw.random() < 0.3:
+        _peel_off(domain, draw.choice(_serial(domain, True)), draw.choice([2, 4]), Binding.CLUSTER)
     together = gpu.WARP // in_warp * draw.choice([1, 2])
     _peel_off(domain, draw.choice(_serial(domain, False)), together, Binding.THREAD_Z)
 
@@ -75,7 +77,8 @@ def _schedule(draw, on_gpu, counts, nest, shares=False):
     if shares:
         domain.bind(Binding.GRID, draw.choice(_serial(domain, True)))
     # Threads that meet must make the same number of trips, so their rows are not looped over.
-    meet = any(map(domain.is_reduced, domain.bound_to(Binding.THREAD_X, Binding.THREAD_Y)))
+    meeting = domain.bound_to(Binding.THREAD_X, Binding.THREAD_Y, Binding.CLUSTER)
+    meet = any(map(domain.is_reduced, meeting))
     for leaf in domain.bound_to(Binding.SERIAL):
         if not domain.is_reduced(leaf) and (meet or draw.random() < 0.5):
             domain.bind(Binding.GRID, leaf)

@@ -10,9 +10,9 @@ import pytest
 
 from graphopt.io.runtime import CPU
 from tests.devices import kernels_missed
-from tests.emulator import DeviceError, emulate, image_loaded
+from tests.emulator import DeviceError, Gpu, emulate, image_loaded
 from tests.helpers import draw
-from tests.kernels.test_schedules import CASES
+from tests.kernels.cases import CASES
 
 
 @pytest.mark.parametrize(
@@ -58,6 +58,20 @@ def test_a_broken_kernel_is_caught(name, sizes, pattern, replacement, finding, c
             [draw(model, **sizes)],
             edit=lambda text: re.sub(pattern, replacement, text),
         )
+
+
+@pytest.mark.parametrize(
+    ("dropped", "finding"),
+    [
+        (r"cluster_barrier\(\);(?=\s+max)", "between the blocks|nothing wrote"),
+        (r"cluster_barrier\(\);(?=\s+})", "out of bounds"),
+    ],
+)
+def test_a_cluster_that_does_not_wait_is_caught(dropped, finding, compiled):
+    model = CASES["softmax"].model("float")
+    path, feeds = compiled(model, arch="sm_90"), [draw(model, N=1, M=9001)]
+    with pytest.raises(DeviceError, match=finding):
+        emulate(path, feeds, gpu=Gpu(90), edit=lambda text: re.sub(dropped, "", text))
 
 
 def test_each_gpu_is_given_code_that_it_can_run(compiled):

@@ -1,187 +1,15 @@
 """Every scheduler, on each device, at sizes that reach each of its variants."""
 
-import re
-from dataclasses import dataclass
-
 import numpy as np
 import pytest
 
 import graphopt
-from tests.devices import DEVICES, run_on
+from benchmarks.planning import kernel_sizes, planned_kernels
+from graphopt.library.launchers import CpuLauncher
+from tests.devices import CUDA_DEVICES, DEVICES, run_on
 from tests.emulator import Gpu, emulate
 from tests.helpers import assert_same, draw, operators, parse, run
-
-K = """<int64[1] last = {-1}, int64[1] first = {0}, int64[1] second = {1}, int64[1] cut = {24},
-    int64[1] end = {999}, int64[4] heads = {0, 0, 3, 8}, int64[3] groups = {0, 2, -1},
-    float tiny = {0.001}>"""
-
-
-@dataclass(frozen=True)
-class Case:
-    inputs: str
-    ranks: str
-    body: str
-    sizes: list
-    reaches: str  # the CUDA schedules that these sizes must launch
-
-    def model(self, dtype):
-        outputs = ", ".join(
-            f"T[{','.join('?' * int(r))}] y{i}".replace("[]", "") for i, r in enumerate(self.ranks)
-        )
-        return parse(
-            re.sub(r"\bT\b", dtype, f"({self.inputs}) => ({outputs}) {K} {{ {self.body} }}")
-        )
-
-
-def grid(*pairs):
-    return [{"N": n, "M": m} for n, m in pairs]
-
-
-CASES = {
-    "pointwise": Case(
-        "T[N,M] a, T[N,M] b, T[M] c",
-        "2",
-        "s = Add(a, b) t = Tanh(s) y0 = Mul(t, c)",
-        [
-            *grid((3, 37), (1, 1), (0, 5), (5, 0), (70, 3), (2, 4800), (9, 64)),
-            {"a": [3, 40], "b": [1, 40], "c": [40]},
-            {"a": [3, 1], "b": [1, 21], "c": [1]},
-            {"a": [0, 4], "b": [1, 4], "c": [4]},
-        ],
-        "pointwise",
-    ),
-    "softmax": Case(
-        "T[N,M] a, T[N,M] b",
-        "2",
-        "s = Add(a, b) y0 = Softmax(s)",
-        [
-            *grid((3, 37), (1, 1), (0, 5), (131, 3), (5, 128), (3, 2053), (2, 9001), (1, 70001)),
-            {"a": [3, 40], "b": [1, 40]},
-            {"a": [3, 1], "b": [3, 300]},
-        ],
-        "persistent_normalisation shared_memory_normalisation split_inner_reduction "
-        "inner_reduction pointwise",
-    ),
-    "normalisation with a residual": Case(
-        "T[N,96] a, T[N,96] b, T[96] g",
-        "22",
-        """y1 = Add(a, b) m = ReduceMean(y1, last) c = Sub(y1, m) q = Mul(c, c)
-        v = ReduceMean(q, last)
-        e = CastLike(tiny, v) w = Add(v, e) r = Sqrt(w) n = Div(c, r) y0 = Mul(n, g)""",
-        [{"N": 1}, {"N": 0}, {"N": 37}, {"a": [5, 96], "b": [1, 96]}],
-        "persistent_normalisation",
-    ),
-    "grouped inner reductions": Case(
-        "T[N,M] a",
-        "11",
-        "y0 = ReduceMax<keepdims = 0>(a, last) y1 = ReduceMean<keepdims = 0>(a, last)",
-        grid((3, 37), (1, 1), (0, 5), (200, 2), (2, 9001), (1, 70001)),
-        "inner_reduction split_inner_reduction",
-    ),
-    "outer reduction": Case(
-        "T[N,M] a, T[N,M] b",
-        "1",
-        "p = Mul(a, b) y0 = ReduceMean<keepdims = 0>(p, first)",
-        [
-            *grid((3, 37), (1, 1), (5, 0), (0, 5), (700, 100), (3, 2100), (1100, 2)),
-            {"a": [9, 40], "b": [9, 1]},
-        ],
-        "outer_reduction split_outer_reduction",
-    ),
-    "normalisation across an outer axis": Case(
-        "T[N,5,M] a",
-        "3",
-        "e = Abs(a) y0 = LogSoftmax<axis = 1>(e)",
-        grid((2, 37), (1, 1), (3, 260)),
-        "outer_reduction",
-    ),
-    "a few long columns": Case(
-        "T[N,3] a",
-        "1",
-        "e = Abs(a) y0 = ReduceMean<keepdims = 0>(e, first)",
-        [{"N": 1}, {"N": 50}, {"N": 23000}],
-        "outer_reduction split_outer_reduction",
-    ),
-    "static rows of two or three shares": Case(
-        "T[1,32768] a",
-        "1",
-        "e = Abs(a) y0 = ReduceMean<keepdims = 0>(e, last)",
-        [{}],
-        "split_inner_reduction",
-    ),
-    "static columns of one share": Case(
-        "T[512,3] a",
-        "1",
-        "e = Abs(a) y0 = ReduceMean<keepdims = 0>(e, first)",
-        [{}],
-        "split_outer_reduction",
-    ),
-    "less than one vector": Case("T[3] a", "1", "e = Abs(a) y0 = Tanh(e)", [{}], "pointwise"),
-    "a row of at most one element": Case(
-        "T[N,M] a",
-        "2",
-        """s = Slice(a, first, second, last) m = ReduceSum(s, last) e = Sub(s, m)
-        y0 = ReduceSum(e, last)""",
-        grid((3, 0), (3, 1), (3, 5)),
-        "persistent_normalisation",
-    ),
-    "transpose": Case(
-        "T[2,N,M] a, T[2,M,N] b",
-        "3",
-        "t = Transpose<perm = [0, 2, 1]>(a) y0 = Add(t, b)",
-        grid((64, 64), (70, 131), (1, 1), (3, 40), (40, 3), (0, 20), (301, 19)),
-        "transpose pointwise",
-    ),
-    "a transposed operand under eight guards": Case(
-        "T[N,64] a",
-        "2",
-        """t = Transpose(a) b, c, d, e, f, g, h, i = Split<num_outputs = 8>(t)
-        n = Neg(b) p = Abs(d) q = Relu(f) r = Tanh(h)
-        y0 = Concat<axis = 0>(n, c, p, e, q, g, r, i)""",
-        [{"N": 70}],
-        "transpose",
-    ),
-    "index maps": Case(
-        "T[N,M,48] a",
-        "4",
-        """p = Slice(a, first, cut, last) q = Slice(a, cut, end, last) n = Neg(q)
-        c = Concat<axis = 1>(n, p)
-        h = Reshape(c, heads) y0 = Transpose<perm = [0, 2, 1, 3]>(h)""",
-        grid((2, 5), (1, 1), (3, 33)),
-        "pointwise",
-    ),
-    "group normalisation": Case(
-        "T[N,6,M] a, T[6,1] g",
-        "3",
-        """v = Reshape(a, groups) m = ReduceMean(v, last) c = Sub(v, m) q = Mul(c, c)
-        w = ReduceMean(q, last)
-        r = Sqrt(w) n = Div(c, r) s = Shape(a) b = Reshape(n, s) y0 = Mul(b, g)""",
-        grid((2, 5), (1, 37), (1, 24001)),
-        "persistent_normalisation split_inner_reduction",
-    ),
-    "pooling, then normalising": Case(
-        "T[N,M,40] a",
-        "2",
-        "p = ReduceSum<keepdims = 0>(a, second) l = ReduceL2(p, last) y0 = Div(p, l)",
-        grid((2, 5), (1, 1), (3, 70)),
-        "outer_reduction persistent_normalisation",
-    ),
-}
-HALF = ["pointwise", "softmax", "normalisation with a residual", "outer reduction", "transpose"]
-TYPED = [
-    *((name, "float") for name in CASES),
-    *((name, "float16") for name in HALF),
-    ("normalisation with a residual", "bfloat16"),
-    ("normalisation with a residual", "double"),
-]
-
-
-def expected(case, feeds):
-    """In float64, which no order of summing disturbs."""
-    results = run(
-        case.model("double"), {name: array.astype(float) for name, array in feeds.items()}
-    )
-    return [result.astype(feeds["a"].dtype) for result in results]
+from tests.kernels.cases import CASES, HALF, TYPED, Case, expected, grid
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -194,11 +22,59 @@ def test_a_fusion_is_right_at_every_size(name, dtype, device, compiled):
     if device == "emulator":
         results, launches = zip(*emulate(path, feeds, gpu=Gpu(86, 99)), strict=True)
         launched = {kernel.rsplit("_", 2)[0] for each in launches for kernel in each}
-        assert launched >= set(case.reaches.split())
+        assert launched >= set(case.on_cuda.split())
     else:
         results = run_on(device, path, feeds)
     for each, result in zip(feeds, results, strict=True):
         assert_same(result, expected(case, each))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_sizes_reach_the_cpus_schedules(name):
+    case = CASES[name]
+    (kernel,) = planned_kernels(case.model("float"), fuse="always")
+    choices = list(CpuLauncher(kernel).choices(kernel.usual, usual=True))
+    reached = {
+        schedule.name.replace(" ", "_")
+        for dims in case.sizes
+        if "a" not in dims  # those are broadcast, and take the general plan
+        for choice in choices
+        for schedule in choice.taken(kernel_sizes(kernel, dims))
+    }
+    assert reached >= set(case.on_cpu.split()) > set()
+
+
+@pytest.mark.parametrize("device", CUDA_DEVICES)
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("softmax", "float16"), ("group normalisation", "float")]
+)
+def test_a_cluster_keeps_a_row_that_no_block_has_room_for(name, dtype, device, compiled):
+    case = CASES[name]
+    model, length = case.model(dtype), {"softmax": 20011, "group normalisation": 3001}[name]
+    feeds = [draw(model, N=2, M=length * times) for times in (1, 3, 5)]  # 2, 4 and 8 blocks
+    if device == "emulator":
+        results, launches = zip(
+            *emulate(compiled(model, arch="sm_90"), feeds, gpu=Gpu(90)), strict=True
+        )
+        assert all(kernel.startswith("shared_memory") for (kernel,) in launches)
+    else:
+        results = run_on(device, compiled(model), feeds)
+    for each, result in zip(feeds, results, strict=True):
+        assert_same(result, expected(case, each))
+
+
+def test_code_for_an_older_gpu_is_launched_without_clusters(compiled):
+    case = CASES["softmax"]
+    feeds = draw(case.model("float"), N=1, M=10007)
+    ((result, (kernel,)),) = emulate(compiled(case.model("float")), [feeds], gpu=Gpu(120))
+    assert kernel.startswith("shared_memory")
+    assert_same(result, expected(case, feeds))
+
+
+def test_the_reader_of_a_whole_tensors_reduction_joins_its_shares(compiled):
+    model = CASES["rows scaled by the whole tensor's peak"].model("float")
+    ((_, launches),) = emulate(compiled(model), [draw(model, N=128)])
+    assert len(launches) == 2
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -267,7 +143,7 @@ def test_many_wide_accumulators_fit_in_shared_memory(device, compiled):
         for v, op in zip("pqr", ("Abs", "Relu", "Floor"), strict=True)
     )
     body = f"d = Cast<to = 11>(a) {' '.join(variances)} s = Sum(vp, vq, vr) y0 = CastLike(s, a)"
-    model = Case("T[N,M] a", "2", body, [], "").model("float16")
+    model = Case("T[N,M] a", "2", body, []).model("float16")
     feeds = [draw(model, **sizes) for sizes in grid((40, 64), (600, 9))]
     for each, result in zip(feeds, run_on(device, compiled(model), feeds), strict=True):
         assert_same(result, run(model, each))

@@ -139,10 +139,9 @@ def mod(a: Expr, n: Expr) -> Expr:
         return rest
     if rest.op == "mod" and not pull_multiples(terms_of(rest.args[1]), terms_of(n))[1]:
         return mod(rest.args[0], n)
-    for atom in (m[0] for m, c in terms_of(rest).items() if len(m) == 1 and c == -1):
-        if atom.op == "mod" and atom.args[1] is n:  # x - x % n is a multiple of n
-            if _reduce(sub(add(rest, atom), atom.args[0]), n)[1] is ZERO:
-                return ZERO
+    for low in (atom for atom in rest.args if atom.op == "mod" and atom.args[1] is n):
+        if _reduce(sub(add(rest, low), low.args[0]), n)[1] is ZERO:
+            return ZERO  # x - x % n is a multiple of n
     for grain, coarse, fine in _coarsenings(terms_of(rest), content(terms_of(n))):
         return add(mul(const(grain), mod(coarse, floordiv(n, const(grain)))), fine)
     highest = min(n.hi - 1, rest.hi) if rest.lo >= 0 else n.hi - 1

@@ -1,0 +1,1 @@
+"""All that there is to learn from a GPU, in one command and under ten minutes."""
