@@ -25,7 +25,8 @@ def main(folder):
         [sys.executable, "-m", "graphopt", "optimize", folder / "model.onnx"], check=True
     )
 
-    # On the server. For a GPU, put "CUDAExecutionProvider" first.
+    # On the server. For a GPU, put ("CUDAExecutionProvider", {"sdpa_kernel": "631"}) first: the
+    # option keeps attention from cuDNN, which would stall on each new shape.
     options = onnxruntime.SessionOptions()
     options.register_custom_ops_library(str(folder / "model.opt.so"))
     providers = ["CPUExecutionProvider"]

@@ -6,11 +6,13 @@ import os
 import struct
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
+
+import onnx
 
 from graphopt.io import runtime
 from graphopt.io.reading import Source
@@ -23,6 +25,17 @@ _FAULTS = {
     "damaged": "is cut off, or is not a library",
     "stale": "is stale: it was built for another model",
 }
+# The CUDA provider's `sdpa_kernel` has a bit for each attention kernel. These are the ones that
+# are on by default, less cuDNN's, each with the variable that turns it off.
+_ATTENTION_KERNELS = {
+    "ORT_DISABLE_FLASH_ATTENTION": 1,
+    "ORT_DISABLE_MEMORY_EFFICIENT_ATTENTION": 2,
+    "ORT_DISABLE_FUSED_ATTENTION": 4,
+    "ORT_DISABLE_TRT_FLASH_ATTENTION": 32,
+    "ORT_DISABLE_FUSED_CROSS_ATTENTION": 64,
+    "ORT_DISABLE_DECODER_ATTENTION": 512,
+}
+_UNFUSED_ATTENTION = 16
 _domains_in: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()  # by SessionOptions
 
 
@@ -47,8 +60,8 @@ def _is_whole(library: bytes) -> bool:
     return bool(magic == b"\x7fELF" and table + entry_bytes * entries <= len(library))
 
 
-def _domain_of(model: Path) -> str | None:
-    imported = (entry.domain for entry in Source(model).proto.opset_import)
+def _domain_of(model: onnx.ModelProto) -> str | None:
+    imported = (entry.domain for entry in model.opset_import)
     return next((name for name in imported if name.startswith(f"{CALL_DOMAIN}.")), None)
 
 
@@ -67,7 +80,7 @@ def _without_kernels(model: Path, fault: str) -> str:
 
 def find_library(model: Path, complaints: list[str]) -> Path | None:
     """A path from which to load the model's kernels. If it has some but they cannot be had, why."""
-    domain = _domain_of(model)
+    domain = _domain_of(Source(model).proto)
     return None if domain is None else _library_of(model, domain, complaints)
 
 
@@ -79,6 +92,29 @@ def _library_of(model: Path, domain: str, complaints: list[str]) -> Path | None:
     return None
 
 
+def _has_fixed_shape(value: onnx.ValueInfoProto) -> bool:
+    tensor = value.type.tensor_type
+    return tensor.HasField("shape") and all(dim.dim_value > 0 for dim in tensor.shape.dim)
+
+
+def cuda_options(model: onnx.ModelProto) -> dict[str, str]:
+    """The CUDA provider's options for serving a model, unless the environment has chosen.
+
+    From sm_90, onnxruntime gives 16-bit attention to cuDNN, which takes hundreds of milliseconds
+    to plan for each new shape. That pays only if there is one shape.
+    """
+    is_chosen = bool(os.environ.get("ORT_ENABLE_CUDNN_FLASH_ATTENTION"))
+    if is_chosen or all(map(_has_fixed_shape, model.graph.input)):
+        return {}
+    bits = (bit for switch, bit in _ATTENTION_KERNELS.items() if os.environ.get(switch) != "1")
+    return {"sdpa_kernel": str(_UNFUSED_ATTENTION + sum(bits))}
+
+
+def _with_options(provider: Any, defaults: Mapping[str, str]) -> Any:
+    name, options = provider if isinstance(provider, tuple) else (provider, {})
+    return (name, {**defaults, **options}) if name == runtime.CUDA else provider
+
+
 def load(
     path: str | os.PathLike[str],
     providers: Sequence[Any] | None = None,
@@ -87,14 +123,16 @@ def load(
 ) -> Any:
     """An onnxruntime InferenceSession for a model, with the library that lies beside it.
 
-    The providers default to CUDA, where onnxruntime has it, and the CPU. If the library is
+    The providers default to CUDA, where onnxruntime has it, and the CPU. CUDA is kept from
+    stalling on new shapes, unless the caller has chosen its attention kernels. If the library is
     missing, stale or unusable, this warns, and the model runs without its kernels. The remaining
     arguments go to InferenceSession.
     """
     import onnxruntime as ort
 
     options, complaints = sess_options or ort.SessionOptions(), list[str]()
-    domain, registered = _domain_of(Path(path)), _domains_in.setdefault(options, set())
+    proto = Source(Path(path)).proto
+    domain, registered = _domain_of(proto), _domains_in.setdefault(options, set())
     # onnxruntime refuses a domain a second time.
     is_new = domain not in registered
     if domain and is_new and (library := _library_of(Path(path), domain, complaints)):
@@ -108,4 +146,7 @@ def load(
         warnings.warn(complaint, stacklevel=2)
     model = runtime.openable(Path(path), options)
     chosen = runtime.providers() if providers is None else providers
+    if (apart := arguments.pop("provider_options", None)) is not None:
+        chosen = list(zip(chosen, apart, strict=True))
+    chosen = [_with_options(provider, cuda_options(proto)) for provider in chosen]
     return ort.InferenceSession(model, options, providers=chosen, **arguments)

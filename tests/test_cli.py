@@ -42,6 +42,7 @@ def test_the_summary_says_what_happened_and_its_lines_serve_the_model(graphopt, 
     lines = [line.strip() for line in result.stdout.partition("To serve it:")[2].splitlines()]
     code = "\n".join(["import onnxruntime", *lines, "print(session.get_outputs()[0].name)"])
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "y\n"
+    assert "('CUDAExecutionProvider', {'sdpa_kernel': '631'})" in code
 
 
 def test_json_is_all_that_is_printed(graphopt):

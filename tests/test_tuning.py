@@ -1,10 +1,13 @@
 """`--tune`. The clock's verdict is dictated, so that no test depends on a time."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import graphopt
 from graphopt.fusion.segmenter import Segmenter
+from graphopt.gpu.device import Gpu
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
 from graphopt.timing import tuning
@@ -12,12 +15,13 @@ from tests.devices import DEVICES, run_on
 from tests.helpers import assert_same, draw, operators, parse, run
 
 MODEL = parse("(float[N,256] x) => (float[N,256] y) { a = Abs(x) y = Softmax(a) }")
+HOPPER = Gpu("H100", 90, 227 << 10, 50 << 20, 132)
 
 
 @pytest.fixture
 def dictate(monkeypatch, tmp_path):
     """Makes one of the rivals win, and returns how many there were in each race."""
-    monkeypatch.setattr(tuning, "_hardware", lambda device: str(tmp_path))
+    monkeypatch.setattr(tuning, "_hardware", lambda gpu: str(tmp_path))
     monkeypatch.setattr(tuning, "_SECONDS_PER_KERNEL", 0)
     races = []
 
@@ -76,15 +80,42 @@ def test_there_must_be_kernels_and_a_model_that_runs():
         graphopt.optimize(parse(text), target="cpu", tune=True)
 
 
+def only_kernel(model):
+    segmenter = Segmenter()
+    segmenter.run(import_model(Source(model)).graph)
+    (kernel,) = segmenter.kernels.values()
+    return kernel
+
+
+def test_the_gpus_own_shared_memory_decides_which_schedule_is_challenged():
+    model = parse("(float[N,30000] x) => (float[N,30000] y) { a = Abs(x) y = Softmax(a) }")
+
+    def challenged(gpu):
+        rivals = tuning.candidates(only_kernel(model), gpu, draw(model, N=600))
+        return {rival.tuning.avoided for rival in rivals}
+
+    assert challenged(HOPPER) != challenged(replace(HOPPER, shared_bytes=48 << 10))
+
+
+@pytest.mark.parametrize("run_bytes", [1 << 20, 16 << 20, 40 << 20, 1 << 30])
+def test_tensors_leave_l2_before_they_are_timed_again(run_bytes):
+    between = (tuning.places(HOPPER, run_bytes) - 1) * run_bytes
+    assert between + run_bytes >= 2 * HOPPER.l2_bytes
+    assert between <= 4 * HOPPER.l2_bytes
+
+
+@pytest.mark.gpu
+def test_tuning_on_a_gpu(dictate):
+    races = dictate(0)
+    assert tuned(target="cuda").stats["verification"]["ran_cuda"] and races
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("last", ["Softmax", "Exp"])
 def test_every_candidate_is_right(device, last, compiled, monkeypatch):
     model = parse(f"(float[N,1024] x) => (float[N,1024] y) {{ a = Abs(x) y = {last}(a) }}")
-    feeds, segmenter = draw(model, N=5), Segmenter()
-    segmenter.run(import_model(Source(model)).graph)
-    (kernel,) = segmenter.kernels.values()
-    tuned_for = "cpu" if device == "cpu" else "cuda"
-    _, *rivals = tuning.candidates(kernel, tuned_for, feeds)
+    feeds = draw(model, N=5)
+    _, *rivals = tuning.candidates(only_kernel(model), None if device == "cpu" else HOPPER, feeds)
     assert len(rivals) >= 2
     for rival in rivals:
         monkeypatch.setattr(tuning.Tuner, "_chosen", lambda *_, rival=rival: rival)

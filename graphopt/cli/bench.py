@@ -2,12 +2,25 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Any
 
 import click
 
 from graphopt.cli.common import FILE, Command, Number, echo_json, size_options, warn
+
+
+def _parse_ranges(
+    _: click.Context, __: click.Parameter, given: tuple[str, ...]
+) -> dict[str, tuple[int, int]]:
+    ranges = {}
+    for text in given:
+        match = re.fullmatch(r"(.+)=(\d{1,18}):(\d{1,18})", text, re.DOTALL)
+        if match is None or int(match[2]) > int(match[3]):
+            raise click.BadParameter(f"{text!r} is not like length=8:512")
+        ranges[match[1]] = int(match[2]), int(match[3])
+    return ranges
 
 
 @click.command(cls=Command)
@@ -26,10 +39,23 @@ from graphopt.cli.common import FILE, Command, Number, echo_json, size_options, 
     default=0,
     help="CPU threads.  [default: onnxruntime's choice]",
 )
-@click.option("--inputs", "feeds_file", type=FILE, help="An .npz file of inputs.")
+@click.option(
+    "--inputs",
+    "feeds_files",
+    type=FILE,
+    multiple=True,
+    help="An .npz file of inputs. With several, each call takes the next.",
+)
 @size_options(
     "The shape of a made-up input.",
     "The size of a named dim.  [default: 1 for an input's first axis, else 128]",
+)
+@click.option(
+    "--vary",
+    multiple=True,
+    callback=_parse_ranges,
+    metavar="NAME=LOW:HIGH",
+    help="Give a named dim another size in each call, as a server would.",
 )
 @click.option(
     "--seconds",

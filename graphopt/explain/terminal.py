@@ -15,7 +15,10 @@ from rich.table import Table
 from rich.text import Text
 
 from graphopt.explain.wording import counted, fault_rows, mention, tuning_note, verdict_notes
+from graphopt.io.reading import Source
+from graphopt.io.runtime import CPU, CUDA
 from graphopt.ir.text import printable, quoted
+from graphopt.serving import cuda_options
 
 _COLOURS = {"passed": "green", "failed": "red", "inconclusive": "yellow", "skipped": "yellow"}
 _SHOWN_KERNELS = 12
@@ -123,12 +126,20 @@ def show_summary(stats: Mapping[str, Any], files: Mapping[str, Path]) -> None:
     if stats["kernels"]:
         show("", _kernel_table(stats["kernels"]))
     if "library" in files:
-        lines = [
-            "options = onnxruntime.SessionOptions()",
-            f"options.register_custom_ops_library({str(files['library'].absolute())!r})",
-            f"session = onnxruntime.InferenceSession({str(files['model'].absolute())!r}, options)",
-        ]
-        show("\nTo serve it:", *(f"  {line}" for line in lines))
+        show("\nTo serve it:", *(f"  {line}" for line in _serving_lines(stats, files)))
+
+
+def _serving_lines(stats: Mapping[str, Any], files: Mapping[str, Path]) -> Iterator[str]:
+    model, library = (str(files[role].absolute()) for role in ("model", "library"))
+    yield "options = onnxruntime.SessionOptions()"
+    yield f"options.register_custom_ops_library({library!r})"
+    if not stats["cuda_architectures"]:
+        yield f"session = onnxruntime.InferenceSession({model!r}, options)"
+        return
+    settings = cuda_options(Source(model).proto)
+    why = "  # cuDNN's attention would stall on each new shape" * bool(settings)
+    yield f"cuda = {(CUDA, settings)!r}{why}"
+    yield f"session = onnxruntime.InferenceSession({model!r}, options, [cuda, {CPU!r}])"
 
 
 def failure_text(

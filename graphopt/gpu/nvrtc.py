@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import re
-import shutil
-import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -12,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from graphopt.errors import BuildError, InputError
+from graphopt.gpu.device import gpus
 
 DEFAULT_ARCHITECTURES = (80, 90)
 _OPTIONS = (
@@ -51,16 +50,8 @@ def architectures(requested: Sequence[str]) -> tuple[int, ...]:
     names = {f"sm_{number}": number for number in supported}
     if unknown := [name for name in requested if name not in names]:
         raise InputError(f"NVRTC {version()} has no {unknown[0]}; it has {', '.join(names)}")
-    chosen = {names[name] for name in requested} or _present() & set(supported)
-    return tuple(sorted(chosen)) or DEFAULT_ARCHITECTURES
-
-
-def _present() -> set[int]:
-    if (tool := shutil.which("nvidia-smi")) is None:
-        return set()
-    command = [tool, "--query-gpu=compute_cap", "--format=csv,noheader"]
-    listing = subprocess.run(command, capture_output=True, text=True, check=False).stdout
-    return {int(major + minor) for major, minor in re.findall(r"(?m)^(\d+)\.(\d)$", listing)}
+    chosen = {names[name] for name in requested} or {gpu.architecture for gpu in gpus()}
+    return tuple(sorted(chosen.intersection(supported))) or DEFAULT_ARCHITECTURES
 
 
 def compile_cuda(source: str, name: str, architecture: int, includes: Sequence[Path]) -> Compiled:

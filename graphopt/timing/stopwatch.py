@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 
 from graphopt.errors import InputError
+from graphopt.io.reading import Source
 from graphopt.io.runtime import CPU, CUDA, RuntimeFailure, openable
 from graphopt.ir import dtypes
+from graphopt.serving import cuda_options
 from graphopt.verify.feeds import Feeds
 
 PROVIDERS = {"cpu": CPU, "cuda": CUDA}
@@ -41,6 +45,14 @@ class Spread:
         return Spread(min(samples), *statistics.quantiles(samples, method="inclusive"))
 
 
+def _provider_options(model: bytes | Path, setup: Setup) -> dict[str, str]:
+    if setup.device != "cuda":
+        return {}
+    proto = onnx.load_from_string(model) if isinstance(model, bytes) else Source(model).proto
+    # A captured graph has one shape, whatever the model allows.
+    return {"enable_cuda_graph": "1"} if setup.cuda_graph else cuda_options(proto)
+
+
 class Stopwatch:
     """A model as it would be served: fully optimised, its inputs and outputs on the device."""
 
@@ -61,49 +73,56 @@ class Stopwatch:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         if profile is not None:
             options.enable_profiling, options.profile_file_prefix = True, str(profile)
-        self._queued = ort.RunOptions()
+        self._device, self._queued = setup.device, ort.RunOptions()
         self._queued.add_run_config_entry("disable_synchronize_execution_providers", "1")
-        chosen = [(provider, {"enable_cuda_graph": "1"} if setup.cuda_graph else {})]
+        chosen = [(provider, _provider_options(model, setup))]
         model = openable(model, options)
         try:
             if library is not None:
                 options.register_custom_ops_library(os.fsencode(library))
             self.session = ort.InferenceSession(model, options, chosen, enable_fallback=False)
             if self.session.get_providers()[0] == provider:
-                self._bind(feeds, setup.device)
+                self._warm_up(feeds)
                 return
         except Exception as error:
             raise RuntimeFailure(error) from None
         raise InputError(f"onnxruntime could not start its {provider}")
 
-    def _bind(self, feeds: Feeds, device: str) -> None:
-        import onnxruntime as ort
-
-        self._binding, self._inputs = self.session.io_binding(), list[Any]()
-        for name, array in feeds.items():
-            if not isinstance(array, np.ndarray) or array.dtype.kind in "OSU":
-                raise TypeError(f"{name!r} is not a tensor of numbers, so it cannot be timed")
-            array, code = np.asarray(array, order="C"), dtypes.from_numpy(array.dtype).code
-            value = ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array, code)
-            self._inputs.append((array, value))
-            self._binding.bind_ortvalue_input(name, value)  # which copies it to the device, once
-        self._outputs = [(output.name, device) for output in self.session.get_outputs()]
-        for output in self._outputs:
-            self._binding.bind_output(*output)
+    def _warm_up(self, feeds: Feeds) -> None:
+        self._outputs = [output.name for output in self.session.get_outputs()]
         self._is_steady = True
-        self.seconds(1)
+        self.bind(feeds)
+        self.first_call_seconds = self.seconds(1)
         try:
             self.seconds(1)
         except Exception:  # the outputs are kept from run to run, and random sizes outgrow them
             self._is_steady = False
         self.calls = max(1, round(_TURN_SECONDS / self.seconds(1)))
 
+    def bind(self, feeds: Feeds, places: int = 1) -> None:
+        """The calls go round that many copies of the tensors in a GPU's memory."""
+        import onnxruntime as ort
+
+        bindings, self._inputs = [self.session.io_binding() for _ in range(places)], list[Any]()
+        for name, array in feeds.items():
+            if not isinstance(array, np.ndarray) or array.dtype.kind in "OSU":
+                raise TypeError(f"{name!r} is not a tensor of numbers, so it cannot be timed")
+            array, code = np.asarray(array, order="C"), dtypes.from_numpy(array.dtype).code
+            value = ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array, code)
+            self._inputs.append((array, value))
+            for binding in bindings:
+                binding.bind_ortvalue_input(name, value)  # which copies it to the device, once
+        for binding, name in itertools.product(bindings, self._outputs):
+            binding.bind_output(name, self._device)
+        self._bindings = itertools.cycle(bindings)
+
     def seconds(self, calls: int) -> float:
         """For one call. Only the last waits for the device."""
         start = time.perf_counter()
         for call in range(1, calls + 1):
-            for output in () if self._is_steady else self._outputs:
-                self._binding.bind_output(*output)
+            self._binding = next(self._bindings)
+            for name in () if self._is_steady else self._outputs:
+                self._binding.bind_output(name, self._device)
             self.session.run_with_iobinding(self._binding, self._queued if call < calls else None)
         return (time.perf_counter() - start) / calls
 
@@ -111,12 +130,18 @@ class Stopwatch:
         return list(self._binding.copy_outputs_to_cpu())
 
 
+def rounds(rivals: int, seconds: float, least: int = _LEAST_ROUNDS) -> Iterator[list[int]]:
+    """The order of each round. The rivals take turns, so that drift hits them alike."""
+    end = time.perf_counter() + seconds
+    for number in itertools.count():
+        if number >= least and time.perf_counter() >= end:
+            return
+        yield [(number + turn) % rivals for turn in range(rivals)]
+
+
 def race(rivals: Sequence[Stopwatch], seconds: float) -> list[list[float]]:
-    """Each rival's seconds per call, by round. They take turns, so that drift hits them alike."""
+    """Each rival's seconds per call, by round."""
     samples: list[list[float]] = [[] for _ in rivals]
-    turns, end = list(zip(rivals, samples, strict=True)), time.perf_counter() + seconds
-    while len(samples[0]) < _LEAST_ROUNDS or time.perf_counter() < end:
-        for rival, times in turns:
-            times.append(rival.seconds(rival.calls))
-        turns = [*turns[1:], turns[0]]
+    for index in itertools.chain.from_iterable(rounds(len(rivals), seconds)):
+        samples[index].append(rivals[index].seconds(rivals[index].calls))
     return samples

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import platform
-import shutil
 import statistics
-import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -20,6 +19,7 @@ from graphopt.fusion.kernel import Kernel
 from graphopt.fusion.schedule import Tuning
 from graphopt.fusion.segmenter import Segmenter
 from graphopt.gpu import schedules as gpu_schedules
+from graphopt.gpu.device import Gpu, gpus
 from graphopt.io.runtime import RuntimeFailure
 from graphopt.ir import scalar as sc
 from graphopt.ir.graph import Graph
@@ -38,15 +38,16 @@ from graphopt.verify.trials import Side, trials
 
 _SECONDS_PER_KERNEL = 0.5
 _RUN_BYTES, _MAX_COPIES = 16 << 20, 16
+_L2_FILLS, _MAX_PLACES = 3, 256  # a kernel whose tensors still fit is bound by its launch
 _MARGIN = 0.97  # a rival must take less than this share of the default's time, in most rounds
 _GRAINS = {"cpu": (-2, 2), "cuda": (-1, 1)}
 _SLOWER = "--tune found the kernel slower than its nodes"
-_SHARED_BYTES = 48 << 10  # what every GPU has
 
 
-def candidates(kernel: Kernel, device: str, operands: Feeds) -> list[Kernel]:
+def candidates(kernel: Kernel, gpu: Gpu | None, operands: Feeds) -> list[Kernel]:
     """The kernel; then with a finer and a coarser grain, and without a schedule that it takes."""
-    sizes = {gpu_schedules.SHARED_LIMIT: _SHARED_BYTES}
+    device = "cpu" if gpu is None else "cuda"
+    sizes = {} if gpu is None else {gpu_schedules.SHARED_LIMIT: gpu.shared_bytes}
     for value, array in zip(kernel.body.inputs, operands.values(), strict=True):
         given = (*known(value.shape), *(value.type.values or ()))
         numbers = (*array.shape, *(array.ravel().tolist() if value.type.values else ()))
@@ -74,13 +75,17 @@ def winner(samples: Sequence[Sequence[float]]) -> int:
     return min(clear, key=lambda i: statistics.median(samples[i]), default=0)
 
 
-def _hardware(device: str) -> str:
-    if device == "cuda" and shutil.which("nvidia-smi"):
-        command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
-        return subprocess.run(command, capture_output=True, text=True, check=False).stdout
+def places(gpu: Gpu, run_bytes: int) -> int:
+    """How many copies of a run's tensors to go round, so that each has left L2 by its next turn."""
+    return min(math.ceil(_L2_FILLS * gpu.l2_bytes / run_bytes), _MAX_PLACES)
+
+
+def _hardware(gpu: Gpu | None) -> str:
+    if gpu is not None:
+        return str(gpu)
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     model = {line for line in lines if line.startswith(("model name", "CPU part"))}
-    return f"{device} {platform.machine()} {sorted(model)} {len(os.sched_getaffinity(0))}"
+    return f"cpu {platform.machine()} {sorted(model)} {len(os.sched_getaffinity(0))}"
 
 
 class Tuner:
@@ -99,6 +104,9 @@ class Tuner:
     ) -> None:
         self.segmenter, self.feeds, self.architectures = segmenter, feeds, architectures
         self.device = working_device(None if target == "all" else target)
+        self.gpu = next(iter(gpus()), None) if self.device == "cuda" else None
+        if self.device == "cuda" and self.gpu is None:
+            raise InputError("--tune cannot ask the CUDA driver about the GPU: try --target cpu")
         self.on_progress, self.choices = on_progress, list[dict[str, Any]]()
 
     def run(self, model: Model) -> Graph:
@@ -147,7 +155,7 @@ class Tuner:
         import onnxruntime
 
         shapes = [list(array.shape) for array in operands.values()]
-        key = digest(kernel.key, shapes, _hardware(self.device), onnxruntime.__version__)
+        key = digest(kernel.key, shapes, _hardware(self.gpu), onnxruntime.__version__)
         entry = cache_folder() / "tuning" / f"{key}.json"
         was_cached = entry.exists()
         cached(
@@ -163,7 +171,7 @@ class Tuner:
 
     def _timed(self, kernel: Kernel, operands: Feeds, model: Model) -> Mapping[str, Any]:
         """The winner's tuning, which is None for the unfused nodes."""
-        rivals = candidates(kernel, self.device, operands)
+        rivals = candidates(kernel, self.gpu, operands)
         model, setup = replace(model, library_id=library_id(rivals)), Setup(self.device)
         build = build_library(rivals, model.call_domain, self.device == "cuda", self.architectures)
         if build.missing:
@@ -180,6 +188,11 @@ class Tuner:
             raise BuildError(f"--tune cannot run the kernel {kernel.name}: {failure}") from None
         with suppress(RuntimeFailure):  # the provider may lack one of the operators
             watches.append(Stopwatch(alone(kernel, model, copies), None, feeds, setup))
+        if self.gpu is not None:
+            count = places(self.gpu, size * copies)
+            for watch in watches:
+                watch.bind(feeds, count)
+                watch.seconds(count)  # which allocates the outputs
         samples = race(watches, _SECONDS_PER_KERNEL)
         best = winner(samples)
         return {

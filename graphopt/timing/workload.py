@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import random
+from collections.abc import Iterator, Mapping
 
 from graphopt.errors import InputError
 from graphopt.io.runtime import has_gpu
@@ -13,6 +14,7 @@ from graphopt.ir.types import input_label
 from graphopt.verify.feeds import Feeds, made_up
 
 _USUAL_LENGTH = 128
+_VARIED_SHAPES = 16
 
 
 def working_device(wanted: str | None) -> str:
@@ -24,6 +26,16 @@ def working_device(wanted: str | None) -> str:
             "onnxruntime has no working CUDA provider here: it needs a GPU and onnxruntime-gpu"
         )
     return "cpu"
+
+
+def varied_sizes(ranges: Mapping[str, tuple[int, int]]) -> list[dict[str, int]]:
+    """The greatest sizes, the least, and different ones between: the same each time."""
+    draws = random.Random(0)
+    found = [{name: ends[end] for name, ends in ranges.items()} for end in (1, 0)]
+    for _ in range(_VARIED_SHAPES**2):
+        found.append({name: draws.randint(*ends) for name, ends in ranges.items()})
+    different = {tuple(sizes.values()): sizes for sizes in found}
+    return list(different.values())[:_VARIED_SHAPES]
 
 
 def workloads(model: Model, given: Feeds | None) -> Iterator[Feeds]:
