@@ -21,21 +21,19 @@ from benchmarks.subgraphs import SUBGRAPHS
 from graphopt.fusion import loops
 from graphopt.fusion.primitives import extent
 from graphopt.gpu import emitter, nvrtc, schedules
+from graphopt.gpu.device import Gpu
 from graphopt.ir import scalar as sc
 from graphopt.ir.dtypes import INDEX
 from graphopt.library import sources
 from graphopt.library.launchers import CudaLauncher
 
-# An H100 SXM. Rates are in instructions of a whole warp, for each multiprocessor and clock.
+H100 = Gpu("H100 SXM", 90, shared_bytes=227 << 10, l2_bytes=50 << 20, multiprocessors=132)
+CLOCK, BYTES_PER_SECOND, LAUNCH_SECONDS = 1.755e9, 2.8e12, 2e-6
+CACHED_BYTES = H100.l2_bytes // 2  # a tensor up to this size comes from memory only once
+# The rest is for one multiprocessor. Rates are in instructions of a whole warp for each clock.
 RATES = {"issue": 4, "integer": 2, "special": 0.5, "L1": 1}
-MULTIPROCESSORS, CLOCK, BYTES_PER_SECOND = 132, 1.755e9, 2.8e12
-REGISTERS, SHARED_BYTES, MOST_WARPS, MOST_BLOCKS = 1 << 16, 228 << 10, 64, 32
-RESERVED_SHARED_BYTES = 1 << 10  # of each block
-CACHED_BYTES = (
-    20 << 20
-)  # a tensor up to this size is read from memory once, however often it is used
-LAUNCH_SECONDS = 2e-6
-LIMITS = {schedules.SHARED_LIMIT: SHARED_BYTES - RESERVED_SHARED_BYTES, schedules.CLUSTER_LIMIT: 8}
+REGISTERS, MOST_WARPS, MOST_BLOCKS = 1 << 16, 64, 32
+RESERVED_SHARED_BYTES = 1 << 10  # beside each block's own
 SAMPLED_WARPS = 8
 BOUNDS = ("memory", *RATES, "latency")
 
@@ -50,7 +48,7 @@ class Launch:
 
 
 def parameters(printed, sizes, tensor_bytes):
-    """The kernel's arguments as the driver lays them out. Each tensor starts at an aligned place."""
+    """The kernel's arguments as the driver lays them out."""
     function = printed.function
     tensors = (*function.reads, *(buffer.symbol for buffer in function.writes))
     addresses = [(tensor_bytes[tensor] <= CACHED_BYTES) * (sass.CACHED + 256) for tensor in tensors]
@@ -96,7 +94,7 @@ def sampled(code, arguments, grid, shape):
 def estimated(printed, sizes, tensor_bytes):
     function = printed.function
     source = sources.device_source([printed])
-    compiled = nvrtc.compile_cuda(source, "estimated", 90, sources.SUPPORT_FOLDERS)
+    compiled = nvrtc.compile_cuda(source, "estimated", H100.architecture, sources.SUPPORT_FOLDERS)
     registers = compiled.resources[printed.name]["registers"]
     indices = (function.task, function.peer, *function.threads)
     clusters, peers, *shape = (sc.evaluate(extent(index), sizes) for index in indices)
@@ -109,7 +107,7 @@ def estimated(printed, sizes, tensor_bytes):
         MOST_BLOCKS,
         MOST_WARPS // warps,
         REGISTERS // (-(-registers // 8) * 8 * sass.WARP * warps),
-        SHARED_BYTES // (shared + RESERVED_SHARED_BYTES),
+        (H100.shared_bytes + RESERVED_SHARED_BYTES) // (shared + RESERVED_SHARED_BYTES),
     )
     code = sass.disassemble(compiled.cubin)
     traces = list(sampled(code, parameters(printed, sizes, tensor_bytes), (clusters, peers), shape))
@@ -120,7 +118,7 @@ def estimated(printed, sizes, tensor_bytes):
     moved = traffic(function, tensor_bytes)
     if moved > CACHED_BYTES and mean(lambda t: t.bytes_moved) * warps * blocks < 0.8 * moved:
         raise ValueError(f"the warps of {printed.name} were not followed through all their work")
-    busiest = -(-blocks // MULTIPROCESSORS)  # the blocks of the multiprocessor that has most
+    busiest = -(-blocks // H100.multiprocessors)  # the blocks of the multiprocessor that has most
     clocks = {p: mean(lambda t, p=p: t.issued[p]) * warps * busiest / RATES[p] for p in RATES}
     clocks["latency"] = -(-busiest // resident) * max(trace.clocks for trace in traces)
     seconds = {"memory": moved / BYTES_PER_SECOND} | {b: n / CLOCK for b, n in clocks.items()}
@@ -131,7 +129,7 @@ def estimated(printed, sizes, tensor_bytes):
 
 def launches(kernel, dims):
     """What a kernel launches at these sizes of the model's dims, and its operands' bytes."""
-    sizes = LIMITS | kernel_sizes(kernel, dims)
+    sizes = schedules.limits(H100) | kernel_sizes(kernel, dims)
     plan, launcher = kernel.usual, CudaLauncher(kernel)
     functions = [
         emitter.emit("kernel", schedule, plan.program.inputs, True, launcher.quick)

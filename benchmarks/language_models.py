@@ -138,7 +138,7 @@ MODELS = {"decoder": (decoder, Size(8, 9, 3, 1536)), "encoder": (encoder, Size(6
 
 
 def tokens(batch, length, seed=0):
-    """The last row is padded on the right and, in a batch of three or more, the first on the left."""
+    """The last row is padded on the right. Among three or more, the first is on the left."""
     mask, padding = np.ones((batch, length), np.int64), length // 8 + seed
     mask[-1, length - padding :] = 0
     mask[0, : padding * (batch > 2)] = 0

@@ -11,7 +11,7 @@ import subprocess
 import tempfile
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import cache, reduce
 
 import numpy as np
 
@@ -276,6 +276,7 @@ class Warp:
         return self.trace
 
 
+@cache
 def _following(register, count):
     """The register so many places after this one."""
     found = re.fullmatch(r"(U?R)(\d+)(\.B\d)?", register)

@@ -4,14 +4,14 @@ import itertools
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks import kernels as kernel_race
 from benchmarks.language_models import LONGEST, MODELS
-from benchmarks.qualify.setting import checked_error, command_json
+from benchmarks.qualify.setting import Failure, checked_error, command_json
 from benchmarks.subgraphs import SUBGRAPHS
 from graphopt.serving import find_library
 from graphopt.timing.stopwatch import Setup, Stopwatch, race
@@ -48,27 +48,28 @@ def models(setting, folder):
     """Whole models beside stock onnxruntime, with their tensors on the device. Times are medians,
     in milliseconds."""
 
-    def measure(original, optimised, feeds):
+    optimise = cache(partial(setting.optimised, folder=folder))
+
+    def measure(original, feeds):
+        optimised = optimise(original)
         sides = ((original, None), (optimised, find_library(optimised, [])))
         rivals = [Stopwatch(*side, feeds, Setup(setting.device)) for side in sides]
         stock, fused = np.median(race(rivals, setting.race_seconds), 1) * 1e3
         error = checked_error(rivals[1].outputs(), rivals[0].outputs())
         return {"onnxruntime": stock, "graphopt": fused, "speed-up": stock / fused, "error": error}
 
-    own = ((n, setting.original(n, folder), setting.batches) for n in setting.some(MODELS))
-    given = (
-        (
-            f"{path.parent.name}/{path.name}",
-            path,
-            (dict(np.load(f)) for f in sorted(path.parent.glob("*.npz"))),
-        )
-        for path in map(Path, setting.models)
-    )
-    for name, original, batches in itertools.chain(own, given):
-        optimised = setting.optimised(original, folder)
-        for feeds in batches:
-            shape = "x".join(map(str, next(iter(feeds.values())).shape))
-            yield f"{name} {shape}", partial(measure, original, optimised, feeds)
+    def measure_given(original, file):
+        if not file.exists():
+            raise Failure(f"no .npz file of inputs lies beside {original.name}")
+        return measure(original, dict(np.load(file)))
+
+    for name in setting.some(MODELS):
+        original = setting.original(name, folder)
+        for feeds in setting.batches:
+            yield "{} {}x{}".format(name, *feeds["ids"].shape), partial(measure, original, feeds)
+    for path in map(Path, setting.models):
+        for file in sorted(path.parent.glob("*.npz")) or [path.with_suffix(".npz")]:
+            yield f"{path.parent.name}/{path.name}, {file.name}", partial(measure_given, path, file)
 
 
 def varying_lengths(setting, folder):

@@ -22,6 +22,7 @@ from graphopt.fusion.schedule import (
     tiled_domain,
     transposed_axis,
 )
+from graphopt.gpu.device import Gpu
 from graphopt.ir import scalar as sc
 from graphopt.ir.operators import known
 from graphopt.ir.scalar import Expr
@@ -30,6 +31,7 @@ WARP = 32
 # The launcher asks the device for these: the bytes of a block, and the blocks of a cluster.
 SHARED_LIMIT, CLUSTER_LIMIT = sc.dim("shared_limit"), sc.dim("cluster_limit")
 _MOST_PEERS = 8  # the largest cluster that every GPU with clusters can run
+_FIRST_WITH_CLUSTERS = 90
 _ACCESS_BYTES = 16
 _BLOCK = 256
 _ROW_THREADS = 512  # which leaves each 128 registers
@@ -46,6 +48,12 @@ _BUSY_BLOCKS = 256  # about two for each multiprocessor
 _MIN_TILE = 16
 _LEAST_SHARED, _MOST_SHARED = 64 << 10, 227 << 10  # that a block can have, over all devices
 _UNTUNED = Tuning()
+
+
+def limits(gpu: Gpu) -> dict[Expr, int]:
+    """What the launcher will be told, with machine code for this GPU."""
+    peers = _MOST_PEERS if gpu.architecture >= _FIRST_WITH_CLUSTERS else 1
+    return {SHARED_LIMIT: gpu.shared_bytes, CLUSTER_LIMIT: peers}
 
 
 def _width(nest: Nest, axes: Index) -> int:

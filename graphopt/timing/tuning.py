@@ -47,7 +47,7 @@ _SLOWER = "--tune found the kernel slower than its nodes"
 def candidates(kernel: Kernel, gpu: Gpu | None, operands: Feeds) -> list[Kernel]:
     """The kernel; then with a finer and a coarser grain, and without a schedule that it takes."""
     device = "cpu" if gpu is None else "cuda"
-    sizes = {} if gpu is None else {gpu_schedules.SHARED_LIMIT: gpu.shared_bytes}
+    sizes = {} if gpu is None else gpu_schedules.limits(gpu)
     for value, array in zip(kernel.body.inputs, operands.values(), strict=True):
         given = (*known(value.shape), *(value.type.values or ()))
         numbers = (*array.shape, *(array.ravel().tolist() if value.type.values else ()))

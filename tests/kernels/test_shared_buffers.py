@@ -11,9 +11,9 @@ from tests.helpers import assert_same, draw, parse, run
 
 K = "<int64[1] start = {0}, int64[1] stop = {-1}>"
 STEPS = {
-    "a window that slides": "old = Slice(state, start, stop, start) next = Concat<axis = 0>(x, old)",
+    "a sliding window": "old = Slice(state, start, stop, start) next = Concat<axis = 0>(x, old)",
     "a transpose": "turned = Transpose(state) next = Add(turned, x)",
-    "a reduction across the rows": "top = ReduceMax(state, start) d = Sub(state, top) next = Mul(d, x)",
+    "a reduction": "top = ReduceMax(state, start) d = Sub(state, top) next = Mul(d, x)",
 }
 
 
