@@ -53,10 +53,9 @@ def test_a_cluster_keeps_a_row_that_no_block_has_room_for(name, dtype, device, c
     model, length = case.model(dtype), {"softmax": 20011, "group normalisation": 3001}[name]
     feeds = [draw(model, N=2, M=length * times) for times in (1, 3, 5)]  # 2, 4 and 8 blocks
     if device == "emulator":
-        results, launches = zip(
-            *emulate(compiled(model, arch="sm_90"), feeds, gpu=Gpu(90)), strict=True
-        )
-        assert all(kernel.startswith("shared_memory") for (kernel,) in launches)
+        runs = emulate(compiled(model, arch="sm_90"), feeds, gpu=Gpu(90, 99))
+        results, launches = zip(*runs, strict=True)
+        assert all(kernels[0].startswith("shared_memory") for kernels in launches)
     else:
         results = run_on(device, compiled(model), feeds)
     for each, result in zip(feeds, results, strict=True):
