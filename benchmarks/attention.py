@@ -1,6 +1,8 @@
 """Times each of onnxruntime's attention operators beside the exported nodes and graphopt's choice.
 
-python -m benchmarks.attention [--device cuda] [--dtype float16]
+python -m benchmarks.attention [--device cuda] [--dtype float16] [--causal]
+
+The mask is an input, or with --causal a constant, which each operator may replace with its own.
 """
 
 import argparse
@@ -8,6 +10,7 @@ from dataclasses import astuple, dataclass
 
 import numpy as np
 import onnx.parser
+from onnx import numpy_helper
 
 import graphopt
 from graphopt.io.runtime import RuntimeFailure
@@ -57,26 +60,32 @@ def by_head(name, heads, case):
     return nodes + shaped(f"{name}_heads", f"{name}_wide", case.batch, case.heads, -1, case.depth)
 
 
-def forms(case):
+def forms(case, causal):
     total = case.past + case.queries
     keys = by_head("k", case.key_heads, case) + by_head("v", case.key_heads, case)
     past = "k_past, v_past" if case.past else '"", ""'
     counts = f"scale = 1.0, kv_num_heads = {case.key_heads}"
     last = ", ".join([str(total - 1)] * case.batch)
+    # Without a cache among their operands, these two align a causal mask with the first key.
+    is_square = causal and not case.past
+    bias, flags = (
+        ('""', ("unidirectional = 1,", "is_causal = 1,")) if is_square else ("bias", ("", ""))
+    )
     return {
         "as exported": f"""{keys} {by_head("q", case.heads, case)}
             kt = Transpose<perm = [0, 1, 3, 2]>(k_heads) scores = MatMul(q_heads, kt)
             logits = Add(scores, bias) weights = Softmax(logits) mixed = MatMul(weights, v_heads)
             y4 = Transpose<perm = [0, 2, 1, 3]>(mixed) {shaped("y", "y4", 0, 0, -1)}""",
         "MultiHeadAttention": f"""{keys} y = com.microsoft.MultiHeadAttention
-            <scale = 1.0, num_heads = {case.heads}>(q, k_heads, v_heads, "", "", bias)""",
+            <{flags[0]} scale = 1.0, num_heads = {case.heads}>
+            (q, k_heads, v_heads, "", "", {bias})""",
         "GroupQueryAttention": f"""last = Constant<value = int32[{case.batch}] {{{last}}}>()
             total = Constant<value = int32 {{{total}}}>()
             y, k_all, v_all = com.microsoft.GroupQueryAttention<{counts}, num_heads = {case.heads}>
-            (q, k, v, {past}, last, total, "", "", "", bias)""",
+            (q, k, v, {past}, last, total {"" if causal else ', "", "", "", bias'})""",
         "Attention": f"""y {", k_all, v_all" * bool(case.past)} = Attention
-            <{counts}, q_num_heads = {case.heads}>
-            (q, k, v, bias {f", {past}" * bool(case.past)})""",
+            <{flags[1]} {counts}, q_num_heads = {case.heads}>
+            (q, k, v, {bias} {f", {past}" * bool(case.past)})""",
     }
 
 
@@ -89,13 +98,16 @@ def measure(case, options):
     random, type = np.random.default_rng(0), {"float32": "float"}.get(options.dtype, options.dtype)
     feeds = {k: random.normal(0, 0.3, shape).astype(options.dtype) for k, shape in shapes.items()}
     feeds["bias"][:] = np.triu(np.full(shapes["bias"][2:], -1e4), past + 1)
-    inputs = ", ".join(f"{type}{shape} {name}" for name, shape in shapes.items())
+    constants = [numpy_helper.from_array(feeds.pop("bias")[:1], "bias")] if options.causal else []
+    inputs = ", ".join(f"{type}{shapes[name]} {name}" for name in feeds)
     outputs = f"{type}[?,?,?] y" + f", {type}[?,?,?,?] k_all, {type}[?,?,?,?] v_all" * bool(past)
     header = '<ir_version: 10, opset_import: ["": 23, "com.microsoft": 1]>'
     sides = {
         name: (onnx.parser.parse_model(f"{header} g ({inputs}) => ({outputs}) {{{nodes}}}"), None)
-        for name, nodes in forms(case).items()
+        for name, nodes in forms(case, options.causal).items()
     }
+    for model, _ in sides.values():
+        model.graph.initializer.extend(constants)
     result = graphopt.optimize(sides["as exported"][0], arch="sm_80" * (options.device == "cpu"))
     sides["graphopt"], rivals = (result.model, result.library), {}
     for name, (model, library) in sides.items():
@@ -113,6 +125,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--dtype", choices=("float32", "float16"), default="float32")
+    parser.add_argument("--causal", action="store_true")
     options = parser.parse_args()
     print(f"{'microseconds':24}", *(f"{form:>20}" for form in FORMS))
     for name, case in CASES.items():

@@ -170,6 +170,10 @@ class Run:
     def refusals(self) -> Mapping[tuple[Node, ...], str]:
         return self._segmenter.refusals
 
+    @property
+    def not_attention(self) -> Mapping[Node, str]:
+        return self._manager.context.not_attention
+
     def compile(self) -> None:
         if self.kernels:
             compiled = partial(self.progress, "Compiling")

@@ -133,7 +133,7 @@ def load(
     options, complaints = sess_options or ort.SessionOptions(), list[str]()
     proto = Source(Path(path)).proto
     domain, registered = _domain_of(proto), _domains_in.setdefault(options, set())
-    # onnxruntime refuses a domain a second time.
+    # onnxruntime refuses a domain a second time, and older libraries do not see to that.
     is_new = domain not in registered
     if domain and is_new and (library := _library_of(Path(path), domain, complaints)):
         try:

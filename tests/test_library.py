@@ -122,6 +122,23 @@ def test_optimising_again_does_not_disturb_a_loaded_library(compiled):
         assert_same(session.run(None, feeds), run(gate(activation), feeds))
 
 
+def test_models_of_one_architecture_share_session_options(tmp_path):
+    options, models = ort.SessionOptions(), {}
+    for seed in (0, 1):
+        model = models[tmp_path / f"{seed}.onnx"] = gate()
+        model.graph.initializer.append(onnx.numpy_helper.from_array(draw(model, seed)["b"], "b"))
+        del model.graph.input[1]
+    for path, model in models.items():
+        graphopt.optimize(model, target="cpu", verify=False).save(path)
+        sabotage(path)
+        for _ in range(2):
+            options.register_custom_ops_library(str(path.with_suffix(".so")))
+    assert len({onnx.load(path).functions[0].domain for path in models}) == 1
+    for path, model in models.items():
+        for session in (ort.InferenceSession(path, options), graphopt.load(path, [CPU], options)):
+            assert_same(session.run(None, draw(model)), run(model, draw(model)))
+
+
 def test_optimising_again_changes_nothing(compiled):
     model = parse("""(float[N,64] a, float[64,64] w) => (float[N,64] y) {
         ["add1"] s = Add(a, a) ["act1"] t = Tanh(s) ["product"] p = MatMul(t, w)

@@ -132,9 +132,13 @@ def _read_index(folder: Path, record: Record) -> dict[int, tuple[int, float, lis
     def mentions(stored: Any) -> list[Mention]:
         return [Mention(each["op"], each["names"]) for each in stored]
 
+    def refusals(stored: Any) -> list[Refusal]:
+        return [Refusal(each["reason"], mentions(each["nodes"])) for each in stored]
+
     index = json.loads(_text(folder / _INDEX))
     record.fusing, record.stats = index["fusing"], dict(index["stats"])
-    record.refusals = [Refusal(r["reason"], mentions(r["nodes"])) for r in index["refusals"]]
+    record.refusals = refusals(index["refusals"])
+    record.not_attention = refusals(index.get("not_attention", ()))
     return {
         stage["number"]: (
             int(stage["nodes"]),

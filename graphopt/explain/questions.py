@@ -105,7 +105,8 @@ def fate(record: Record, wanted: str) -> dict[str, Any]:
     else:
         reasons = _left_out(left[-1], record) if record.fusing and not left[-1].is_leaf else []
         outcome = ": ".join([f"left as {left[-1].op}", *reasons[:1]])
-    return {"node": subject.name, "history": history, "outcome": outcome}
+    why = next((r.reason for r in record.not_attention if subject.name in r.nodes[0].names), None)
+    return {"node": subject.name, "history": history, "outcome": outcome, "not_attention": why}
 
 
 class _Neighbours:

@@ -41,7 +41,7 @@ class Rewrite:
 
 @dataclass(frozen=True)
 class Refusal:
-    """Why one node is in no fusion, or why two nodes' groups are not one."""
+    """Why one node is in no fusion or no attention, or why two nodes' groups are not one."""
 
     reason: str
     nodes: Sequence[Mention]
@@ -74,6 +74,7 @@ class Record:
     refusals: list[Refusal] = field(default_factory=list)
     fusing: bool | None = None
     stats: dict[str, Any] = field(default_factory=dict)
+    not_attention: list[Refusal] = field(default_factory=list)
 
 
 def by_reason(refusals: Iterable[Refusal]) -> dict[str, list[Refusal]]:

@@ -69,4 +69,5 @@ class Recorder:
     def record(self) -> Record:
         run = self._run
         refusals = [Refusal(why, [*map(Mention.of, nodes)]) for nodes, why in run.refusals.items()]
-        return Record(self._stages, refusals, "fuse" in run.options.enabled, run.stats())
+        softmaxes = [Refusal(why, [Mention.of(node)]) for node, why in run.not_attention.items()]
+        return Record(self._stages, refusals, "fuse" in run.options.enabled, run.stats(), softmaxes)

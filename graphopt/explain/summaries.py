@@ -112,5 +112,6 @@ def of_record(record: Record) -> dict[str, Any]:
             for name, count in uses.items()
         ],
         "refusals": [asdict(refusal) for refusal in record.refusals],
+        "not_attention": [asdict(refusal) for refusal in record.not_attention],
         **{key: record.stats.get(key) for key in ("verification", "fault", "error")},
     }

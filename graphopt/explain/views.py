@@ -65,6 +65,14 @@ def show_model(found: Mapping[str, Any]) -> None:
         show_record(found["plan"])
 
 
+def _not_attention(refusals: Sequence[Mapping[str, Any]]) -> Table:
+    nodes: dict[str, list[Mention]] = {}
+    for refusal in refusals:
+        nodes.setdefault(refusal["reason"], []).append(Mention(**refusal["nodes"][0]))
+    rows = ((len(some), reason, some[0]) for reason, some in nodes.items())
+    return table((">Times", "Not taken as attention, because", "The first"), rows)
+
+
 def show_record(found: Mapping[str, Any]) -> None:
     passes = found["passes"]
     rows = (
@@ -83,6 +91,8 @@ def show_record(found: Mapping[str, Any]) -> None:
         show("", _kernels(found["kernels"]))
     if reasons := Counter(refusal["reason"] for refusal in found["refusals"]).most_common():
         show("", table((">Times", "Not fused, because"), (row[::-1] for row in reasons)))
+    if found["not_attention"]:
+        show("", _not_attention(found["not_attention"]))
     ending: list[tuple[str, Cell]] = [("Stopped by", found["error"])] if found["error"] else []
     if found["verification"] and found["verification"]["status"] != "skipped":
         ending.append(("Verification", verdict(found["verification"])))
@@ -110,6 +120,8 @@ def show_fate(found: Mapping[str, Any]) -> None:
         done = [*_rewrite_lines(event["rewrites"]), *lines] or ["  nothing reads it any more"]
         _echo([f"{event['step']:03}-{event['pass']}", *done])
     _echo(["", f"{quoted(found['node'])} was {found['outcome']}"])
+    if found["not_attention"] is not None:
+        _echo([f"It was not taken as attention, because {found['not_attention']}"])
 
 
 def show_why(found: Mapping[str, Any]) -> None:

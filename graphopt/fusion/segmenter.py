@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from graphopt.fusion import cost
 from graphopt.fusion.decompose import DECOMPOSITIONS
 from graphopt.fusion.groups import Group, Grouping
 from graphopt.fusion.kernel import Kernel, cut_out
-from graphopt.fusion.placement import would_add_copies
+from graphopt.fusion.placement import LANDS_ON_HOST, Placement
 from graphopt.fusion.primitives import Refusal
 from graphopt.fusion.protected import is_free, left_to_runtime
 from graphopt.ir.graph import Graph
@@ -66,8 +66,9 @@ class _Segmentation:
     def __init__(self, segmenter: Segmenter, graph: Graph) -> None:
         self.segmenter, self.graph, self.grouping = segmenter, graph, Grouping(graph)
         self.protected: dict[Node, str] = {}
+        self.placement = Placement(graph)
         if not segmenter.always:
-            self.protected = would_add_copies(graph) | left_to_runtime(graph, segmenter.for_cpu)
+            self.protected = self.placement.refusals() | left_to_runtime(graph, segmenter.for_cpu)
         self.constant: set[Node] = set()
         self.alone: dict[Node, float] = {}  # what each fusable node costs in onnxruntime
         self.estimates: dict[Group, Estimate] = {}
@@ -184,10 +185,17 @@ class _Segmentation:
         enough = len(working) > 1 or (bool(working) and len(group.nodes) > 2)
         return enough and self.estimates[group].cost < sum(self.alone[n] for n in group.nodes)
 
+    def _reason_to_stay(self, group: Group, moved: Container[Value]) -> str | None:
+        if not self._pays(group):
+            return _NO_GAIN
+        lands = self.placement.moves_to_host(group.nodes, moved)
+        return LANDS_ON_HOST if lands and not self.segmenter.always else None
+
     def _rebuilt(self) -> Graph:
         moved: dict[Value, Value] = {}
         for group in self.grouping.all():
-            if self._pays(group):
+            reason = self._reason_to_stay(group, moved)
+            if reason is None:
                 outputs = self.grouping.outputs(group.nodes)
                 kernel, operands = cut_out(group.nodes, outputs)
                 self.segmenter.kernels[kernel.name] = self.estimates[group].kernel
@@ -199,7 +207,7 @@ class _Segmentation:
                 moved.update(zip(outputs, call.outputs, strict=True))
                 continue
             if len(group.nodes) > 1:
-                self.segmenter.refusals[group.nodes[0], group.nodes[-1]] = _NO_GAIN
+                self.segmenter.refusals[group.nodes[0], group.nodes[-1]] = reason
             for node in group.nodes:
                 if any(value in moved for value in node.operands):
                     new = node.with_operands(

@@ -64,6 +64,7 @@ class Context:
         self.pool = ConstantPool()
         self.log: list[tuple[str, Node]] = []  # each rewrite of the pass in hand, and its node
         self.results: dict[Node, Sequence[Value]] = {}  # what took such a node's place, if known
+        self.not_attention: dict[Node, str] = {}  # why, for each Softmax between two products
         self.unfoldable: set[object] = set()
         self.constant_uses: Counter[Value] = Counter()
         graphs = model.graph.all_graphs()

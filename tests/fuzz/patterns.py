@@ -211,12 +211,25 @@ def _sibling_products(g):
     return [g.add("Add", y, g.weight([y.size(-1)], y.type)) if g.odds(0.5) else y for y in products]
 
 
-def _masked(g, scores):
+def _triangle(g, query, key):
+    """A causal mask, or one that is a step off, or aligned with the other corner."""
+    queries, keys = (length(g, x, 2, scalar=True) for x in (query, g.choice([query, key, key])))
+    first = g.choice([g.constant(g.choice([0, 0, 0, 1, -1])), g.add("Sub", keys, queries)])
+    rows = g.add("Range", first, g.add("Add", first, queries), g.constant(1))
+    columns = g.add("Range", g.constant(0), keys, g.constant(1))
+    compare = g.choice(["LessOrEqual"] * 4 + ["Less", "Greater"])
+    return g.add(compare, columns, g.add("Unsqueeze", rows, axes=[1]))
+
+
+def _masked(g, scores, query, key):
     dims = [g.fixed(1) if g.odds(0.4) else dim for dim in scores.dims[:-1]] + scores.dims[-1:]
     dims, lowest = dims[g.choice([0, 0, 1, 2]) :], float(np.finfo(scores.type).min)
     if g.odds(0.3):
         return g.add(g.choice(["Add", "Sub"]), scores, g.input(dims, scores.type, stretchy=True))
     kept = g.input(dims, "bool", stretchy=True)
+    if g.odds(0.6):
+        triangle = _triangle(g, query, key)
+        kept = g.add("And", triangle, kept) if g.odds(0.3) else triangle
     low = g.constant(g.choice([-math.inf, lowest, -10000.0]), scores.type)
     if g.odds(0.5):
         return g.add("Add", scores, g.add("Where", kept, g.constant(0, scores.type), low))
@@ -241,12 +254,14 @@ def _attention(g):
         return g.add("Reshape", wide, shape=vector(g, target))
 
     query, key, value = operand(heads * copies, queries), operand(heads, keys), operand(heads, keys)
+    if g.odds(0.2):
+        key, value = (g.add("Concat", x, operand(heads, queries), axis=2) for x in (key, value))
     key, value = map(repeated, (key, value)) if copies > 1 else (key, value)
     scale = g.constant(g.choice([0.35, 2.0, -0.5]), type)
     query = g.add("Mul", query, scale) if g.odds(0.3) else query
     scores = g.add("MatMul", query, g.add("Transpose", key, perm=[0, 1, 3, 2]))
     for step in g.sample(["Mul", "Div", None, None], g.randint(0, 3)):
-        scores = g.add(step, scores, scale) if step else _masked(g, scores)
+        scores = g.add(step, scores, scale) if step else _masked(g, scores, query, key)
     weights = g.add("Softmax", scores, axis=3)
     if g.odds(0.3):
         weights = g.add("Where", g.add("IsNaN", weights), g.constant(0, type), weights)

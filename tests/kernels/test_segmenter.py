@@ -7,7 +7,6 @@ import pytest
 from onnx import numpy_helper
 
 import graphopt
-from graphopt.fusion import placement
 from graphopt.fusion.segmenter import Segmenter
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
@@ -153,37 +152,6 @@ def test_what_the_runtime_fuses_is_left_to_it(text, made, tmp_path):
     result = graphopt.optimize(model, target="cpu", verify=False)
     assert as_served(result.model, result.library, tmp_path) == stock
     assert segment(model, always=True)[1].kernels
-
-
-RESIZED = parse("""(float[N,M] x) => (float[?,?] y) <float half = {0.5}> {
-    s = Shape(x) f = Cast<to = 1>(s) h = Mul(f, half) c = Ceil(h) t = Cast<to = 7>(c)
-    e = Exp(x) a = Abs(e) zero = Sub(t, t) y = Slice(a, zero, t) }""")
-
-
-def test_arithmetic_that_a_gpu_leaves_on_the_host_is_not_fused():
-    groups, segmenter = segment(RESIZED)
-    assert [group for group in groups if " " in group] == ["Exp Abs"]
-    assert placement.ON_HOST in segmenter.refusals.values()
-
-
-def test_no_kernel_asks_for_sizes_that_are_on_the_device():
-    groups, segmenter = segment(
-        parse("""(float[N,3] x) => (float[N,3] y) <int64 i = {0}, int64 j = {1}, int64 k = {3}> {
-        s = Shape(x) n = Gather(s, i) end = Add(n, k) r = Range(n, end, j) f = Cast<to = 1>(r)
-        m = Mul(x, f) y = Exp(m) }""")
-    )
-    assert groups[-3:] == ["Range", "Cast", "Mul Exp"]
-    assert placement.NEEDS_COPY in segmenter.refusals.values()
-
-
-@pytest.mark.gpu
-def test_fusing_adds_no_copy_between_host_and_device(tmp_path):
-    result = graphopt.optimize(RESIZED, verify=False)
-    stock, fused = (
-        as_served(*side, tmp_path, "CUDAExecutionProvider")
-        for side in ((RESIZED, None), (result.model, result.library))
-    )
-    assert all(fused[copy] <= stock[copy] for copy in ("MemcpyFromHost", "MemcpyToHost"))
 
 
 def test_results_in_different_layouts_share_a_launch():

@@ -1,13 +1,17 @@
 """Attention in the forms that exporters write, against the original, fully masked rows included."""
 
+import json
+
 import numpy as np
 import onnx
 import pytest
+from click.testing import CliRunner
 from onnx import numpy_helper
 
 import graphopt
+from graphopt.cli import main
 from tests.devices import DEVICES, run_on
-from tests.helpers import assert_same, operators, parse, run
+from tests.helpers import assert_same, draw, operators, parse, run
 
 HEADS, DEPTH = 4, 8
 WIDTH = HEADS * DEPTH
@@ -130,7 +134,7 @@ def rewritten(model, *sizes, tolerance=None, **options):
 @pytest.mark.parametrize("softmax", [PLAIN, GUARDED], ids=["plain", "guarded"])
 @pytest.mark.parametrize("mask", MASKS)
 def test_each_mask_keeps_its_result_on_fully_masked_rows(mask, softmax):
-    # Scores beside -10000 keep three decimals.
+    # Scores beside -10000 keep three decimals, and the last may round either way.
     left = rewritten(block(mask, softmax=softmax), tolerance=2e-3 if "mild" in mask else None)
     assert (left["MultiHeadAttention"], left["Softmax"], left["MatMul"]) == (1, 0, 1)
 
@@ -170,16 +174,86 @@ def test_one_mask_may_serve_the_whole_batch():
     assert_same(run(result, given), run(model, given))
 
 
-@pytest.mark.parametrize("names", [("N", "S"), ("", "")], ids=["another name", "no names"])
-def test_a_mask_with_dims_of_its_own_may_widen_the_batch(names):
-    model = block()
+@pytest.mark.parametrize(
+    "names", [("B", "S"), ("N", "S"), ("", "")], ids=["alike", "other", "none"]
+)
+def test_a_mask_may_widen_the_batch(names):
+    model, original = block(), named_alike(block(), "")
     given = [feeds(model, 3, 7), feeds(model, 3, 7) | {"x": feeds(model, 1, 7)["x"]}]
     for dim, name in zip(model.graph.input[1].type.tensor_type.shape.dim, names, strict=True):
         dim.dim_param = name
     result = graphopt.optimize(model, fuse="never", verify=False).model
     assert operators(result)["MultiHeadAttention"] == 1
     for each in given:
-        assert_same(run(result, each), run(model, each))
+        assert_same(run(result, each), run(original, each))
+
+
+def bare(body, inputs, outputs="float[?,2,?,8] y"):
+    """With q, k and v as inputs. `body` makes the logits of the scores."""
+    return parse(f"""(float[B,2,S,8] q, float[B,2,S,8] k, float[B,2,S,8] v, {inputs}) => ({outputs})
+        <float lowest = {{{LOWEST["float"]}}}> {{
+        kt = Transpose<perm = [0, 1, 3, 2]>(k) scores = MatMul(q, kt) {body}
+        p = Softmax(logits) y = MatMul(p, v) }}""")
+
+
+def named_alike(model, name):
+    """With no name, onnxruntime itself assumes nothing of the sizes."""
+    for value in model.graph.input:
+        for dim in value.type.tensor_type.shape.dim:
+            if dim.dim_param:
+                dim.dim_param = name
+    return model
+
+
+@pytest.mark.parametrize("name", ["?", "None", "dim"])
+def test_one_name_on_every_dim_says_nothing(name):
+    model = named_alike(bare("logits = Add(scores, m)", "float[B,1,S,S] m"), name)
+    result = graphopt.optimize(model, fuse="never", verify=False).model
+    assert operators(result)["MultiHeadAttention"] == 1
+    for (a, queries), (b, keys), mask in [
+        ((2, 5), (2, 5), (2, 1, 1, 5)),
+        ((2, 5), (2, 5), (1, 1, 5, 1)),
+        ((2, 8), (2, 3), (2, 1, 8, 3)),
+        ((3, 4), (1, 6), (1, 1, 1, 6)),
+        ((1, 4), (3, 6), (1, 1, 1, 1)),
+        ((1, 1), (1, 6), (3, 1, 4, 6)),
+    ]:
+        given = draw(model, q=(a, 2, queries, 8), k=(b, 2, keys, 8), v=(b, 2, keys, 8), m=mask)
+        assert_same(run(result, given), run(model, given))
+
+
+def test_layers_with_one_mask_and_one_name_may_have_other_lengths():
+    body = "logits = Add(scores, m) s = MatMul(r, kt) t = Add(s, m) w = Softmax(t) z = MatMul(w, v)"
+    model = bare(body, "float[B,1,1,S] m, float[B,2,S,8] r", "float[?,2,?,8] y, float[?,2,?,8] z")
+    result = graphopt.optimize(named_alike(model, "?"), fuse="never", verify=False).model
+    given = draw(model, r=(3, 2, 7, 8))
+    assert operators(result)["MultiHeadAttention"] == 2
+    assert_same(run(result, given), run(named_alike(model, ""), given))
+
+
+def test_a_reshape_between_sizes_of_one_name_is_not_taken_for_a_regrouping():
+    model = parse("""(float[N,2,N,8] q, float[N,2,N,8] k) => (float[?,2,?,8] y)
+        <int64[4] order = {2, 1, 0, 3}> {
+        s = Shape(k) other = Gather(s, order) r = Reshape(k, other)
+        kt = Transpose<perm = [0, 1, 3, 2]>(r) scores = MatMul(q, kt) p = Softmax(scores)
+        y = MatMul(p, r) }""")
+    given = draw(model, q=(3, 2, 4, 8), k=(5, 2, 3, 8))
+    result = graphopt.optimize(model, fuse="never", verify=False).model
+    assert_same(run(result, given), run(model, given))
+
+
+@pytest.mark.parametrize("fill", [False, True], ids=["alone", "beside a fill"])
+@pytest.mark.parametrize("number", [-1e4, -1e5, -1e6, -1e7, -1e8, -1e9, -1e12, -1e35, 1e7, 1e20])
+def test_a_fully_masked_row_loses_the_digits_that_the_original_loses(number, fill):
+    added = "a = Add(scores, m) logits = " + ("Where(seen, a, lowest)" if fill else "Identity(a)")
+    model = bare(added, "float[B,1,1,S] m, bool[S] seen")
+    given = draw(model, B=2, S=6) | {"seen": np.arange(6) > 0}
+    given["m"][1], given["q"] = number, given["q"] * 4
+    # With few digits in them, the products are exact in whatever order they are summed.
+    given |= {name: np.round(given[name] * 16) / 16 for name in "qk"}
+    result = graphopt.optimize(model, fuse="never", verify=False).model
+    assert operators(result)["MultiHeadAttention"] == 1
+    assert_same(run(result, given), run(model, given))
 
 
 def test_layers_of_two_types_do_not_share_a_bias():
@@ -222,6 +296,37 @@ def test_cuda_never_gets_aligned_queries_with_a_ragged_bias():
         assert run(result, feeds(model, 1, *sizes))[1].shape[2:] == (rows, sizes[1])
 
 
+@pytest.mark.parametrize("mask", ["padding", "causal", "a bias by head"])
+@pytest.mark.parametrize(("target", "lengths"), [("all", [8, 8, 16]), ("cpu", [1, 8, 13])])
+def test_float16_lengths_are_aligned_for_cuda(mask, target, lengths):
+    model = block(mask, type="float16")
+    rewritten(model, (3, 1), (3, 8), (3, 13), (2, 0), tolerance=2e-2, target=target)
+    result = graphopt.optimize(model, fuse="never", verify=False, target=target).model
+    (node,) = (node for node in result.graph.node if node.op_type == "MultiHeadAttention")
+    result.graph.output.add(name=node.input[5])
+    biases = (run(result, feeds(model, 3, length))[1] for length in (1, 8, 13))
+    assert [bias.shape[2:] for bias in biases] == [(n, n) for n in lengths]
+
+
+def projected(model):
+    """With the output projection, and a residual."""
+    model.graph.node[-1].output[0] = "joined_heads"
+    make = onnx.helper.make_node
+    model.graph.node.extend(
+        [make("MatMul", ["joined_heads", "wq"], ["out"]), make("Add", ["out", "x"], ["y"])]
+    )
+    return model
+
+
+@pytest.mark.parametrize("form", [{"type": "float16"}, CROSS], ids=["aligned", "cross"])
+def test_spare_rows_are_dropped_after_the_projection(form):
+    model = projected(block(**form))
+    rewritten(model, *(UNEVEN if "inputs" in form else ()), tolerance=2e-2)
+    nodes = graphopt.optimize(model, fuse="never", verify=False).model.graph.node
+    (mixed,) = (node.output[0] for node in nodes if node.op_type == "MultiHeadAttention")
+    assert {node.op_type for node in nodes if mixed in node.input} - {"Shape"} == {"MatMul"}
+
+
 @pytest.mark.parametrize("scores", [SCALED, HALVED], ids=["scaled", "halved"])
 def test_grouped_heads(scores):
     assert rewritten(block("causal", scores=scores, **UNCACHED))["MultiHeadAttention"] == 1
@@ -262,21 +367,47 @@ def test_batch_and_heads_as_one_axis(mask):
 
 
 NOT_ATTENTION = {
-    "the weights are an output": {"outputs": f", float[B,{HEADS},S,S] p"},
-    "the scores are an output": {"outputs": f", float[B,{HEADS},S,S] scores"},
-    "another axis": {"softmax": "p = Softmax<axis = 2>(logits)"},
-    "capped scores": {"mask": "logits = Tanh(scores)"},
-    "a fill that hides nothing": {"mask": f"{PADDING} logits = Where(padding, scores, zero)"},
-    "NaN becomes 1": {"softmax": GUARDED.replace("zero", "unit"), "mask": "causal, infinite"},
-    "a bias from a product": {
+    "something else reads its weights": {"outputs": f", float[B,{HEADS},S,S] p"},
+    "something else reads its scores": {"outputs": f", float[B,{HEADS},S,S] scores"},
+    "not along the last axis": {"softmax": "p = Softmax<axis = 2>(logits)"},
+    "reach the Softmax through Tanh": {
+        "mask": f"{PADDING} b = Where(padding, zero, mild) c = Tanh(scores) logits = Add(b, c)"
+    },
+    "filled or floored with 0": {"mask": f"{PADDING} logits = Where(padding, scores, zero)"},
+    "reach the product through Where": {
+        "softmax": GUARDED.replace("zero", "unit"),
+        "mask": "causal, infinite",
+    },
+    "a bias comes from a matrix product": {
         "mask": "vt = Transpose<perm = [0, 1, 3, 2]>(v) b = MatMul(q, vt) logits = Add(scores, b)"
     },
+    "reach the Softmax through Einsum": {
+        "scores": 'scores = Einsum<equation = "bhqd,bhkd->bhqk">(q, k)'
+    },
+    "grouped heads read a cache": CACHE,
 }
 
 
-@pytest.mark.parametrize("form", NOT_ATTENTION.values(), ids=list(NOT_ATTENTION))
-def test_what_only_looks_like_attention_stays(form):
+@pytest.mark.parametrize(("reason", "form"), NOT_ATTENTION.items(), ids=list(NOT_ATTENTION))
+def test_what_only_looks_like_attention_stays_and_inspect_says_why(reason, form, tmp_path):
     assert rewritten(block(**form))["Softmax"] == 1
+    onnx.save(block(**form), tmp_path / "m.onnx")
+    (refusal,) = json.loads(inspect(tmp_path / "m.onnx", "--json"))["plan"]["not_attention"]
+    assert refusal["nodes"][0]["op"] == "Softmax" and reason in refusal["reason"]
+
+
+def inspect(*words):
+    return CliRunner().invoke(main, ["inspect", *map(str, words)], catch_exceptions=False).stdout
+
+
+def test_a_dump_keeps_the_reason_and_attention_needs_none(tmp_path):
+    options = {"target": "onnx", "verify": False, "dump_dir": tmp_path}
+    graphopt.optimize(block(), **options)
+    for words in ([], ["--node", "p"]):
+        said = inspect(tmp_path, *words)
+        assert "taken as attention, because" in said and "needs opset 23" in said
+    graphopt.optimize(block(opset=23), **options)
+    assert "taken as attention" not in inspect(tmp_path)
 
 
 @pytest.mark.parametrize("kept", ["raw", "p", "mixed"])

@@ -103,7 +103,15 @@ def _attention(node: Node) -> Sequence[Type]:
 @rule(*_contrib("MultiHeadAttention"))
 def _multi_head_attention(node: Node) -> Sequence[Type]:
     value = _ranked(node, 2, 3, 4)
-    return _per_token(node, value[-1] * (_count(node, "num_heads") if len(value) == 4 else 1))
+    types = _per_token(node, value[-1] * (_count(node, "num_heads") if len(value) == 4 else 1))
+    if len(value) == 4 or not node.operand(6).present or node.operand(8).present:
+        return types
+
+    def extended(cache: int) -> Type:
+        batch, heads, length, depth = _ranked(node, cache, 4)
+        return Type(types[0].dtype, (batch, heads, length + value[1], depth))
+
+    return types[0], extended(6), extended(7), *types[3:]
 
 
 @rule(*_contrib("GroupQueryAttention"))

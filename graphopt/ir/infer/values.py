@@ -78,7 +78,7 @@ def _truncating_div(a: Expr, b: Expr) -> Expr:
     return a // b
 
 
-_ELEMENTWISE: dict[str, Callable[..., Expr]] = {
+ELEMENTWISE: dict[str, Callable[..., Expr]] = {
     "Abs": lambda a: sc.maximum(a, -a),
     "Add": sc.add,
     "And": sc.and_,
@@ -107,9 +107,9 @@ _FOLDS: dict[str, Callable[[Expr, Expr], Expr]] = {
 }
 
 
-@_RULES.on(*_ELEMENTWISE)
+@_RULES.on(*ELEMENTWISE)
 def _elementwise(node: Node, shape: Sizes) -> Array:
-    return _each(_ELEMENTWISE[node.kind], *map(_array, node.operands))
+    return _each(ELEMENTWISE[node.kind], *map(_array, node.operands))
 
 
 @_RULES.on("Mod")

@@ -86,8 +86,10 @@ constexpr Slot<91, Status, Context, size_t, const int64_t*, size_t, OrtValue**>
     KernelContext_GetOutput;
 constexpr Slot<99, void, Shape> ReleaseTensorTypeAndShapeInfo;
 constexpr Slot<101, void, OrtCustomOpDomain*> ReleaseCustomOpDomain;
+constexpr Slot<130, Status, OrtSessionOptions*, const char*, const char*> AddSessionConfigEntry;
 constexpr Slot<132, void, OrtAllocator*> ReleaseAllocator;
 constexpr Slot<193, Status, Context, void**> KernelContext_GetGPUComputeStream;
+constexpr Slot<237, Status, const OrtSessionOptions*, const char*, int*> HasSessionConfigEntry;
 constexpr Slot<274, Status, Context, void (*)(void*, size_t), size_t, size_t, void*>
     KernelContext_ParallelFor;
 constexpr Slot<277, Status, Context, const OrtMemoryInfo*, size_t, void**>

@@ -133,6 +133,17 @@ OrtStatus* create_domain(const OrtApi* api) {
   return nullptr;
 }
 
+// Models of one architecture have one domain, which onnxruntime refuses to meet twice. Their
+// libraries are different files, so it is the options that remember.
+OrtStatus* add_domain_once(const OrtApi* api, OrtSessionOptions* options) {
+  int is_added;
+  if (OrtStatus* status = ort::HasSessionConfigEntry(api, options, kDomain, &is_added))
+    return status;
+  if (is_added) return nullptr;
+  if (OrtStatus* status = ort::AddCustomOpDomain(api, options, domain)) return status;
+  return ort::AddSessionConfigEntry(api, options, kDomain, "registered");
+}
+
 }  // namespace
 }  // namespace graphopt
 
@@ -145,5 +156,5 @@ extern "C" __attribute__((visibility("default"))) OrtStatus* RegisterCustomOps(
   if (!domain) has_shape_reference = is_at_least(base, ort::kShapeReferenceRelease);
   OrtStatus* status = domain ? nullptr : create_domain(api);
   pthread_mutex_unlock(&registering);
-  return status ? status : ort::AddCustomOpDomain(api, options, domain);
+  return status ? status : add_domain_once(api, options);
 }

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from graphopt.ir.node import Node, Value
 from graphopt.ir.operators import dims, known
-from graphopt.passes.attention.matching import Factor, factors, likely_shape, repeated_heads
+from graphopt.passes.attention.matching import Factor, factors, repeated_heads
+from graphopt.passes.attention.sizes import likely_shape, size_along
 from graphopt.passes.rewriter import Rewriter, need
 
 
@@ -19,10 +20,6 @@ def materialised(factor: Factor, rw: Rewriter) -> Value:
     return (
         value if factor.scale == 1 else rw.make("Mul", value, rw.literal(factor.scale, value.dtype))
     )
-
-
-def size_along(value: Value, axis: int, rw: Rewriter) -> Value:
-    return rw.make("Gather", rw.make("Shape", value), rw.literal([axis]))
 
 
 def on_shared_heads(node: Node, rw: Rewriter) -> Value:

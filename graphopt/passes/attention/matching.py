@@ -1,7 +1,7 @@
 """Recognising softmax(q @ k' * scale + masks) @ v by its structure.
 
 Exporters tie dims together through Reshapes that prove nothing, so shapes are compared as they
-would be if input dims of one name agreed. Where they do not, the attention operator says so.
+would be if input dims of one name agreed. The rewriting deals with those that do not.
 """
 
 from __future__ import annotations
@@ -14,16 +14,14 @@ from graphopt.ir import operators as ops
 from graphopt.ir import scalar as sc
 from graphopt.ir.node import Node, Value
 from graphopt.ir.operators import NotKnown, known
-from graphopt.ir.types import Shape, likely
+from graphopt.ir.types import Shape
 from graphopt.passes.algebra import uniform
-from graphopt.passes.rewriter import Rewriter, either_way, need
+from graphopt.passes.attention.refusals import MAX_STEPS, NotAttention, follows_product, require
+from graphopt.passes.attention.sizes import likely_shape, trusted_shape
+from graphopt.passes.rewriter import Rewriter, either_way
 
 FLOATS = (dtypes.FLOAT16, dtypes.FLOAT32)
-_MAX_STEPS = 16  # between two of attention's landmarks
-
-
-def likely_shape(value: Value) -> Shape:
-    return tuple(map(likely, known(value.shape)))
+_UNLIKE = "its operands do not have one batch and one constant number of heads"
 
 
 @dataclass(frozen=True)
@@ -87,14 +85,16 @@ def _unscaled(value: Value) -> tuple[Value, float] | None:
 def _regroups_lead(value: Value) -> bool:
     if value.kind not in ops.VIEWS or value.node.operand(0).shape is None:
         return False
-    matrix = likely_shape(value)[-2:]
-    return len(matrix) == 2 and likely_shape(value.node.operand(0))[-2:] == matrix
+    ends = (value, value.node.operand(0))
+    exact = {known(end.shape)[-2:] for end in ends}
+    trusted = {trusted_shape(end)[-2:] for end in ends}
+    return len(known(value.shape)) > 1 and 1 in (len(exact), len(trusted))
 
 
 def factors(value: Value, flipped: bool = False) -> Iterator[Factor]:
     """Ever earlier values that hold the same stack of matrices."""
     factor = Factor(value, flipped=flipped)
-    for _ in range(_MAX_STEPS):
+    for _ in range(MAX_STEPS):
         yield factor
         node, rank = factor.source.node, known(factor.source.type.rank)
         swap = (*range(rank - 2), rank - 1, rank - 2)
@@ -110,7 +110,7 @@ def factors(value: Value, flipped: bool = False) -> Iterator[Factor]:
 
 def earliest(found: Sequence[Factor], lead: Shape) -> Factor:
     fitting = [factor for factor in found if likely_shape(factor.source)[:-2] == lead]
-    need(fitting)
+    require(fitting, _UNLIKE)
     return fitting[-1]
 
 
@@ -136,20 +136,27 @@ def _passes_through(value: Value) -> bool:
 def _softmax_behind(value: Value, rw: Rewriter) -> tuple[Node, bool]:
     """The Softmax, and whether its NaNs are replaced by 0, as PyTorch's exporters have it."""
     zeroes_nan, readers = False, 1
-    for _ in range(_MAX_STEPS):
-        need(rw.uses(value) == readers)
+    for _ in range(MAX_STEPS):
+        require(rw.uses(value) == readers, "something else reads its weights")
         node, readers = value.node, 1
         if node.kind == "Softmax":
-            need(ops.softmax_axes(node) == (len(ops.dims(node)) - 1,))
+            is_last = ops.softmax_axes(node) == (len(ops.dims(node)) - 1,)
+            require(is_last, "the Softmax is not along the last axis alone")
             return node, zeroes_nan
-        if node.kind == "Where":
-            need(rw.sole(node.operand(0), "IsNaN").operand(0) == node.operand(2))
-            need(uniform(node.operand(1)) == 0 and value.shape == node.operand(2).shape)
+        if _zeroes_nan(node, rw):
             value, zeroes_nan, readers = node.operand(2), True, 2
         else:
-            need(_passes_through(value))
+            require(_passes_through(value), f"its weights reach the product through {node.op.name}")
             value = node.operand(0)
-    raise NotKnown
+    raise NotAttention("too many nodes lie between the Softmax and the second product")
+
+
+def _zeroes_nan(node: Node, rw: Rewriter) -> bool:
+    if node.kind != "Where":
+        return False
+    test, other, weights = node.operands
+    is_test = test.kind == "IsNaN" and test.node.operand(0) == weights and rw.uses(test) == 1
+    return is_test and uniform(other) == 0 and node.out.shape == weights.shape
 
 
 def _masked(node: Node, scale: float) -> Iterator[tuple[Value, Mask]]:
@@ -180,7 +187,8 @@ def _scores_behind(
     value: Value, rw: Rewriter, scale: float = 1.0, steps: int = 0, readers: int = 1
 ) -> tuple[Node, float, list[tuple[Value, Mask]]]:
     """The product, its scale, and each mask with the scores that it is applied to."""
-    need(rw.uses(value) == readers and steps < _MAX_STEPS)
+    require(rw.uses(value) == readers, "something else reads its scores")
+    require(steps < MAX_STEPS, "too many nodes lie between the first product and the Softmax")
     if not steps and _is_less_its_maximum(value, rw):
         return _scores_behind(value.node.operand(0), rw, scale, 1, readers=2)
     if value.kind == "MatMul":
@@ -189,14 +197,16 @@ def _scores_behind(
         return _scores_behind(scaled[0], rw, scale * scaled[1], steps + 1)
     if _passes_through(value):
         return _scores_behind(value.node.operand(0), rw, scale, steps + 1)
+    refusal: NotKnown = NotAttention(f"its scores reach the Softmax through {value.node.op.name}")
     for scores, mask in _masked(value.node, scale):
         try:
-            need(_fits(value, scores))
+            require(_fits(value, scores), "a mask is larger than the scores")
             product, total, masks = _scores_behind(scores, rw, scale, steps + 1)
-        except NotKnown:
+        except NotKnown as failure:
+            refusal = failure if follows_product(scores.node) else refusal
             continue
         return product, total, [*masks, (scores, mask)]
-    raise NotKnown
+    raise refusal
 
 
 def _fits(masked: Value, scores: Value) -> bool:
@@ -209,20 +219,21 @@ def _fits(masked: Value, scores: Value) -> bool:
 def recognise(mixing: Node, rw: Rewriter) -> Attention:
     """The attention that ends in this MatMul; raises NotKnown if there is none."""
     dtype = mixing.out.dtype
-    need(dtype in FLOATS)
+    require(dtype in FLOATS, f"it is in {dtype}, not float32 or float16")
     softmax, zeroes_nan = _softmax_behind(mixing.operand(0), rw)
     product, scale, masked = _scores_behind(softmax.operand(0), rw)
-    need(all(scores.dtype is dtype for scores in (product.out, *(site for site, _ in masked))))
+    sites = (product.out, *(site for site, _ in masked))
+    require(all(site.dtype is dtype for site in sites), "its scores and values differ in type")
     operands = (*product.operands, mixing.operand(1))
-    need(min(known(operand.type.rank) for operand in operands) >= 3)
+    require(min(known(v.type.rank) for v in operands) >= 3, "an operand has no batch axis")
     found = [list(factors(operand, index == 1)) for index, operand in enumerate(operands)]
     # Operands that a MatMul broadcasts would only look alike further back.
-    need(likely_shape(operands[0])[:-2] == likely_shape(operands[1])[:-2])
-    need(likely_shape(mixing.out)[:-2] == likely_shape(operands[2])[:-2])
+    require(likely_shape(operands[0])[:-2] == likely_shape(operands[1])[:-2], _UNLIKE)
+    require(likely_shape(mixing.out)[:-2] == likely_shape(operands[2])[:-2], _UNLIKE)
 
     if masked:
         leads = {likely_shape(scores)[:-2] for scores, _ in masked}
-        need(len(leads) == 1)
+        require(len(leads) == 1, "its masks are applied to scores of different shapes")
         lead = leads.pop()
     else:
         shared = set.intersection(*({likely_shape(f.source)[:-2] for f in each} for each in found))
@@ -230,7 +241,7 @@ def recognise(mixing: Node, rw: Rewriter) -> Attention:
         usable = [dims for dims in ordered if dims in shared and len(dims) in (1, 2)]
         lead = max(usable, key=len, default=())
     query, key, value = (earliest(each, lead) for each in found)
-    need(len(lead) in (1, 2) and all(size.is_const for size in lead[1:]))
+    require(len(lead) in (1, 2) and all(size.is_const for size in lead[1:]), _UNLIKE)
     scale *= query.scale * key.scale
     query, key = replace(query, scale=1.0), replace(key, scale=1.0)
     masks = tuple(mask for _, mask in masked)

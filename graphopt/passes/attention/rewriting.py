@@ -3,170 +3,220 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from graphopt.ir import dtypes
-from graphopt.ir import scalar as sc
+from graphopt.ir import operators as ops
 from graphopt.ir.graph import Graph
 from graphopt.ir.node import ABSENT, Node, Value, upstream
-from graphopt.ir.operators import known
-from graphopt.passes.attention import groups, masks
-from graphopt.passes.attention.groups import materialised, size_along
-from graphopt.passes.attention.matching import (
-    Attention,
-    Factor,
+from graphopt.ir.operators import NotKnown, known
+from graphopt.passes.attention import groups
+from graphopt.passes.attention.layouts import SWAP, Operands, by_position, joined_heads, padded
+from graphopt.passes.attention.masks import FLOORS, Masking
+from graphopt.passes.attention.matching import Attention, recognise
+from graphopt.passes.attention.refusals import NotAttention, require, softmaxes_between_products
+from graphopt.passes.attention.sizes import (
+    are_equal,
+    are_tied,
+    is_unstretched,
     likely_shape,
-    recognise,
-    repeated_heads,
+    size_along,
+    trusted_shape,
 )
 from graphopt.passes.context import Context
 from graphopt.passes.rewriter import Replacement, Rewriter, need
 
 _OLDEST_OPSET = 11  # with Equal on floats
 _STANDARD_OPSET = 23  # with Attention
-_SWAP = (0, 2, 1, 3)  # heads and positions
-_ALIGNMENT = 8
+
+
+@dataclass(frozen=True)
+class _FullBias:
+    """[batch, heads, queries, keys], as the operator takes it, and the positions that it adds."""
+
+    bias: Value
+    is_causal: bool
+    spare_queries: Value | None
+    spare_keys: Value | None
+
+
+@dataclass(frozen=True)
+class _Overlong:
+    """The operator's result, with spare rows after the first `length`."""
+
+    mixed: Value
+    length: Value
 
 
 class _Layers:
     """Rewrites the attention of one graph. Layers with the same masks share one bias."""
 
     def __init__(self, rw: Rewriter) -> None:
-        self.rw, self.standard = rw, rw.context.target == "onnx"
-        self._masks: dict[Hashable, tuple[masks.Prepared, Value, Value | None]] = {}
+        self.rw, self.target = rw, rw.context.target
+        self.caches: dict[Value, Value] = {}  # each Concat that an operator's output equals
+        self._maskings: dict[Hashable, Masking | None] = {}
+        self._biases: dict[Hashable, _FullBias] = {}
+        self._overlong: dict[Value, _Overlong] = {}
 
     def rewritten(self, mixing: Node) -> Value:
         rw, attention = self.rw, recognise(mixing, self.rw)
-        need(0 < attention.scale < 2**32)
-        query = self._by_head(attention.query)
-        key, value = self._keys_and_values(attention, query)
-        heads, depth = (known(size.static) for size in likely_shape(query)[1::2])
-        width = known(likely_shape(value)[3].static)
-        need(heads * depth * width)
-
-        rows = rw.make("Transpose", query, perm=_SWAP)
-        bias, has_keys, extra_row = ABSENT, None, None
-        if effective := masks.effective(attention.masks):
-            # MultiHeadAttention gives each of a CPU's threads a whole head when there is a bias.
-            need(heads > 1 or len(attention.lead) == 1 or rw.context.target == "cuda")
-            attention = replace(attention, masks=effective)
-            prepared, bias, extra_row = self._shared(attention, query, key)
-            rows, has_keys = rw.make("Mul", rows, prepared.query_gain), prepared.has_keys
-            may_widen_batch = likely_shape(bias)[0] not in (sc.ONE, likely_shape(key)[0])
-            if may_widen_batch:
-                sizes = rw.make("Concat", size_along(bias, 0, rw), rw.literal([1, 1, 1]), axis=0)
-                key, value = (rw.make("Expand", each, sizes) for each in (key, value))
-        rows = rw.make("Reshape", rows, rw.literal([0, 0, heads * depth]))
-        if extra_row is not None:
-            rows = self._padded(rows, 1, extra_row)
-        mixed = self._operator(rows, key, value, bias, heads, attention.scale)
-        if extra_row is not None:
-            ends = rw.make("Sub", size_along(mixed, 1, rw), extra_row)
-            mixed = rw.make("Slice", mixed, rw.literal([0]), ends, rw.literal([1]))
+        opset = _STANDARD_OPSET if self.target == "onnx" else _OLDEST_OPSET
+        require(rw.opset >= opset, f"the operator for this target needs opset {opset}")
+        require(0 < attention.scale < 2**32, "its scale is negative or huge")
+        operands = Operands.of(attention, rw)
+        heads, depth = (size.static for size in likely_shape(operands.query)[1::2])
+        width = likely_shape(operands.value)[3].static
+        require(heads and depth and width, "the size of a head is not a constant")
+        masking, overlong = self._masking(attention, operands), None
+        require(
+            not masking or heads != 1 or len(attention.lead) == 1 or self.target == "cuda",
+            "with a mask, MultiHeadAttention would give its one head to one of a CPU's threads",
+        )
+        has_keys = None
+        if masking is None:
+            mixed = self._operator(operands.with_one_batch(None, rw), attention.scale)
+        elif self._is_only_causal(masking, operands):
+            mixed = self._causal(masking, operands, attention.scale)
+        else:
+            full, has_keys = self._full_bias(masking, operands), masking.prepared.has_keys
+            mixed = self._biased(masking, full, operands, attention.scale)
+            if full.spare_queries is not None:
+                length = rw.make("Sub", size_along(mixed, 1, rw), full.spare_queries)
+                overlong, mixed = _Overlong(mixed, length), self._first_rows(mixed, length)
         mixed = rw.make("Reshape", mixed, rw.literal([0, 0, heads, width]))
         if has_keys is not None:
             mixed = rw.make("Where", has_keys, mixed, rw.literal(0, mixed.dtype))
-        return self._shaped_like(rw.make("Transpose", mixed, perm=_SWAP), mixing)
+        result = self._shaped_like(rw.make("Transpose", mixed, perm=SWAP), mixing)
+        if overlong is not None and has_keys is None:
+            self._overlong[result] = overlong
+        return result
 
-    def _by_head(self, factor: Factor) -> Value:
-        value = materialised(factor, self.rw)
-        return value if value.type.rank == 4 else self.rw.with_axes("Unsqueeze", value, [1])
+    def projected(self, product: Node) -> Value:
+        """Dropping spare rows is a copy before the output projection, and fuses after it."""
+        rows, weight = product.operands
+        need(rows.kind == "Reshape" and (swapped := rows.node.operand(0)).kind == "Transpose")
+        overlong = known(self._overlong.get(swapped.node.operand(0)))
+        need(ops.permutation(swapped.node) == SWAP and weight.type.rank == 2)
+        need(trusted_shape(rows) == trusted_shape(joined_heads(swapped, self.rw)))
+        return self._first_rows(self.rw.make("MatMul", overlong.mixed, weight), overlong.length)
 
-    def _keys_and_values(self, attention: Attention, query: Value) -> tuple[Value, Value]:
-        key, value = self._by_head(attention.key), self._by_head(attention.value)
-        shared = [f for f in map(repeated_heads, (attention.key, attention.value)) if f is not None]
-        if len(shared) < 2 or len({likely_shape(f.source)[1] for f in shared}) > 1:
-            return key, value
-        if not self.standard:
-            # A cache is too long to repeat for each head: `groups` reads it as it lies.
-            need(_is_square(query, key))
-            return key, value
-        key, value = (
-            materialised(replace(f, source=self.rw.with_axes("Squeeze", f.source, [2])), self.rw)
-            for f in shared
+    def _first_rows(self, value: Value, count: Value) -> Value:
+        return self.rw.make("Slice", value, self.rw.literal([0]), count, self.rw.literal([1]))
+
+    def _masking(self, attention: Attention, operands: Operands) -> Masking | None:
+        identity = (
+            attention.masks,
+            attention.zeroes_nan,
+            len(attention.lead),
+            operands.query.dtype,
         )
-        return key, value
+        if identity not in self._maskings:
+            self._maskings[identity] = Masking.of(attention, self.rw)
+        masking = self._maskings[identity]
+        return None if masking is None or masking.is_void(operands) else masking
 
-    def _shared(
-        self, attention: Attention, query: Value, key: Value
-    ) -> tuple[masks.Prepared, Value, Value | None]:
-        """The prepared masks, the bias in full, and the number of query rows that it adds."""
-        rw, lengths = self.rw, (likely_shape(query)[2], likely_shape(key)[2])
-        square = _is_square(query, key)
-        form = (attention.zeroes_nan, len(attention.lead), query.dtype)
-        identity = (attention.masks, form, lengths, square)
-        if identity not in self._masks:
-            prepared = masks.prepare(attention, rw)
-            bias, extra_row = prepared.bias, None
-            queries, keys = size_along(query, 2, rw), size_along(key, 2, rw)
-            if likely_shape(bias)[2:] != lengths:
-                bias = rw.make("Expand", bias, rw.make("Concat", queries, keys, axis=0))
-            if not square and rw.context.target in ("all", "cuda"):
-                extra_row = self._extra_row(queries, keys)
-                bias = self._padded(bias, 2, extra_row)
-            self._masks[identity] = prepared, bias, extra_row
-        return self._masks[identity]
+    def _is_only_causal(self, masking: Masking, operands: Operands) -> bool:
+        """Whether the operator's own causal mask does all that the masks do.
 
-    def _extra_row(self, queries: Value, keys: Value) -> Value:
-        """1 if the query count is aligned and the key count is not, else 0.
-
-        On CUDA, MultiHeadAttention picks a kernel that needs aligned rows of the bias by looking
-        at the query count, and then fails. One more query steers it to a kernel that works.
+        Providers align it differently, unless the keys that precede the queries come as a cache.
         """
-        rw, step = self.rw, self.rw.literal([_ALIGNMENT])
+        batch, _, queries, keys = known(masking.bias.shape)
+        own = known(operands.query.shape)
+        if not (is_unstretched(own[0], batch) and are_tied(queries, own[2])):
+            return False
+        if self.target == "onnx":
+            return operands.is_square and are_tied(keys, own[2]) and masking.is_only_causal
+        # A mask that is 1 x 1 may stretch over more keys, and one query sees them all either way.
+        return (are_equal(keys, queries) or operands.extends_cache) and masking.is_only_causal
 
-        # Spelled so that each factor is plainly 0 or 1, which lets a kernel do the padding.
-        spare_keys, spare_queries = (rw.make("Mod", size, step) for size in (keys, queries))
-        ragged = rw.make("Div", rw.make("Add", spare_keys, rw.literal([_ALIGNMENT - 1])), step)
-        return rw.make("Mul", ragged, rw.make("Div", rw.make("Sub", step, spare_queries), step))
+    def _causal(self, masking: Masking, operands: Operands, scale: float) -> Value:
+        rw, (queries, keys) = self.rw, known(masking.bias.shape)[2:]
+        if self.target == "onnx" or are_equal(keys, queries):
+            return self._operator(operands.with_one_batch(None, rw), scale, is_causal=True)
+        past, new = zip(operands.key.node.operands, operands.value.node.operands, strict=True)
+        inputs = (by_position(each, rw) for each in (operands.query, *new))
+        heads = int(likely_shape(operands.query)[1])
+        node = self._multi_head(*inputs, past=past, num_heads=heads, scale=scale, unidirectional=1)
+        self.caches |= {operands.key: node.outputs[1], operands.value: node.outputs[2]}
+        return node.out
 
-    def _padded(self, value: Value, axis: int, count: Value) -> Value:
-        rw, rank = self.rw, known(value.type.rank)
-        before, after = rw.literal([0] * (rank + axis)), rw.literal([0] * (rank - axis - 1))
-        return rw.make("Pad", value, rw.make("Concat", before, count, after, axis=0))
+    def _full_bias(self, masking: Masking, operands: Operands) -> _FullBias:
+        query, key = operands.query, operands.key
+        lengths = (trusted_shape(query)[2], trusted_shape(key)[2])
+        identity = (masking, lengths, operands.is_square)
+        if identity not in self._biases:
+            rw, bias = self.rw, masking.prepared.bias
+            pairs = zip(known(bias.shape)[2:], (query, key), strict=True)
+            is_full = all(are_tied(size, known(operand.shape)[2]) for size, operand in pairs)
+            # Beside a bias, it spares a GPU half of the work, and costs a CPU one more pass.
+            pays = self.target == "cuda" or (self.target == "all" and bias.dtype is dtypes.FLOAT16)
+            # The operator refuses a bias that is not expanded if the names of its sizes lie.
+            fits = is_full or trusted_shape(bias)[2:] == lengths
+            is_causal = pays and fits and operands.is_square and masking.hides_the_future
+            if not (is_full or is_causal):
+                sizes = (size_along(operand, 2, rw) for operand in (query, key))
+                bias = rw.make("Expand", bias, rw.make("Concat", *sizes, axis=0))
+            for_gpu = self.target in ("all", "cuda")
+            queries, keys = operands.spare_positions(rw) if for_gpu else (None, None)
+            bias = padded(bias, {2: queries, 3: keys}, rw, FLOORS[bias.dtype] if keys else 0)
+            self._biases[identity] = _FullBias(bias, is_causal, queries, keys)
+        return self._biases[identity]
+
+    def _biased(self, masking: Masking, full: _FullBias, operands: Operands, scale: float) -> Value:
+        rw, prepared = self.rw, masking.prepared
+        operands = operands.with_one_batch(prepared.bias, rw)
+        # Worked on by position, as it was projected, so that the Transposes cancel.
+        rows = rw.make("Mul", rw.make("Transpose", operands.query, perm=SWAP), prepared.query_gain)
+        operands = Operands(
+            rw.make("Transpose", padded(rows, {1: full.spare_queries}, rw), perm=SWAP),
+            *(padded(each, {2: full.spare_keys}, rw) for each in (operands.key, operands.value)),
+        )
+        return self._operator(operands, scale, full.bias, full.is_causal)
 
     def _operator(
-        self, rows: Value, key: Value, value: Value, bias: Value, heads: int, scale: float
+        self, operands: Operands, scale: float, bias: Value = ABSENT, is_causal: bool = False
     ) -> Value:
-        rw, (key_heads, _, depth) = self.rw, likely_shape(key)[1:]
+        rw, key, value = self.rw, operands.key, operands.value
+        rows, heads = by_position(operands.query, rw), int(likely_shape(operands.query)[1])
+        key_heads, _, depth = likely_shape(key)[1:]
         # Keys by head save a CPU two transposes, and keep CUDA from a kernel that ignores `scale`.
-        # Keys by position reach the CPU's flash attention, which takes no bias.
-        for_flash = not bias.present and rows.dtype is dtypes.FLOAT32 and value.kind == "Transpose"
-        if self.standard or for_flash or likely_shape(value)[3] is not depth:
-            key, value = (
-                rw.make(
-                    "Reshape",
-                    rw.make("Transpose", each, perm=_SWAP),
-                    rw.literal([0, 0, known((key_heads * likely_shape(each)[3]).static)]),
-                )
-                for each in (key, value)
-            )
-        if self.standard:
+        # Keys by position reach the CPU's flash attention, which takes no mask.
+        is_masked, source = bias.present or is_causal, value.node.operand(0)
+        is_projected = "Transpose" in (value.kind, value.kind == "Expand" and source.kind)
+        for_flash = not is_masked and rows.dtype is dtypes.FLOAT32 and is_projected
+        if self.target == "onnx" or for_flash or likely_shape(value)[3] is not depth:
+            key, value = by_position(key, rw), by_position(value, rw)
+        if self.target == "onnx":
             counts = {"q_num_heads": heads, "kv_num_heads": int(key_heads)}
-            return rw.make(
-                "Attention", rows, key, value, *[bias] * bias.present, scale=scale, **counts
-            )
+            counts |= {"is_causal": 1} if is_causal else {}
+            masks = [bias] * bias.present
+            return rw.make("Attention", rows, key, value, *masks, scale=scale, **counts)
+        flag: dict[str, Any] = {"unidirectional": 1} if is_causal else {}
+        return self._multi_head(
+            rows, key, value, bias=bias, num_heads=heads, scale=scale, **flag
+        ).out
+
+    def _multi_head(
+        self, *inputs: Value, bias: Value = ABSENT, past: tuple[Value, ...] = (), **attributes: Any
+    ) -> Node:
         # Before 1.21, onnxruntime misreads a broadcast bias. It refuses to load a ninth operand.
-        optional = (ABSENT, ABSENT, bias, ABSENT, ABSENT, ABSENT) if bias.present else ()
-        operands = (rows, key, value, *optional)
-        return rw.make("com.microsoft::MultiHeadAttention", *operands, num_heads=heads, scale=scale)
+        if bias.present or "unidirectional" in attributes:
+            inputs += (ABSENT, ABSENT, bias, *(past or (ABSENT, ABSENT)), ABSENT)
+        name = "com.microsoft::MultiHeadAttention"
+        return self.rw.node(name, *inputs, outputs=1 + len(past), **attributes)
 
     def _shaped_like(self, mixed: Value, mixing: Node) -> Value:
         rw, shape = self.rw, likely_shape(mixing.out)
         if likely_shape(mixed)[:2] == shape[:-2]:
             return mixed
-        need(len(shape) == 3)
+        require(len(shape) == 3, "its result has more axes than a batch and heads")
         if likely_shape(mixed)[0] is shape[0]:
             return rw.with_axes("Squeeze", mixed, [1])
         matrices = rw.make("Mul", size_along(mixed, 0, rw), size_along(mixed, 1, rw))
         sizes = (matrices, size_along(mixed, 2, rw), size_along(mixed, 3, rw))
         return rw.make("Reshape", mixed, rw.make("Concat", *sizes, axis=0))
-
-
-def _is_square(query: Value, key: Value) -> bool:
-    """Whether there are sure to be as many keys as queries."""
-    return known(query.shape)[2] is known(key.shape)[2]
 
 
 def _inner_nodes(product: Node) -> Iterator[Node]:
@@ -182,26 +232,47 @@ def _inner_nodes(product: Node) -> Iterator[Node]:
 
 
 def _sweep(
-    graph: Graph, rw: Rewriter, identity: str, rewrite: Callable[[Node], Replacement]
-) -> Graph:
-    untouchable = rw.context.untouchable(graph)
+    rw: Rewriter, rules: dict[str, Callable[[Node], Replacement]]
+) -> tuple[Graph, dict[Node, str]]:
+    """The graph after the first rule that applies to each MatMul, and why the first did not."""
+    untouchable, reasons = rw.context.untouchable(rw.graph), dict[Node, str]()
 
     def visit(old: Node, node: Node) -> tuple[str, Replacement] | None:
         need(node.kind == "MatMul")
-        result = rewrite(node)
-        need(not untouchable or untouchable.isdisjoint(_inner_nodes(old)))
-        return identity, result
+        for identity, rewrite in rules.items():
+            try:
+                result = rewrite(node)
+                require(
+                    not untouchable or untouchable.isdisjoint(_inner_nodes(old)),
+                    "--keep names a part of it, or dynamic quantisation follows",
+                )
+                return identity, result
+            except NotAttention as refusal:
+                reasons.setdefault(old, str(refusal))
+            except NotKnown:
+                reasons.setdefault(old, "a rank or a size in it is not known")
+        return None
 
-    return rw.run(visit)
+    return rw.run(visit), reasons
 
 
 def rewrite_attention(graph: Graph, context: Context) -> Graph:
     if not any(node.kind == "Softmax" for node in graph.nodes):
         return graph
-    layers = _Layers(rw := Rewriter(graph, context))
-    if rw.opset >= (_STANDARD_OPSET if layers.standard else _OLDEST_OPSET):
-        identity = "softmax(q @ k' * scale + mask) @ v is one operator"
-        graph = _sweep(graph, rw, identity, layers.rewritten)
-    rw = Rewriter(graph, context)
+    layers = _Layers(Rewriter(graph, context))
+    rules: dict[str, Callable[[Node], Replacement]] = {
+        "softmax(q @ k' * scale + mask) @ v is one operator": layers.rewritten,
+        "(the first rows of x) @ W = the first rows of x @ W": layers.projected,
+    }
+    result, reasons = _sweep(layers.rw, rules)
+    for softmax, products in softmaxes_between_products(graph):
+        if not any(product in context.results for product in products):
+            other = f"its second product is a {products[0].op.name}, not a MatMul"
+            context.not_attention[softmax] = reasons.get(products[0], other)
+    if layers.caches:
+        made = set(result.nodes)
+        grown = {old: new for old, new in layers.caches.items() if new.node in made}
+        result = replace(result, outputs=tuple(grown.get(v, v) for v in result.outputs))
+    rw = Rewriter(result, context)
     identity = "a @ (b, its heads repeated) = (a, its heads joined) @ b"
-    return _sweep(graph, rw, identity, partial(groups.on_shared_heads, rw=rw))
+    return _sweep(rw, {identity: partial(groups.on_shared_heads, rw=rw)})[0]

@@ -1,0 +1,50 @@
+"""Why a Softmax between two products is not taken as attention."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+
+from graphopt.ir.graph import Graph
+from graphopt.ir.node import Node
+from graphopt.ir.operators import NotKnown
+
+MAX_STEPS = 16  # between two of attention's landmarks
+_PRODUCTS = frozenset(
+    "Einsum FusedMatMul Gemm MatMul MatMulInteger MatMulIntegerToFloat QLinearMatMul".split()
+)
+
+
+class NotAttention(NotKnown):
+    """Its message completes "it is not taken as attention, because"."""
+
+
+def require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise NotAttention(otherwise)
+
+
+def _nearest_products(start: Node, beside: Callable[[Node], Iterable[Node]]) -> list[Node]:
+    ring, seen = [start], {start}
+    for _ in range(MAX_STEPS):
+        if products := [node for node in ring if node.op.name in _PRODUCTS]:
+            return products
+        found = dict.fromkeys(other for node in ring for other in beside(node))
+        ring = [node for node in found if node not in seen and node.kind not in ("Shape", "Size")]
+        seen.update(ring)
+    return []
+
+
+def follows_product(node: Node) -> bool:
+    return bool(_nearest_products(node, lambda each: (value.node for value in each.operands)))
+
+
+def softmaxes_between_products(graph: Graph) -> Iterator[tuple[Node, list[Node]]]:
+    """Each with the products that it leads to."""
+
+    def readers(node: Node) -> Iterator[Node]:
+        return (reader for value in node.outputs for reader in graph.users.get(value, ()))
+
+    for node in graph.nodes:
+        is_fed = node.kind == "Softmax" and follows_product(node)
+        if is_fed and (products := _nearest_products(node, readers)):
+            yield node, products
