@@ -68,6 +68,7 @@ class _Scope:
     renamed: Mapping[str, str] = field(default_factory=dict)  # a function's outputs, by its caller
     last_node: tuple[str, str] = ("", "")  # the name that it has in a fusion, and that of the call
     depth: int = 0
+    is_foreign: bool = False  # whether its operator is not understood
 
     def value_name(self, name: str) -> str:
         return name and (self.renamed.get(name) or self.prefix + name)
@@ -75,14 +76,16 @@ class _Scope:
     def node_name(self, name: str) -> str:
         return name and (self.last_node[1] if name == self.last_node[0] else self.prefix + name)
 
-    def nested(self, captures: dict[Value, Value]) -> _Scope:
-        return replace(self, parent=self, captures=captures, renamed={}, depth=self.depth + 1)
+    def nested(self, captures: dict[Value, Value], is_foreign: bool) -> _Scope:
+        inner = replace(self, parent=self, renamed={}, depth=self.depth + 1)
+        inner.captures, inner.is_foreign = captures, is_foreign
+        return inner
 
     def find(self, name: str) -> Value | None:
         if name in self.values or self.parent is None:
             return self.values.get(name)
         outer = self.parent.find(name)
-        if outer is None or outer.tensor is not None or not outer.present:
+        if outer is None or not outer.present or (outer.tensor is not None and not self.is_foreign):
             return outer
         return self.captures.setdefault(outer, DeviceData(Type(), name).out)
 
@@ -91,12 +94,19 @@ def _reads(node: onnx.NodeProto) -> Iterator[str]:
     """The names that a node reads, through its nested graphs too."""
     yield from node.input[:]
     for graph in validity.graphs_of(node):
-        own = {v.name for v in graph.input} | {t.name for t in graph.initializer}
-        own.update(sparse.values.name for sparse in graph.sparse_initializer)
-        own.update(name for inner in graph.node for name in inner.output)
-        inner_reads = (name for inner in graph.node for name in _reads(inner))
-        names = itertools.chain(inner_reads, (v.name for v in graph.output))
-        yield from (name for name in names if name not in own)
+        yield from _outer_reads(graph)
+
+
+def _all_reads(graph: onnx.GraphProto) -> Iterator[str]:
+    yield from (name for node in graph.node for name in _reads(node))
+    yield from (info.name for info in graph.output)
+
+
+def _outer_reads(graph: onnx.GraphProto) -> Iterator[str]:
+    own = {v.name for v in graph.input} | {t.name for t in graph.initializer}
+    own.update(sparse.values.name for sparse in graph.sparse_initializer)
+    own.update(name for inner in graph.node for name in inner.output)
+    return (name for name in _all_reads(graph) if name not in own)
 
 
 def _sorted(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
@@ -224,6 +234,8 @@ class _Importer:
             return [value]
         if op.kind == "SequenceConstruct":
             return [tensor_list(operands, dtypes.UNKNOWN, origin)]
+        if any(any(_outer_reads(graph)) for a in given.values() for graph in a.graphs[:]):
+            raise InputError(f"{label} has a list of graphs that read values from outside")
         graphs = {name: a.g for name, a in given.items() if a.type == AttributeProto.GRAPH}
         attributes = {
             name: self.source.tensor(a.t) if a.type == AttributeProto.TENSOR else from_attribute(a)
@@ -231,7 +243,10 @@ class _Importer:
             if name not in graphs
         }
         captures: dict[Value, Value] = {}
-        bodies = {name: self._graph(g, scope.nested(captures)) for name, g in graphs.items()}
+        bodies = {
+            name: self._graph(graph, scope.nested(captures, is_foreign=op.kind != op.name))
+            for name, graph in graphs.items()
+        }
         if op.kind == op.name:
             validity.check_bodies(op, len(operands), len(outputs), bodies, label)
         while operands and not operands[-1].present and not bodies and op.kind == op.name:

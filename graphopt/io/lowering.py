@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import onnx
 from onnx import helper
 
+from graphopt.io.validity import graphs_of
 from graphopt.ir import dtypes
 from graphopt.ir.attributes import to_attribute
 from graphopt.ir.graph import Graph
@@ -17,6 +18,7 @@ from graphopt.ir.infer.control import typed_bodies
 from graphopt.ir.infer.schemas import type_proto
 from graphopt.ir.model import Call, Model
 from graphopt.ir.node import ABSENT, Node, Value, constant
+from graphopt.ir.operators import is_understood
 from graphopt.ir.tensor import Tensor
 from graphopt.ir.types import Type
 
@@ -27,22 +29,47 @@ _IDENTITY_ON_SEQUENCES = 14  # an opset
 
 @dataclass(frozen=True)
 class Lowered:
-    """A model without its initializers, and those apart, so that they can be streamed."""
+    """A model without its initializers, and those apart, so that they can be streamed.
+
+    Those named in `nested` belong to a nested graph, which has a bare name in the place of each.
+    """
 
     proto: onnx.ModelProto
     weights: Mapping[str, Tensor]
+    nested: frozenset[str]
 
-    def whole(self) -> onnx.ModelProto:
+    def with_initializers(self, initializers: Iterable[onnx.TensorProto]) -> onnx.ModelProto:
         model = onnx.ModelProto()
         model.CopyFrom(self.proto)
-        model.graph.initializer.extend(t.to_proto(name) for name, t in self.weights.items())
+        places = {each.name: each for each in initializers_in(model.graph)} if self.nested else {}
+        for each in initializers:
+            place = places[each.name] if each.name in self.nested else model.graph.initializer.add()
+            place.CopyFrom(each)
         return model
+
+    def whole(self) -> onnx.ModelProto:
+        return self.with_initializers(t.to_proto(name) for name, t in self.weights.items())
+
+
+def initializers_in(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    for node in graph.node:
+        for inner in graphs_of(node):
+            yield from initializers_in(inner)
+
+
+def _interface(graph: Graph) -> set[str]:
+    return {info.name for info in (*graph.shell.input, *graph.shell.output)}
+
+
+def _foreign_bodies(node: Node) -> Iterable[Graph]:
+    """Those of an operator that is not understood. BeamSearch, for one, goes by their names."""
+    return node.bodies.values() if node.bodies and not is_understood(node) else ()
 
 
 def lower(model: Model) -> Lowered:
-    context = _Context(
-        model, [info.name for info in (*model.graph.shell.input, *model.graph.shell.output)]
-    )
+    foreign = (body for node in model.graph.operators() for body in _foreign_bodies(node))
+    context = _Context(model, _interface(model.graph).union(*map(_interface, foreign)))
     proto = onnx.ModelProto()
     proto.CopyFrom(model.shell)
     context.main_graph(model.graph, proto.graph)
@@ -54,7 +81,7 @@ def lower(model: Model) -> Lowered:
             proto.opset_import.append(helper.make_opsetid(domain, version))
     needed = _IR_WITH_FUNCTIONS if proto.functions else _IR_WITH_PLAIN_INITIALIZERS
     proto.ir_version = max(proto.ir_version, needed)
-    return Lowered(proto, {**model.defaults, **context.weights})
+    return Lowered(proto, {**model.defaults, **context.weights}, frozenset(context.nested_weights))
 
 
 class _Names:
@@ -73,25 +100,40 @@ class _Names:
 
 
 class _Context:
-    """Maps each value to one ONNX name. Every constant lands in the main graph, once."""
+    """Maps each value to one ONNX name. A constant lands in the main graph, or a foreign one."""
 
     def __init__(self, model: Model, reserved: Iterable[str]) -> None:
         self.model = model
         self.value_names, self.node_names = _Names(reserved), _Names()
         self.constants: dict[Node, str] = {}
         self.weights: dict[str, Tensor] = {}
+        self.nested_weights: set[str] = set()
         self.functions: dict[str, onnx.FunctionProto] = {}
         self.domains: set[str] = set()
 
     def main_graph(self, graph: Graph, proto: onnx.GraphProto) -> None:
+        for value, info in zip(graph.outputs, graph.shell.output, strict=True):
+            if value.tensor is not None and value.node not in self.constants:
+                self.constants[value.node], self.weights[info.name] = info.name, value.tensor
+        self._with_interface(graph, [], proto)
+
+    def _foreign_graph(self, graph: Graph, captured: list[str], proto: onnx.GraphProto) -> None:
+        """It holds its own constants: its operator may be unable to hand any more in."""
+        outer, self.constants = self.constants, {}
+        self._with_interface(graph, captured, proto)
+        proto.initializer.extend(onnx.TensorProto(name=name) for name in self.constants.values())
+        self.nested_weights.update(self.constants.values())
+        self.constants = outer
+
+    def _with_interface(self, graph: Graph, captured: list[str], proto: onnx.GraphProto) -> None:
+        """Its inputs and outputs are declared just as they were."""
         proto.CopyFrom(graph.shell)
-        names = {value: info.name for value, info in zip(graph.inputs, proto.input, strict=True)}
+        given = [*(info.name for info in proto.input), *captured]
+        names = dict(zip((*graph.inputs, *graph.captures), given, strict=True))
         wanted = [info.name for info in proto.output]
         for value, name in zip(graph.outputs, wanted, strict=True):
             if value.tensor is None:
                 names.setdefault(value, name)
-            elif value.node not in self.constants:
-                self.constants[value.node], self.weights[name] = name, value.tensor
         self._nodes(graph, names, proto)
         for name, value in dict(zip(wanted, graph.outputs, strict=True)).items():
             if self._name(value, names) != name:
@@ -149,15 +191,16 @@ class _Context:
             for value in node.outputs:
                 if value not in names and value.slot not in node.omitted:
                     names[value] = self.value_names.claim(value.name or node.op.name.lower())
+            captured = self._captured(node, names, into) if node.bodies else []
             proto = into.node.add(
                 input=[self._name(value, names) for value in node.inputs],
                 output=[names.get(value, "") for value in node.outputs],
             )
             self._describe(node, proto)
-            captured = [self._name(value, names) for value in node.captured]
             for name, body in typed_bodies(node).items():
                 attribute = proto.attribute.add(name=name, type=onnx.AttributeProto.GRAPH)
-                self._nested_graph(body, captured, attribute.g)
+                write = self._nested_graph if is_understood(node) else self._foreign_graph
+                write(body, captured, attribute.g)
             for slot, type in node.declared.items():
                 if Value(node, slot) not in graph.output_set:
                     into.value_info.add(name=names[Value(node, slot)], type=type)
@@ -167,6 +210,17 @@ class _Context:
                 # Rank and static sizes only: onnxruntime's memory planner trusts a shared name.
                 inner = (value for value in node.outputs if value not in graph.output_set)
                 into.value_info.extend(_value_info(names[value], value.type) for value in inner)
+
+    def _captured(self, node: Node, names: dict[Value, str], into: onnx.GraphProto) -> list[str]:
+        """The names by which its graphs read outer values: a copy's, where they hide the value's."""
+        hidden = set[str]().union(*map(_interface, _foreign_bodies(node)))
+        captured = []
+        for value in node.captured:
+            if (name := self._name(value, names)) in hidden:
+                name = self.value_names.claim(name)
+                self._copy(value, names, name, into)
+            captured.append(name)
+        return captured
 
     def _describe(self, node: Node, proto: onnx.NodeProto) -> None:
         if node.origin.name:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from pathlib import Path
 
 import onnx
 
-from graphopt.io.lowering import Lowered
+from graphopt.io.lowering import Lowered, initializers_in
 from graphopt.io.writing import write_model
 from graphopt.ir.tensor import Tensor
 
@@ -18,15 +19,15 @@ class SharedWeights:
         self._stored: dict[Tensor, onnx.TensorProto] = {}
 
     def write(self, lowered: Lowered, path: Path) -> None:
-        proto, new = onnx.ModelProto(), {}
-        proto.CopyFrom(lowered.proto)
+        earlier, new = [], {}
         for name, tensor in lowered.weights.items():
             if tensor in self._stored:
-                proto.graph.initializer.append(self._stored[tensor])
-                proto.graph.initializer[-1].name = name
+                earlier.append(copy.copy(self._stored[tensor]))
+                earlier[-1].name = name
             else:
                 new[name] = tensor
-        write_model(Lowered(proto, new), path, external=True)
-        for written in onnx.load(path, load_external_data=False).graph.initializer:
+        rest = Lowered(lowered.with_initializers(earlier), new, lowered.nested)
+        write_model(rest, path, external=True)
+        for written in initializers_in(onnx.load(path, load_external_data=False).graph):
             if written.name in new and written.external_data:
                 self._stored[new[written.name]] = written

@@ -27,17 +27,18 @@ def size_of(lowered: Lowered) -> int:
 
 def write_model(lowered: Lowered, path: Path, external: bool) -> None:
     """Write `path`, and `data_path(path)` if the weights are to be external or have to be."""
-    model = onnx.ModelProto()
-    model.CopyFrom(lowered.proto)
-    large = {}
+    external = external or size_of(lowered) > _PROTOBUF_LIMIT
+    initializers, large = [], {}
     for name, tensor in lowered.weights.items():
-        if tensor.nbytes < _SMALL_BYTES or tensor.dtype is dtypes.STRING:
-            model.graph.initializer.append(tensor.to_proto(name))
-        else:
+        streams = tensor.dtype is not dtypes.STRING and (external or name not in lowered.nested)
+        if streams and tensor.nbytes >= _SMALL_BYTES:
             large[name] = tensor
-    if large and (external or size_of(lowered) > _PROTOBUF_LIMIT):
-        model.graph.initializer.extend(_write_external(large, data_path(path)))
+        else:
+            initializers.append(tensor.to_proto(name))
+    if large and external:
+        initializers += _write_external(large, data_path(path))
         large = {}
+    model = lowered.with_initializers(initializers)
     graph = model.graph.SerializeToString(deterministic=True)
     model.ClearField("graph")
     headers = [_initializer_header(name, tensor) for name, tensor in large.items()]

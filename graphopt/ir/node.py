@@ -200,10 +200,9 @@ class Node:
         return node
 
     def with_bodies(self, bodies: Mapping[str, Graph], captured: Sequence[Value]) -> Node:
-        operands = (*self.inputs, *captured)
-        return Node(
-            self.op, operands, self.attributes, self.output_count, self.origin, bodies=bodies
-        )
+        node = self.with_operands((*self.inputs, *captured))
+        node.bodies, node.memo = bodies, {}
+        return node
 
     def __repr__(self) -> str:
         return f"{self.op.name} {', '.join(map(repr, self.origin.names))}".strip()

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from graphopt.ir.graph import Graph
 from graphopt.ir.node import Node, Value
+from graphopt.ir.operators import is_understood
 from graphopt.passes.context import Context, Pass
 
 
@@ -18,7 +19,7 @@ def _pool(graph: Graph, context: Context) -> Graph:
             context.log.append(("equal constants are one", old))
             context.results[old] = [pooled]
             return [pooled]
-        if not any(value.tensor is not None for value in new.captured):
+        if not any(value.tensor is not None for value in new.captured) or not is_understood(new):
             return None
         bodies = {name: _with_constants(body, new.captured) for name, body in new.bodies.items()}
         return None if bodies == new.bodies else new.with_bodies(bodies, new.captured).outputs
