@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import fcntl
+import os
 import shutil
 import socket
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 _PREFIX = ".graphopt-"
@@ -44,6 +45,27 @@ def staging_beside(path: Path) -> Iterator[Path]:
         if error.errno is None or _PREFIX not in str(error.filename or _PREFIX):
             raise
         raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+@contextmanager
+def turn_in(folder: Path) -> Iterator[None]:
+    """Keep other threads and processes waiting, while several files change as one."""
+    path = folder / f"{_PREFIX}turn"
+    with ExitStack() as stack:
+        with suppress(OSError):  # a folder that cannot be written, or has no locks
+            while True:
+                lock = stack.enter_context(path.open("a"))
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                # The run before removes the file, and a lock on a removed one keeps nobody out.
+                with suppress(FileNotFoundError):
+                    if os.path.samestat(os.fstat(lock.fileno()), path.stat()):
+                        break
+                lock.close()
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                path.unlink()
 
 
 @contextmanager

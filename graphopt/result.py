@@ -14,7 +14,8 @@ from typing import Any
 import onnx
 
 from graphopt.errors import InputError
-from graphopt.files import staging_beside
+from graphopt.files import staging_beside, turn_in
+from graphopt.io.formats import text_format
 from graphopt.io.lowering import Lowered
 from graphopt.io.writing import data_path, write_model
 from graphopt.ir.model import CALL_DOMAIN
@@ -24,6 +25,11 @@ from graphopt.version import FORMAT_VERSION
 
 _MANIFEST = "manifest.json"
 _MAX_PROTO_BYTES = 2**31
+
+
+def default_output(model: Path) -> Path:
+    stem = model.stem if text_format(model) else model.name
+    return model.with_name(f"{stem.removesuffix('.onnx')}.opt.onnx")
 
 
 def kernels_path(model: Path) -> Path:
@@ -46,6 +52,11 @@ def _has_foreign_library(model: Path) -> bool:
 
 def refuse_overwriting(target: Path, originals: Sequence[Path]) -> None:
     """Refuse an output whose files would destroy something that graphopt did not write."""
+    with turn_in(target.parent):  # halfway through another save, its files look like a stranger's
+        _refuse_overwriting(target, originals)
+
+
+def _refuse_overwriting(target: Path, originals: Sequence[Path]) -> None:
     special = target.exists() and not target.is_file()  # a rename would replace /dev/null
     if special or target in (library_path(target), folder := kernels_path(target)):
         raise InputError(f"{target} cannot be the output: name a file such as model.opt.onnx")
@@ -58,6 +69,23 @@ def refuse_overwriting(target: Path, originals: Sequence[Path]) -> None:
         and (folder.is_file() or any(folder.iterdir()))
     ):
         raise InputError(f"{folder} is in the way, and graphopt did not write it")
+
+
+def _put_in_place(
+    draft: Mapping[str, Path], final: Mapping[str, Path], discarded: Path
+) -> dict[str, Path]:
+    written = {role: each for role, each in final.items() if draft[role].exists()}
+    if "library" in written and _has_foreign_library(final["model"]):
+        raise InputError(f"{final['library']} is in the way, and graphopt did not write it")
+    if (final["kernels"] / _MANIFEST).exists():  # an earlier run's
+        final["kernels"].replace(discarded)
+        if "library" not in written:
+            final["library"].unlink(missing_ok=True)
+    if "data" in written:  # the earlier model must never be found with these weights
+        final["model"].unlink(missing_ok=True)
+    for role, each in written.items():
+        draft[role].replace(each)
+    return written
 
 
 class Result:
@@ -90,13 +118,12 @@ class Result:
     def save(self, path: str | os.PathLike[str]) -> dict[str, Path]:
         """Write the model, and beside it its weights, library and kernel sources, if it has them.
 
-        Returns the paths written, by role. Nothing is replaced until all is written.
+        Returns the paths written, by role. Nothing is replaced until all is written. Of several
+        saves to one path at once, the last to finish is left whole.
         """
         target = Path(path)
         refuse_overwriting(target, self._originals)
         final = paths_of(target)
-        if self.library is not None and _has_foreign_library(target):
-            raise InputError(f"{final['library']} is in the way, and graphopt did not write it")
         with staging_beside(target) as folder:
             draft = {role: folder / each.name for role, each in final.items()}
             write_model(self._lowered, draft["model"], self._external)
@@ -105,16 +132,8 @@ class Result:
                 draft["library"].chmod(0o755)
             if self._sources:
                 self._write_sources(draft["kernels"])
-            written = {role: each for role, each in final.items() if draft[role].exists()}
-            if (final["kernels"] / _MANIFEST).exists():  # an earlier run's
-                final["kernels"].replace(folder / ".earlier")
-                if "library" not in written:
-                    final["library"].unlink(missing_ok=True)
-            if "data" in written:  # the earlier model must never be found with these weights
-                target.unlink(missing_ok=True)
-            for role, each in written.items():
-                draft[role].replace(each)
-        return written
+            with turn_in(target.parent):
+                return _put_in_place(draft, final, folder / ".earlier")
 
     def _write_sources(self, folder: Path) -> None:
         for support in SUPPORT_FOLDERS:
@@ -123,6 +142,6 @@ class Result:
             )
             (folder / "support").chmod(0o755)
         for name, text in self._sources.items():
-            (folder / name).write_text(text)
+            (folder / name).write_text(text, encoding="utf-8")
         manifest = {"format": FORMAT_VERSION, **{k: self.stats[k] for k in ("domain", "kernels")}}
         (folder / _MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")

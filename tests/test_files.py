@@ -236,6 +236,7 @@ def _replaced_by(text):
         (lambda path: path.write_bytes(path.read_bytes()[:-30]), "cut off"),
         (lambda path: path.write_text("<html>404</html>"), "not an ONNX model"),
         (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), "Git LFS"),
+        (lambda path: path.write_bytes(b"\x14\0\0\0ORTM\0"), "onnxruntime's own format"),
         (lambda path: path.with_name("weights.bin").unlink(), "weights.bin.* is missing"),
         (lambda path: path.with_name("weights.bin").write_bytes(b"1234"), "has 4 bytes"),
         (lambda path: _with_location(path, "../weights.bin"), "outside the model's folder"),

@@ -1,5 +1,6 @@
 """Runs that are stopped, run out of disk, or meet each other; and the upkeep of the cache."""
 
+import multiprocessing
 import os
 import resource
 import signal
@@ -7,10 +8,13 @@ import subprocess
 import sys
 import threading
 import time
+import zlib
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+from onnx.helper import make_node
 
 import graphopt
 from graphopt.files import staging_beside
@@ -73,6 +77,49 @@ def test_a_full_disk_names_the_output_and_leaves_the_earlier_one(rerun, tmp_path
     output = tmp_path / "out" / "m.onnx"
     assert (done.returncode, done.stderr) == (2, f"Error: [Errno 27] File too large: '{output}'\n")
     assert (names(output.parent), output.read_text()) == (["m.onnx"], "earlier")
+
+
+def rival(seed, folder):
+    """A result whose model, data and library are all unlike those of any other seed."""
+    model, path = weighty(), folder / f"{seed}.onnx"
+    model.graph.initializer[0].raw_data = np.full((64, 64), seed, np.float32).tobytes()
+    model.graph.node[0].output[0] = "u"
+    model.graph.node.extend(
+        [make_node("Abs", ["u"], ["v"]), make_node(("Sin", "Cos")[seed], ["v"], ["t"])]
+    )
+    onnx.save(model, path, save_as_external_data=True, location=f"{seed}.data")
+    return graphopt.optimize(path, target="cpu", fuse="always", verify=False)
+
+
+def contents(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("worker", [threading.Thread, multiprocessing.get_context("fork").Process])
+def test_saves_to_one_path_at_once_leave_one_of_them_whole(tmp_path, monkeypatch, worker):
+    results, out = [rival(seed, tmp_path) for seed in (0, 1)], tmp_path / "out"
+    wholes = [contents(r.save(tmp_path / "alone" / "m.onnx")["model"].parent) for r in results]
+    together, rename = multiprocessing.Barrier(4), Path.replace
+
+    def save(index):
+        together.wait()
+        results[index % 2].save(out / "m.onnx")
+        (tmp_path / f"saved {index}").touch()
+
+    def slowly(draft, final):
+        time.sleep(0.01 + 0.01 * (zlib.crc32(bytes(draft)) % 3))
+        return rename(draft, final)
+
+    monkeypatch.setattr(Path, "replace", slowly)
+    for _ in range(3):
+        workers = [worker(target=save, args=(index,)) for index in range(4)]
+        for each in workers:
+            each.start()
+        for each in workers:
+            each.join()
+        assert len([path.unlink() for path in tmp_path.glob("saved *")]) == 4
+        assert contents(out) in wholes
 
 
 def test_a_model_that_runs_for_ever_can_be_interrupted_or_is_given_up(monkeypatch):

@@ -73,7 +73,7 @@ def optimize(model: Path, output: Path | None, as_json: bool, **options: Any) ->
     from graphopt import pipeline, result
     from graphopt.explain import terminal
 
-    output = output or model.with_name(f"{model.name.removesuffix('.onnx')}.opt.onnx")
+    output = output or result.default_output(model)
     result.refuse_overwriting(output, [model])
     extras = {"report": options["report"], "dumps": options["dump_dir"]}
     explained = {role: path for role, path in extras.items() if path is not None}

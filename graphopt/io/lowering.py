@@ -212,7 +212,7 @@ class _Context:
                 into.value_info.extend(_value_info(names[value], value.type) for value in inner)
 
     def _captured(self, node: Node, names: dict[Value, str], into: onnx.GraphProto) -> list[str]:
-        """The names by which its graphs read outer values: a copy's, where they hide the value's."""
+        """The names by which its graphs read outer values. One that they hide is copied."""
         hidden = set[str]().union(*map(_interface, _foreign_bodies(node)))
         captured = []
         for value in node.captured:

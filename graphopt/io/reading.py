@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 
 from graphopt.errors import InputError
 from graphopt.io import wire
+from graphopt.io.formats import is_text, parse_text
 from graphopt.io.validity import check_text
 from graphopt.ir import dtypes
 from graphopt.ir.tensor import FileRange, OpenFile, Tensor
@@ -57,6 +58,10 @@ class Source:
         with mmap.mmap(file.descriptor, 0, access=mmap.ACCESS_READ) as data:
             if data[:23] == b"version https://git-lfs":
                 raise InputError(f"{path} is a Git LFS pointer, not a model: run `git lfs pull`")
+            if data[4:8] == b"ORTM":
+                raise InputError(f"{path} is in onnxruntime's own format: give the ONNX model")
+            if is_text(path):
+                return parse_text(path)
             try:
                 return self._parse_around_weights(data, file)
             except DecodeError as error:
@@ -87,13 +92,9 @@ class Source:
             model.graph.MergeFromString(data[parsed : field.end])
         return model
 
-    def initializers(self, graph: onnx.GraphProto, is_main: bool) -> dict[str, Tensor]:
-        return {
-            proto.name: self.tensor(proto, self._left_in_file.get(i) if is_main else None)
-            for i, proto in enumerate(graph.initializer)
-        }
-
-    def tensor(self, proto: onnx.TensorProto, stored: FileRange | None = None) -> Tensor:
+    def tensor(self, proto: onnx.TensorProto, index: int | None = None) -> Tensor:
+        """`index` is its place among the main graph's initializers, if it is one of them."""
+        stored = None if index is None else self._left_in_file.get(index)
         dtype, shape = dtypes.from_code(proto.data_type), checked_shape(proto.name, proto.dims)
         if proto.data_location == onnx.TensorProto.EXTERNAL:
             stored = self._external(proto)
@@ -117,6 +118,7 @@ class Source:
         check_text(*entries.values())
         if self.path is None:
             raise InputError(f"{what} is in {location}: pass the model's path, not a ModelProto")
+        location = os.fsdecode(location.encode())  # its bytes name the file, in any locale
         path = self.path.parent / location
         if path not in self.data_files:
             if not _is_beside(self.path, location):

@@ -19,6 +19,7 @@ import onnx
 import onnx.parser
 
 from graphopt.errors import GraphoptError, InputError
+from graphopt.io.formats import is_text, parse_text
 from graphopt.ir import dtypes
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -69,12 +70,14 @@ def installation_warnings() -> list[str]:
 
 
 def openable(model: bytes | Path, options: Any) -> bytes | Path:
-    """onnxruntime takes only UTF-8 for a model's path, but any bytes for its data's folder."""
-    if isinstance(model, bytes) or str(model).isprintable():
+    """onnxruntime opens only a binary model with a UTF-8 path, but its data in any folder."""
+    if isinstance(model, bytes):
+        return model
+    if str(model := Path(model)).isprintable() and not is_text(model):
         return model
     key = "session.model_external_initializers_file_folder_path"
     options.add_session_config_entry(key, os.fsencode(model.absolute().parent))
-    return model.read_bytes()
+    return parse_text(model).SerializeToString() if is_text(model) else model.read_bytes()
 
 
 class Session:

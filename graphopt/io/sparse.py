@@ -10,6 +10,7 @@ import onnx
 
 from graphopt.errors import InputError
 from graphopt.io.reading import Source, checked_shape
+from graphopt.io.validity import as_text
 from graphopt.ir import dtypes
 from graphopt.ir.tensor import Tensor
 
@@ -26,7 +27,7 @@ class Sparse:
 
     @staticmethod
     def read(proto: onnx.SparseTensorProto, source: Source) -> Sparse:
-        name, shape = proto.values.name, checked_shape(proto.values.name, proto.dims)
+        name, shape = as_text(proto.values.name), checked_shape(proto.values.name, proto.dims)
         values, indices = source.tensor(proto.values), source.tensor(proto.indices)
         forms = ((values.size,), (values.size, len(shape)))
         if len(values.shape) != 1 or indices.shape not in forms or not indices.dtype.is_integer:

@@ -31,6 +31,11 @@ def check_text(*names: str | bytes) -> None:
             raise InputError(f"the model is damaged: {name!r} is not UTF-8")
 
 
+def as_text(text: str | bytes) -> str:
+    """For a string that no caller goes by. onnxruntime takes one in any encoding."""
+    return text if isinstance(text, str) else text.decode(errors="backslashreplace")
+
+
 def check_distinct(names: Iterable[str]) -> None:
     seen: set[str] = set()
     for name in filter(None, names):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
 import onnx
@@ -59,8 +60,9 @@ def _initializer_header(name: str, tensor: Tensor) -> bytes:
 
 
 def _write_external(weights: dict[str, Tensor], path: Path) -> list[onnx.TensorProto]:
-    if not path.name.isprintable():
-        raise InputError(f"a model cannot refer to {path.name}: give the output a name in UTF-8")
+    location = os.fsencode(path.name).decode(errors="surrogateescape")  # whatever the locale
+    if not location.isprintable():
+        raise InputError(f"a model cannot refer to {location}: give the output a name in UTF-8")
     protos = []
     with path.open("wb") as file:
         for name, tensor in weights.items():
@@ -68,7 +70,7 @@ def _write_external(weights: dict[str, Tensor], path: Path) -> list[onnx.TensorP
             file.write(bytes(-file.tell() % alignment))  # onnxruntime maps the file
             proto = tensor.header(name)
             proto.data_location = onnx.TensorProto.EXTERNAL
-            place = {"location": path.name, "offset": file.tell(), "length": tensor.nbytes}
+            place = {"location": location, "offset": file.tell(), "length": tensor.nbytes}
             for key, value in place.items():
                 proto.external_data.add(key=key, value=str(value))
             file.writelines(tensor.chunks())
