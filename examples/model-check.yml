@@ -1,5 +1,6 @@
 # A GitHub Actions workflow: copy it to .github/workflows/. It fails a pull request that makes the
-# optimised model worse, and puts what changed on the run's summary page.
+# optimised model worse, or changes an axis or a threshold, and passes one that only retrains it.
+# What changed goes on the run's summary page.
 #
 # `export.py` is your own script; transformer_block.py will do for a trial. To make the snapshot,
 # or to accept a change, run the Export and Optimise steps and then this, and commit the file:
@@ -29,5 +30,6 @@ jobs:
       - name: Compare
         run: |
           graphopt diff model.snapshot model.opt.onnx --markdown --ignore weights \
-            --budget nodes,new-operators,lost-fusions,interface-changes |
+            --budget nodes,new-operators,lost-fusions,interface-changes \
+            --budget attribute-changes,constant-changes |
             tee -a "$GITHUB_STEP_SUMMARY"

@@ -12,13 +12,14 @@ from graphopt.diff.facts import fact_changes
 from graphopt.errors import InputError
 
 if TYPE_CHECKING:
+    from graphopt.diff.changes import Change
     from graphopt.diff.comparison import Comparison
     from graphopt.diff.outline import Outline
 
 
-def _lost_fusions(comparison: Comparison) -> list[str]:
-    changes = (*comparison.changes, *comparison.ignored)  # a budget was asked for by name
-    return [c.summary for c in changes if c.kind == "fusions" and c.action in ("lost", "split")]
+def _changes(counts: Callable[[Change], bool]) -> Callable[[Comparison], list[str]]:
+    """Ignored ones count too: a budget was asked for by name."""
+    return lambda found: [c.summary for c in (*found.changes, *found.ignored) if counts(c)]
 
 
 def _interface_changes(comparison: Comparison) -> list[str]:
@@ -32,8 +33,10 @@ _SIZES: dict[str, Callable[[Outline], int]] = {
 }
 _OFFENCES: dict[str, Callable[[Comparison], list[str]]] = {
     "new-operators": lambda c: sorted(c.new.operators.keys() - c.old.operators.keys()),
-    "lost-fusions": _lost_fusions,
+    "lost-fusions": _changes(lambda c: c.kind == "fusions" and c.action in ("lost", "split")),
     "interface-changes": _interface_changes,
+    "attribute-changes": _changes(lambda c: c.kind == "attributes"),
+    "constant-changes": _changes(lambda c: c.of_constant),
 }
 NAMES = (*_SIZES, *_OFFENCES)
 

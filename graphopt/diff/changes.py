@@ -40,3 +40,4 @@ class Change:
     inside: str = ""  # the nested graph
     lines: Sequence[str] = ()  # each starts with "- ", "+ " or two spaces
     magnitude: Magnitude | None = None
+    of_constant: bool = False  # whatever its kind, a node now gets another value from the author

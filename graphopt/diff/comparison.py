@@ -12,7 +12,7 @@ from graphopt.diff.changes import KINDS, Change
 from graphopt.diff.edits import Edits
 from graphopt.diff.facts import fact_changes
 from graphopt.diff.flatten import outline_of
-from graphopt.diff.fusions import fusion_changes
+from graphopt.diff.fusions import fusion_changes, lost_attention
 from graphopt.diff.outline import Outline
 from graphopt.errors import InputError
 
@@ -48,6 +48,7 @@ def compare(old: Outline, new: Outline, ignore: Collection[str] = ()) -> Compari
     found = [
         *fact_changes(old.facts, new.facts),
         *Edits(old, new, pairing, measure="weights" not in ignore).changes(),
+        *lost_attention(old, new, pairing),
         *fusion_changes(old, new, pairing),
     ]
     found.sort(key=lambda change: KINDS.index(change.kind))

@@ -47,7 +47,7 @@ def constant_change(old: Constant, new: Constant, user: Step, measure: bool) -> 
         sized = kind != "constants" and is_weight(new, user)
         was, now = (c.type if sized else describe.constant(c) for c in (old, new))
         summary = f"{'weight' if sized else 'constant'} of {title}: {was} -> {now}"
-        return Change(kind, "changed", summary, user.name, user.inside)
+        return Change(kind, "changed", summary, user.name, user.inside, of_constant=not sized)
     moved = None
     if measure and old.tensor and new.tensor and new.tensor.dtype is not dtypes.STRING:
         moved = magnitude(old.tensor, new.tensor)

@@ -13,10 +13,10 @@ from itertools import zip_longest
 
 from graphopt.diff import describe, words
 from graphopt.diff.align import Pairing, identity
+from graphopt.diff.attributes import attribute_changes
 from graphopt.diff.changes import Change
-from graphopt.diff.constants import constant_change, kind_of_change
-from graphopt.diff.outline import INPUT, NAME, RESULTS, Constant, Outline, Step
-from graphopt.ir.dtypes import UNKNOWN
+from graphopt.diff.constants import constant_change, is_weight, kind_of_change
+from graphopt.diff.outline import INPUT, Constant, Outline, Step
 from graphopt.ir.node import ABSENT, Node, Value
 
 _CONTEXT = 2
@@ -52,7 +52,7 @@ class Edits:
             change
             for b in self.new.steps
             if (a := self.inverse.get(b))
-            for change in (*_attribute_changes(a, b), *self._operand_changes(a, b))
+            for change in (*attribute_changes(a, b), *self._operand_changes(a, b))
         ]
         return [*map(self._hunk_change, self._hunks()), *found]
 
@@ -148,43 +148,10 @@ class Edits:
             *describe.marked(" ", list(map(describe.call, readers[:_CONTEXT]))),
         ]
         if went and came:
-            lines += _result_lines(hunk.removed[-1], hunk.added[-1])
+            lines += describe.result_lines(hunk.removed[-1], hunk.added[-1])
         # A snapshot has no names, so what it lost is placed by what follows it in the model.
         place = readers[0] if readers and not steps[0].original else steps[0]
         return Change("operators", action, summary, place.name, steps[0].inside, lines)
-
-
-def _attribute_changes(a: Step, b: Step) -> Iterator[Change]:
-    if a.attributes == b.attributes and a.defaults is b.defaults:
-        return
-    # A default that only one opset has is how the other behaves anyway.
-    keys = {*a.attributes, *b.attributes, *(a.defaults.keys() & b.defaults.keys())} - {NAME}
-    for key in sorted(keys):
-        was, now = (s.attributes.get(key) or s.defaults.get(key) or "none" for s in (a, b))
-        if was == now:
-            continue
-        if key == RESULTS:
-            kind, key = "operators", "outputs"
-            was, now = (word.replace("none", "1") for word in (was, now))
-        else:
-            kind = "attributes"
-        summary = f"{key} of {describe.title(b)}: {was} -> {now}"
-        yield Change(kind, "changed", summary, b.name, b.inside, _result_lines(a, b))
-
-
-def _result_lines(a: Step, b: Step) -> list[str]:
-    was, now = _result_type(a), _result_type(b)
-    return [f"- result {was}", f"+ result {now}"] if was and now and was != now else []
-
-
-def _result_type(step: Step) -> str:
-    """Inferred types only illustrate a change. What counts as one never depends on them."""
-    if step.original is None or step.inside:
-        return ""
-    type = step.original.out.type
-    if type.dtype is UNKNOWN or type.shape is None:
-        return ""
-    return f"{type.dtype}[{','.join(str(dim) if dim.is_const else '?' for dim in type.shape)}]"
 
 
 _Edge = tuple[int, Value]
@@ -200,7 +167,9 @@ def _rewiring(
         if position >= 0
     ]
     lines = lines or [f"- {describe.call(a)}", f"+ {describe.call(b)}"]
-    return Change("operators", action, summary, b.name, b.inside, lines)
+    ends = (value.node for edge in edges for _, value in edge)
+    of_constant = any(isinstance(node, Constant) and not is_weight(node, b) for node in ends)
+    return Change("operators", action, summary, b.name, b.inside, lines, of_constant=of_constant)
 
 
 def _source(value: Value) -> str:

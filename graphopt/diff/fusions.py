@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from graphopt.diff import describe
 from graphopt.diff.align import Pairing
 from graphopt.diff.changes import Change
 from graphopt.diff.outline import Fusion, Outline, Step
+
+_STEPS_TO_PRODUCT = 5
 
 
 def fusion_changes(old: Outline, new: Outline, pairing: Pairing) -> Iterator[Change]:
@@ -27,6 +29,28 @@ def fusion_changes(old: Outline, new: Outline, pairing: Pairing) -> Iterator[Cha
     for index, fusion in enumerate(new.fusions):
         if index not in continued:
             yield _change("gained", fusion, fusion[-1], [])
+
+
+def lost_attention(old: Outline, new: Outline, pairing: Pairing) -> Iterator[Change]:
+    """Attention operators that are gone, unless others of any kind have taken their places."""
+    paired = set(pairing.values())
+    went = [step for step in old.steps if step not in pairing and step.is_attention]
+    came = [step for step in new.steps if step not in paired]
+    spelled_out = _attention_weights(new.steps)
+    places = [step for step in came if step in spelled_out]
+    # One that falls apart is lost even if another is gained elsewhere.
+    count = max(len(went) - sum(step.is_attention for step in came), len(places))
+    for step, place in zip(went[:count], [*places, *went], strict=False):
+        summary = f"attention lost: {describe.title(step)}"
+        yield Change("fusions", "lost", summary, place.name, place.inside)
+
+
+def _attention_weights(steps: Sequence[Step]) -> set[Step]:
+    """The Softmaxes that a matrix product reads, perhaps through a mask, a cast or a view."""
+    near = {step for step in steps if step.kind.endswith(("MatMul", "Einsum"))}
+    for _ in range(_STEPS_TO_PRODUCT):
+        near |= {source for step in near for source in step.sources}
+    return {step for step in near if step.kind == "Softmax"}
 
 
 def _listed(fusion: Fusion) -> str:

@@ -86,6 +86,11 @@ class Step(Node):
         return not self.kind.startswith("@")
 
     @property
+    def is_attention(self) -> bool:
+        """The standard operator, or one of the many in onnxruntime's own domain."""
+        return self.kind.endswith("Attention")
+
+    @property
     def is_port(self) -> bool:
         return self.kind in (INPUT, OUTPUT)
 

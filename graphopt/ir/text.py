@@ -21,6 +21,7 @@ from graphopt.ir.tensor import Tensor
 from graphopt.ir.types import Type, input_label, input_number
 
 _SHOWN_ELEMENTS = 8
+_LONG_LIST = 16
 _LONG_FORMULA = 28
 
 
@@ -80,6 +81,12 @@ def _constant(tensor: Tensor) -> str:
 def _attribute(value: Any) -> str:
     if isinstance(value, Tensor):
         return _constant(value)
+    if isinstance(value, onnx.AttributeProto) and value.type == value.STRINGS:
+        value = tuple(value.strings)
+    if isinstance(value, tuple):
+        shown = value[:_SHOWN_ELEMENTS] if len(value) > _LONG_LIST else value
+        rest = [f"and {len(value) - len(shown):,} more"] * (shown is not value)
+        return f"[{', '.join([*map(_attribute, shown), *rest])}]"
     return json.dumps(
         value.decode(errors="replace") if isinstance(value, bytes) else value, default=str
     )

@@ -211,3 +211,9 @@ def test_the_example_workflow_passes_until_a_budget_is_broken(tmp_path):
     assert "No changes" in summary.read_text()
     assert [run(f"{steps['Optimise']} --keep e"), run(steps["Compare"])] == [0, 1]
     assert "- exceeded  lost-fusions" in summary.read_text()
+    for old, new, budget in (("1e-5", "1e-6", "constant"), ("= [-1]", "= [2]", "attribute")):
+        script = (EXAMPLES / "transformer_block.py").read_text().replace(old, new)
+        (tmp_path / "export.py").write_text(script)
+        summary.unlink()
+        assert [run(steps[name]) for name in ("Export", "Optimise", "Compare")] == [0, 0, 1]
+        assert f"- exceeded  {budget}-changes" in summary.read_text()

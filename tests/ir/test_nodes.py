@@ -80,3 +80,10 @@ def test_nothing_recurses_along_the_graph():
     model = parse("(float[2] x) => (float[2] y) { y = Relu(x) }")
     model.graph.CopyFrom(helper.make_graph(nodes[::-1], "deep", *ends))
     assert operators(simplify(model, draw(model))) == {"Tanh": depth // 2}
+
+
+def test_a_listing_shortens_long_lists_of_attributes():
+    text = f"""(float x) => (float y) {{
+        y = Odd<few = [1, 2], words = ["a", "b"], many = {list(range(2000))}>(x) }}"""
+    shown = listing(import_model(Source(parse(text))).graph)
+    assert 'few=[1, 2], words=["a", "b"], many=[0, 1, 2, 3, 4, 5, 6, 7, and 1,992 more])' in shown
