@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -53,6 +54,13 @@ class DType:
         if self.kind == "signed":
             return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
         return 0, 1 if self.kind == "bool" else (1 << self.bits) - 1
+
+    @property
+    def largest(self) -> float:
+        """The largest finite number of a float type."""
+        exponent_bits = {FLOAT16: 5, BFLOAT16: 8, FLOAT32: 8, FLOAT64: 11}[self]
+        fraction_bits = self.bits - 1 - exponent_bits
+        return math.ldexp(2 - 2.0**-fraction_bits, (1 << exponent_bits - 1) - 1)
 
     @property
     def numpy(self) -> np.dtype[Any]:

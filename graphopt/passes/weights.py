@@ -48,7 +48,7 @@ def _scaled(weight: Value, factor: Array, rw: Rewriter, grouped: tuple[int, ...]
 
     if tensor.dtype is dtypes.FLOAT16:  # its range is narrow enough to matter
         largest = float(np.abs(product()).max(initial=0))
-        need(2**-8 <= largest <= np.finfo(np.float16).max)
+        need(2**-8 <= largest <= tensor.dtype.largest)
     return rw.context.derived(tensor.dtype, tensor.shape, product, weight.name)
 
 

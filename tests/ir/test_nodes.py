@@ -1,11 +1,14 @@
 import subprocess
 import sys
 
+import numpy as np
 import onnx
+import pytest
 from onnx import helper
 
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
+from graphopt.ir import dtypes
 from graphopt.ir.hashing import graph_hashes
 from graphopt.ir.text import listing
 from tests.helpers import draw, operators, parse, simplify
@@ -87,3 +90,11 @@ def test_a_listing_shortens_long_lists_of_attributes():
         y = Odd<few = [1, 2], words = ["a", "b"], many = {list(range(2000))}>(x) }}"""
     shown = listing(import_model(Source(parse(text))).graph)
     assert 'few=[1, 2], words=["a", "b"], many=[0, 1, 2, 3, 4, 5, 6, 7, and 1,992 more])' in shown
+
+
+@pytest.mark.parametrize(
+    "dtype", [dtypes.FLOAT16, dtypes.BFLOAT16, dtypes.FLOAT32, dtypes.FLOAT64], ids=str
+)
+def test_the_largest_float_is_the_last_before_infinity(dtype):
+    bits = np.array(np.inf, dtype.numpy).view(f"u{dtype.size}")
+    assert dtype.largest == float((bits - bits.dtype.type(1)).view(dtype.numpy))

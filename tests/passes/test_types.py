@@ -4,7 +4,7 @@ import pytest
 
 import graphopt
 from graphopt.io.runtime import Session
-from tests.helpers import parse
+from tests.helpers import assert_same, draw, operators, parse, run
 
 K = """<int64[3] split = {2, 2, -1}, int64[3] raised = {1, 2, 4}, int64 two = {2}, float s = {1},
     int64[1] v0 = {0}, int64[1] v2 = {2}, int64[1] v4 = {4}>"""
@@ -25,25 +25,30 @@ CASES = {
 
 
 def optimised(model):
-    return graphopt.optimize(model, target="onnx", verify=False).model.SerializeToString()
+    return graphopt.optimize(model, target="onnx", verify=False).model
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_result_still_loads(name):
     model = parse(CASES[name].replace("K {", K + " {"), 21)
-    Session(model.SerializeToString())
-    Session(optimised(model))
+    result = optimised(model)
+    for each in (model, result):
+        Session(each.SerializeToString())
+    assert operators(result).keys() <= operators(model).keys()
 
 
 def test_a_sequence_of_an_unknown_type_is_not_copied():
     text = """(float[2,2] x) => (seq(float[2,2]) y, seq(float[2,2]) z) {
         t = com.microsoft.Inverse(x)
         y = SequenceConstruct(t) z = SequenceConstruct(t) }"""
-    Session(optimised(parse(text, 13, domains=', "com.microsoft": 1')))
+    model = parse(text, 13, domains=', "com.microsoft": 1')
+    result = optimised(model)
+    assert operators(result) == {"Inverse": 1, "SequenceConstruct": 2}
+    assert_same(run(result, draw(model)), run(model, draw(model)), 0)
 
 
-def test_slices_of_complex_numbers_are_carried_through():
-    optimised(
-        parse(f"""(complex64[4] x) => (complex64[2] y, complex64[2] z) {K} {{
-        y = Slice(x, v0, v2) z = Slice(x, v2, v4) }}""")
-    )
+@pytest.mark.parametrize(("type", "left"), [("complex64", {"Slice": 2}), ("float", {"Split": 1})])
+def test_slices_of_complex_numbers_are_carried_through(type, left):
+    text = f"""({type}[4] x) => ({type}[2] y, {type}[2] z) {K} {{
+        y = Slice(x, v0, v2) z = Slice(x, v2, v4) }}"""
+    assert operators(optimised(parse(text))) == left

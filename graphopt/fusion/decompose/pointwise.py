@@ -15,7 +15,6 @@ from graphopt.ir.scalar import Expr, call, where
 
 rule = DECOMPOSITIONS.on
 _CASTS = ("Cast", "CastLike")
-_LARGEST = {"float16": 65504.0, "float32": 3.4028234663852886e38, "float64": 1.7976931348623157e308}
 
 
 def _sigmoid(x: Expr) -> Expr:
@@ -215,8 +214,7 @@ def _pow(site: Site) -> Tensor:
 @rule("Clip")
 def _clip(site: Site) -> Tensor:
     x = site[0]
-    largest = _LARGEST.get(x.dtype.name, math.inf)  # the default bounds are finite
-    defaults = (-largest, largest) if x.dtype.is_float else x.dtype.limits
+    defaults = (-x.dtype.largest, x.dtype.largest) if x.dtype.is_float else x.dtype.limits
     bounds = [
         site.program.full(x.dtype, (), sc.const(site.node.attribute(name, default), x.dtype))
         if (given := site.optional(index)) is None
