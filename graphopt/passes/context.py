@@ -13,12 +13,12 @@ from graphopt.ir.model import Model
 from graphopt.ir.node import Node, Value, constant
 from graphopt.ir.quantisation import chaotic_nodes
 from graphopt.ir.tensor import Array, Tensor
+from graphopt.passes.unrolling import Allowance
 
 Target = Literal["all", "cuda", "cpu", "onnx"]
 _GROWTH_FLOOR_BYTES = 16 << 10
 _GROWTH_SHARE = 0.005
 _RESIDENT_BYTES = 192 << 20
-_UNROLLING_FLOOR_NODES, _UNROLLING_FACTOR = 8192, 8
 
 
 @dataclass(frozen=True)
@@ -70,9 +70,7 @@ class Context:
         weights = sum(n.tensor.nbytes for g in graphs for n in g.nodes if n.tensor is not None)
         self.growth_left = _GROWTH_FLOOR_BYTES + int(weights * _GROWTH_SHARE)
         self._resident_left = _RESIDENT_BYTES
-        nodes = sum(1 for _ in model.graph.operators())
-        # One allowance for the whole model, as unrolling a loop can make those inside it known.
-        self.unrolling_left = _UNROLLING_FLOOR_NODES + _UNROLLING_FACTOR * nodes
+        self.unrolling = Allowance(model.graph)
 
     def begin(self, graph: Graph) -> None:
         """Start a pass. Nested graphs share constants, so their uses are counted across all."""

@@ -15,6 +15,7 @@ from graphopt.ir.types import Type
 from graphopt.passes.context import Pass
 from graphopt.passes.lists import sole_int
 from graphopt.passes.rewriter import Replacement, Rewriter, Rules, need
+from graphopt.passes.unrolling import copies
 
 RULES = Rules()
 rule = RULES.on
@@ -45,8 +46,8 @@ def _unroll(node: Node, rw: Rewriter) -> Replacement:
     body, (limit, condition, *states) = node.bodies["body"], node.inputs
     need(_has_no_optionals(body))
     trips = sole_int(limit)
-    copies = max(trips, 0) * sum(1 for _ in body.operators())
-    need(trips <= MAX_TRIPS and copies <= min(MAX_UNROLLED_NODES, rw.context.unrolling_left))
+    need(trips <= MAX_TRIPS and copies(node, trips) <= MAX_UNROLLED_NODES)
+    need(rw.context.unrolling.covers(node, trips))
     need(ops.is_pure(node))  # copies would share one draw
     going = condition if condition.present else rw.literal(True, dtypes.BOOL)
     collected = []
@@ -63,7 +64,7 @@ def _unroll(node: Node, rw: Rewriter) -> Replacement:
         states, scanned = results[: len(states)], results[len(states) :]
         collected.append(scanned)
     need(collected or len(states) == node.output_count)
-    rw.context.unrolling_left -= copies
+    rw.context.unrolling.spend(node, trips)
     return [*states, *(rw.stack(column, 0) for column in zip(*collected, strict=True))]
 
 

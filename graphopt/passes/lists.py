@@ -109,9 +109,8 @@ def _concat(node: Node, flat: Sequence[Value], lengths: dict[int, int], rw: Rewr
 
 def _map(node: Node, flat: Sequence[Value], lengths: dict[int, int], rw: Rewriter) -> Replacement:
     need(len(set(lengths.values())) == 1 and lengths[0] and ops.is_pure(node))
-    copies = lengths[0] * sum(1 for _ in node.bodies["body"].operators())
-    need(copies <= rw.context.unrolling_left)
-    rw.context.unrolling_left -= copies
+    need(rw.context.unrolling.covers(node, lengths[0]))
+    rw.context.unrolling.spend(node, lengths[0])
     spread = iter(flat)
     columns = [
         [next(spread) for _ in range(lengths[0])]

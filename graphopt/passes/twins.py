@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from graphopt.ir.graph import Graph
-from graphopt.ir.node import Node, Origin, Value
+from graphopt.ir.node import DeviceData, Node, Origin, Value
+from graphopt.ir.operators import is_understood, known
 from graphopt.ir.tensor import Tensor
 from graphopt.passes.context import Context, Pass
 
@@ -38,30 +40,59 @@ def _is_transpose(a: Tensor, b: Tensor) -> bool:
     return True
 
 
-def _share(graph: Graph, context: Context) -> Graph:
-    """onnxruntime folds the Transpose when it loads the model, so runs take no longer."""
-    tables: dict[object, Value] = {}
-    factors: list[tuple[Node, Tensor]] = []
+def _readers(graph: Graph) -> Iterator[tuple[Value, str]]:
+    """Each use of a constant and its operator, but none inside an operator that is not known."""
     for node in graph.nodes:
-        tensor = node.tensor
-        if tensor is None or len(tensor.shape) != 2 or not tensor.dtype.is_float:
-            continue
-        kinds = {reader.kind for reader in graph.users.get(node.out, ())}
-        if _MIN_BYTES <= tensor.nbytes <= _MAX_BYTES and "Gather" in kinds:
-            tables[tensor.dtype, tensor.shape[::-1], _corner(tensor, True)] = node.out
-        elif kinds == {"MatMul"}:
-            factors.append((node, tensor))
-    twins: dict[Node, Sequence[Value]] = {}
+        yield from ((value, node.kind) for value in node.operands if value.tensor is not None)
+        for body in node.bodies.values() if is_understood(node) else ():
+            yield from _readers(body)
+
+
+def _replaced(graph: Graph, twin: Value, value: Value) -> Graph:
+    """The graph with a value of its own in place of a constant. Nested graphs capture that."""
+
+    def visit(old: Node, new: Node) -> Sequence[Value] | None:
+        if old is twin.node:
+            return [value]
+        if not new.bodies or not is_understood(new):
+            return None
+        inner = DeviceData(twin.type, twin.name).out
+        bodies = {name: _replaced(body, twin, inner) for name, body in new.bodies.items()}
+        if bodies == new.bodies:
+            return None
+        bodies = {k: replace(body, captures=(*body.captures, inner)) for k, body in bodies.items()}
+        return new.with_bodies(bodies, (*new.captured, value)).outputs
+
+    return graph.transform(visit)
+
+
+def _share(graph: Graph, context: Context) -> Graph:
+    """onnxruntime folds the Transpose when it loads the model, so runs take no longer.
+
+    It has to be in the main graph. In a nested one, onnxruntime never frees what it folded.
+    """
+    if graph.shell is not context.model.graph.shell:
+        return graph
+    kinds: dict[Value, set[str]] = {}
+    for value, kind in _readers(graph):
+        if value.dtype.is_float and value.type.rank == 2:
+            kinds.setdefault(value, set()).add(kind)
+    tables: dict[object, Value] = {}
+    for value in kinds:
+        tensor = known(value.tensor)
+        if _MIN_BYTES <= tensor.nbytes <= _MAX_BYTES and "Gather" in kinds[value]:
+            tables[tensor.dtype, tensor.shape[::-1], _corner(tensor, True)] = value
     shapes = {table.type.static_shape for table in tables.values()}
-    for node, tensor in factors:
-        if tensor.shape[::-1] in shapes:
+    for twin in kinds:
+        tensor = known(twin.tensor)
+        if kinds[twin] == {"MatMul"} and tensor.shape[::-1] in shapes:
             table = tables.get((tensor.dtype, tensor.shape, _corner(tensor, False)))
-            if table is not None and table.tensor and _is_transpose(table.tensor, tensor):
-                origin = Origin(outputs=(node.out.name,))
-                op = context.model.operator("Transpose")
-                twins[node] = Node(op, [table], {"perm": (1, 0)}, origin=origin).outputs
-                context.log.append(("a transposed copy of W = Transpose(W)", node))
-    return graph.transform(lambda old, _: twins.get(old)) if twins else graph
+            if table is not None and _is_transpose(known(table.tensor), tensor):
+                op, origin = context.model.operator("Transpose"), Origin(outputs=(twin.name,))
+                moved = Node(op, [table], {"perm": (1, 0)}, origin=origin)
+                graph = _replaced(graph, twin, moved.out)
+                context.log.append(("a transposed copy of W = Transpose(W)", twin.node))
+    return graph
 
 
 PASS = Pass("share-weights", "keep one of a weight and its transposed twin", _share)
