@@ -58,7 +58,7 @@ class Command(click.Command):
         except MemoryError:
             raise _Trouble("out of memory") from None
         except (BrokenPipeError, click.ClickException, click.Abort, click.exceptions.Exit):
-            raise  # the group deals with them, and ends quietly under `| head`
+            raise  # the group deals with them
         except (GraphoptError, OSError) as error:
             from graphopt.ir.text import printable
 

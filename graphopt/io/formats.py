@@ -19,15 +19,15 @@ _SHOWN_CHARACTERS = 400
 _PARSE_ERRORS = (onnx.parser.ParseError, json_format.ParseError, textproto.ParseError)
 
 
-def text_format(path: Path) -> str | None:
-    """As in `onnx.load`, the suffix decides."""
+def text_format(path: Path) -> str:
+    """As in `onnx.load`, the suffix decides. Empty if it is not that of a text format."""
     name = onnx.serialization.registry.get_format_from_file_extension(path.suffix)
-    return None if name == "protobuf" else name
+    return name if name and name != "protobuf" else ""
 
 
 def is_text(path: Path) -> bool:
     """graphopt writes binary models, whatever they are to be called, and must read those too."""
-    if text_format(path) is None:
+    if not text_format(path):
         return False
     with path.open("rb") as file:
         return file.read(1) != _BINARY_START

@@ -30,7 +30,7 @@ from graphopt.ir.types import Type, input_dim
 
 # onnxruntime has kernels of its own for these domains, and prefers them to a local function.
 _RUNTIME_DOMAINS = ("", "ai.onnx.ml", "com.microsoft")
-# It takes a domain that is not imported at its newest version. These are 1.30's; the rest are 1.
+# onnxruntime takes a domain that is not imported at its newest version: in 1.30 these, or else 1.
 _IMPLIED_OPSETS = {"": 26, "ai.onnx.ml": 5}
 _IR_WITH_OPSETS = 3
 _LITERALS: dict[int, DType] = {

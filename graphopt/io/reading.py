@@ -58,13 +58,13 @@ class Source:
         with mmap.mmap(file.descriptor, 0, access=mmap.ACCESS_READ) as data:
             if data[:23] == b"version https://git-lfs":
                 raise InputError(f"{path} is a Git LFS pointer, not a model: run `git lfs pull`")
-            if data[4:8] == b"ORTM":
-                raise InputError(f"{path} is in onnxruntime's own format: give the ONNX model")
             if is_text(path):
                 return parse_text(path)
             try:
                 return self._parse_around_weights(data, file)
             except DecodeError as error:
+                if data[4:8] == b"ORTM":
+                    raise InputError(f"{path} is in onnxruntime's own format, not ONNX") from None
                 if "depth" in str(error).lower():
                     raise InputError(f"{path} nests graphs deeper than protobuf can read") from None
                 raise InputError(f"{path} is cut off, or is not an ONNX model: {error}") from None

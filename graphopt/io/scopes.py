@@ -27,7 +27,7 @@ class Scope:
     renamed: Mapping[str, str] = field(default_factory=dict)  # a function's outputs, by its caller
     last_node: tuple[str, str] = ("", "")  # the name that it has in a fusion, and that of the call
     depth: int = 0
-    is_foreign: bool = False  # whether its operator is not understood
+    is_foreign: bool = False  # if its operator is not understood, it captures even constants
 
     def value_name(self, name: str) -> str:
         return name and (self.renamed.get(name) or self.prefix + as_text(name))
@@ -45,9 +45,10 @@ class Scope:
         }
 
     def nested(self, captures: dict[Value, Value], is_foreign: bool) -> Scope:
-        inner = replace(self, parent=self, renamed={}, depth=self.depth + 1)
-        inner.captures, inner.is_foreign = captures, is_foreign
-        return inner
+        depth = self.depth + 1
+        return replace(
+            self, parent=self, captures=captures, renamed={}, depth=depth, is_foreign=is_foreign
+        )
 
     def find(self, name: str) -> Value | None:
         if name in self.values or self.parent is None:
