@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
 import onnx
@@ -27,17 +28,18 @@ def size_of(lowered: Lowered) -> int:
 
 def write_model(lowered: Lowered, path: Path, external: bool) -> None:
     """Write `path`, and `data_path(path)` if the weights are to be external or have to be."""
-    model = onnx.ModelProto()
-    model.CopyFrom(lowered.proto)
-    large = {}
+    external = external or size_of(lowered) > _PROTOBUF_LIMIT
+    initializers, large = [], {}
     for name, tensor in lowered.weights.items():
-        if tensor.nbytes < _SMALL_BYTES or tensor.dtype is dtypes.STRING:
-            model.graph.initializer.append(tensor.to_proto(name))
-        else:
+        streams = tensor.dtype is not dtypes.STRING and (external or name not in lowered.nested)
+        if streams and tensor.nbytes >= _SMALL_BYTES:
             large[name] = tensor
-    if large and (external or size_of(lowered) > _PROTOBUF_LIMIT):
-        model.graph.initializer.extend(_write_external(large, data_path(path)))
+        else:
+            initializers.append(tensor.to_proto(name))
+    if large and external:
+        initializers += _write_external(large, data_path(path))
         large = {}
+    model = lowered.with_initializers(initializers)
     graph = model.graph.SerializeToString(deterministic=True)
     model.ClearField("graph")
     headers = [_initializer_header(name, tensor) for name, tensor in large.items()]
@@ -58,8 +60,9 @@ def _initializer_header(name: str, tensor: Tensor) -> bytes:
 
 
 def _write_external(weights: dict[str, Tensor], path: Path) -> list[onnx.TensorProto]:
-    if not path.name.isprintable():
-        raise InputError(f"a model cannot refer to {path.name}: give the output a name in UTF-8")
+    location = os.fsencode(path.name).decode(errors="surrogateescape")  # whatever the locale
+    if not location.isprintable():
+        raise InputError(f"a model cannot refer to {location}: give the output a name in UTF-8")
     protos = []
     with path.open("wb") as file:
         for name, tensor in weights.items():
@@ -67,7 +70,7 @@ def _write_external(weights: dict[str, Tensor], path: Path) -> list[onnx.TensorP
             file.write(bytes(-file.tell() % alignment))  # onnxruntime maps the file
             proto = tensor.header(name)
             proto.data_location = onnx.TensorProto.EXTERNAL
-            place = {"location": path.name, "offset": file.tell(), "length": tensor.nbytes}
+            place = {"location": location, "offset": file.tell(), "length": tensor.nbytes}
             for key, value in place.items():
                 proto.external_data.add(key=key, value=str(value))
             file.writelines(tensor.chunks())
