@@ -21,7 +21,7 @@ class BuildError(GraphoptError):
 
 
 class VerificationError(GraphoptError):
-    """The optimised model does not compute what the original does.
+    """The optimised model does not compute what the original does, or `strict` found no proof.
 
     `stats["fault"]` says which pass or fusion is wrong, and how to do without it. `reproducer`, if
     one was found, has a method `save(folder)`.
@@ -30,5 +30,6 @@ class VerificationError(GraphoptError):
     def __init__(
         self, detail: str, stats: dict[str, Any], reproducer: Reproducer | None = None
     ) -> None:
-        super().__init__(f"verification failed: {detail}")
+        is_doubt = stats.get("verification", {}).get("status") == "inconclusive"
+        super().__init__(f"verification {'is inconclusive' if is_doubt else 'failed'}: {detail}")
         self.stats, self.reproducer = stats, reproducer

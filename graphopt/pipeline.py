@@ -6,8 +6,8 @@ import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import onnx
 
@@ -20,7 +20,9 @@ from graphopt.io.shapes import with_fixed_shapes
 from graphopt.passes.context import Target
 from graphopt.result import Result
 from graphopt.run import Fuse, Options, Progress, Run
-from graphopt.verify import feeds
+from graphopt.verify import feeds, measures, worker
+from graphopt.verify.feeds import FeedSource
+from graphopt.verify.measures import Bounds
 
 
 def _names(given: str | Iterable[str]) -> tuple[str, ...]:
@@ -39,9 +41,15 @@ def optimize(
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     dims: Mapping[str, int] | None = None,
     verify: bool = True,
-    inputs: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    inputs: FeedSource | Sequence[FeedSource] | None = None,
     rtol: float | None = None,
     atol: float | None = None,
+    max_error: Bounds = None,
+    max_relative_error: Bounds = None,
+    min_cosine: Bounds = None,
+    min_top1: Bounds = None,
+    strict: bool = False,
+    custom_ops: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
     passes: str | Sequence[str] | None = None,
     skip: str | Sequence[str] = (),
     dump_dir: str | os.PathLike[str] | None = None,
@@ -53,18 +61,29 @@ def optimize(
     """Optimise a model. The options are those of `graphopt optimize`; see docs/usage.md.
 
     Raises InputError for a model or an option that is not usable, BuildError if a compiler fails,
-    and VerificationError if the result differs from the original.
+    and VerificationError if the result differs from the original or, with `strict`, if the check
+    is inconclusive.
     """
     started = time.perf_counter()
     globs = (keep,) if isinstance(keep, str) else tuple(keep)
     wanted = None if passes is None else _names(passes)
+    limits = measures.limits_of(max_error, max_relative_error, min_cosine, min_top1)
+    libraries = [custom_ops] if isinstance(custom_ops, str | os.PathLike) else custom_ops
     options = Options(target, fuse, globs, _names(arch), wanted, _names(skip), rtol, atol, tune)
+    options = replace(
+        options, limits=limits, custom_ops=tuple(Path(p).absolute() for p in libraries)
+    )
     if dump_onnx and dump_dir is None:
         raise InputError("--dump-onnx needs --dump-dir")
+    if not verify and (strict or limits):
+        raise InputError("--strict and the limits on outputs need the check that --no-verify skips")
+    if verify:
+        worker.prepare()
     progress("Reading", None)
     source = Source(model)
     original = with_fixed_shapes(import_model(source), input_shapes or {}, dims or {})
-    given = None if inputs is None else feeds.checked(original, inputs)
+    given = feeds.samples(original, inputs)
+    measures.limits_by_output(limits, [info.name for info in original.graph.shell.output])
 
     run = Run(source, original, options, given, progress, started)
     steps = run.keep_steps() if verify else []
@@ -78,14 +97,14 @@ def optimize(
         run.plan()
         run.compile()
         if verify:
-            if explainer is not None:
-                explainer.dump()  # a wrong kernel may take the process with it
             run.verify()
         if run.verdict.status == "failed":
             from graphopt.explain.blame import blame
 
             fault, reproducer = blame(run, steps)
             raise VerificationError(run.verdict.detail, {**run.stats(), "fault": fault}, reproducer)
+        if strict and run.verdict.status == "inconclusive":
+            raise VerificationError(run.verdict.detail, {**run.stats(), "fault": None})
     sources = figures.annotated_sources(run.optimised.graph, run.build)
     external = bool(source.data_files)
     return Result(run.lowered, run.build.library, run.stats(), sources, source.files, external)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, Literal, get_args
 
 import onnx
@@ -24,10 +26,11 @@ from graphopt.ir.node import Node
 from graphopt.library.build import Build, build_library, library_id
 from graphopt.passes.context import Context, Pass, Target
 from graphopt.passes.manager import FINAL, REPEATED, PassManager, Step
-from graphopt.verify.feeds import Feeds
+from graphopt.verify.feeds import Sample
+from graphopt.verify.measures import Limit
 from graphopt.verify.models import Subject, verify
-from graphopt.verify.reference import Verdict
-from graphopt.verify.trials import Side
+from graphopt.verify.reference import Criteria, Reference, Verdict
+from graphopt.verify.trials import Side, trials
 from graphopt.version import FORMAT_VERSION, VERSION
 
 Fuse = Literal["auto", "always", "never"]
@@ -56,6 +59,8 @@ class Options:
     rtol: float | None = None
     atol: float | None = None
     tune: bool = False
+    limits: tuple[Limit, ...] = ()
+    custom_ops: tuple[Path, ...] = ()
 
     def __post_init__(self) -> None:
         for option, value, choices in (("target", self.target, Target), ("fuse", self.fuse, Fuse)):
@@ -80,11 +85,12 @@ class Options:
 
     def flags(self) -> list[str]:
         """As they are given to `graphopt optimize`, less the defaults."""
-        words = ["--tune"] * self.tune
-        for name, value in asdict(replace(self, tune=False)).items():
+        words = ["--tune"] * self.tune + [limit.flag for limit in self.limits]
+        for name, value in asdict(replace(self, tune=False, limits=())).items():
+            flag = f"--{name.replace('_', '-')}"
             for item in map(str, value if isinstance(value, tuple) else [value]):
                 if value != getattr(Options, name):
-                    words += [f"--{name}={item}"] if item.startswith("-") else [f"--{name}", item]
+                    words += [f"{flag}={item}"] if item.startswith("-") else [flag, item]
         return words
 
 
@@ -104,11 +110,12 @@ class Run:
         source: Source,
         original: Model,
         options: Options,
-        feeds: Feeds | None = None,
+        samples: Sequence[Sample] = (),
         progress: Progress = lambda stage, fraction: None,
         started: float | None = None,
     ) -> None:
-        self.source, self.original, self.options, self.feeds = source, original, options, feeds
+        self.source, self.original, self.options, self.samples = source, original, options, samples
+        self.feeds = samples[0].feeds if samples else None
         self.progress, self._started = progress, started or time.perf_counter()
         self.history, self.optimised = figures.History(), original
         self.build, self.verdict = Build(), Verdict("skipped")
@@ -184,9 +191,17 @@ class Run:
         given = self.source.path or self.source.proto.SerializeToString()
         return Subject(Side(self.original, given), self.optimised, self.kernels, self.build)
 
+    @contextmanager
+    def reference(self) -> Iterator[Reference]:
+        options = self.options
+        criteria = Criteria(options.rtol, options.atol, options.limits)
+        with trials(options.custom_ops) as bench:
+            yield Reference(self.subject.original, bench, self.samples, criteria)
+
     def verify(self) -> None:
         self.progress("Verifying", None)
-        self.verdict = verify(self.subject, self.feeds, self.options.rtol, self.options.atol)
+        with self.reference() as reference:
+            self.verdict = verify(self.subject, reference)
 
     def fails(self) -> bool:
         """Go through all the stages, and say whether the result is wrong."""

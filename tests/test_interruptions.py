@@ -82,7 +82,7 @@ def test_a_model_that_runs_for_ever_can_be_interrupted_or_is_given_up(monkeypatc
         threading.Timer(0.2, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1)).start()
         session.run(feeds)
     signal.signal(signal.SIGUSR1, earlier)
-    monkeypatch.setattr(runtime, "_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(runtime, "PATIENCE_SECONDS", 0.1)
     with pytest.raises(runtime.RuntimeFailure, match="ran for more than"):
         session.run(feeds)
 

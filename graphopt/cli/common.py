@@ -72,13 +72,46 @@ class Command(click.Command):
 
 def check_options(command: Function) -> Function:
     """Those of a numeric comparison."""
-    for name, kind, help in (
-        ("--atol", Number(0), "The check's absolute tolerance."),
-        ("--rtol", Number(0), "The check's relative tolerance."),
-        ("--inputs", FILE, "An .npz file of inputs for the check."),
-    ):
-        command = click.option(name, type=kind, help=help)(command)
+    limits = {
+        "--max-error": "The most that any element may be off by.",
+        "--max-relative-error": "The most that an output may be off by, over its own norm.",
+        "--min-cosine": "The least cosine similarity of an output.",
+        "--min-top1": "The least share of rows that agree on their largest element.",
+    }
+    options = [
+        click.option(
+            "--inputs",
+            type=click.Path(path_type=Path),
+            multiple=True,
+            help="An .npz file, a test_data_set folder, or a folder of those. Repeatable.",
+        ),
+        click.option("--strict", is_flag=True, help="Exit 1 if the check is inconclusive."),
+        click.option(
+            "--custom-ops",
+            type=FILE,
+            multiple=True,
+            metavar="LIB",
+            help="A library with the model's own operators. Repeatable.",
+        ),
+        click.option("--rtol", type=Number(0), help="The check's relative tolerance."),
+        click.option("--atol", type=Number(0), help="The check's absolute tolerance."),
+        *(
+            click.option(
+                flag, multiple=True, callback=_parse_bounds, metavar="[OUTPUT=]X", help=help
+            )
+            for flag, help in limits.items()
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
     return command
+
+
+def _parse_bounds(
+    _: click.Context, __: click.Parameter, given: tuple[str, ...]
+) -> dict[str, float]:
+    pairs = (text.rpartition("=") for text in given)
+    return {output: click.FLOAT(number) for output, _, number in pairs}
 
 
 def size_options(shape_help: str, dim_help: str) -> Callable[[Function], Function]:

@@ -66,7 +66,8 @@ from graphopt.errors import InputError, VerificationError
 def optimize(model: Path, output: Path | None, as_json: bool, **options: Any) -> None:
     """Write a smaller model, and a library of fused kernels beside it.
 
-    Exits 0 on success, 1 if the result fails verification, and 2 on bad usage or input.
+    Exits 0 on success, 1 if the result fails verification, and 2 on bad usage or input. An
+    inconclusive check exits 0, or 1 with --strict.
     """
     # A graph is many small objects, and few of them are garbage: least of all the older ones.
     gc.set_threshold(200_000, 1000)
@@ -77,7 +78,11 @@ def optimize(model: Path, output: Path | None, as_json: bool, **options: Any) ->
     result.refuse_overwriting(output, [model])
     extras = {"report": options["report"], "dumps": options["dump_dir"]}
     explained = {role: path for role, path in extras.items() if path is not None}
-    taken = {options["inputs"]: "the file of inputs"} if options["inputs"] else {}
+    taken = dict.fromkeys(options["inputs"], "the file of inputs")
+    taken |= dict.fromkeys(options["custom_ops"], "the library of custom operators")
+    for path in result.paths_of(output).values():
+        if path.resolve() in (each.resolve() for each in options["custom_ops"]):
+            raise InputError(f"writing {path} would overwrite the library of custom operators")
     taken |= dict.fromkeys(result.paths_of(output).values(), "the output")
     for path, role in taken.items():
         if path.resolve() in (each.resolve() for each in explained.values()):
@@ -88,7 +93,8 @@ def optimize(model: Path, output: Path | None, as_json: bool, **options: Any) ->
             progress("Writing", None)
             files = explained | optimised.save(output)
     except VerificationError as error:
-        rows = _reproduced(error, output.with_suffix(".repro"), explained)
+        is_wrong = error.stats["verification"]["status"] == "failed"
+        rows = _reproduced(error, output.with_suffix(".repro"), explained) if is_wrong else []
         rows += [(role.title(), str(path)) for role, path in extras.items() if path is not None]
         if as_json:
             _echo_stats(error.stats, explained)
@@ -96,6 +102,8 @@ def optimize(model: Path, output: Path | None, as_json: bool, **options: Any) ->
         raise click.ClickException(message) from None
     warn(optimised.stats["warnings"])
     (_echo_stats if as_json else terminal.show_summary)(optimised.stats, files)
+    advice = "The result is not known to be right. With --strict, it would not be written."
+    terminal.warn_if_inconclusive(optimised.stats["verification"], advice)
 
 
 def _echo_stats(stats: Mapping[str, Any], files: Mapping[str, Path]) -> None:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import click
 
 from graphopt.cli.common import FILE, Command, check_options, echo_json, warn
-
-_EXIT_CODES = {"passed": 0, "failed": 1, "inconclusive": 2}
 
 
 @click.command(cls=Command)
@@ -17,16 +15,30 @@ _EXIT_CODES = {"passed": 0, "failed": 1, "inconclusive": 2}
 @click.argument("b", type=FILE)
 @check_options
 @click.option("--json", "as_json", is_flag=True, help="Print the verdict as JSON.")
-def verify(a: Path, b: Path, as_json: bool, **options: Any) -> None:
+def verify(
+    a: Path,
+    b: Path,
+    inputs: Sequence[Path],
+    strict: bool,
+    custom_ops: Sequence[Path],
+    rtol: float | None,
+    atol: float | None,
+    as_json: bool,
+    **bounds: Mapping[str, float],
+) -> None:
     """Run two models on the same inputs, and name the first tensor in which B differs from A.
 
     A library beside either model is loaded. Exits 0 if they agree, 1 if they differ, and 2 on
-    trouble or if the check is inconclusive.
+    trouble. An inconclusive check exits 2, or 1 with --strict.
     """
-    from graphopt.explain.terminal import show_comparison
+    from graphopt.explain.terminal import show_comparison, warn_if_inconclusive
+    from graphopt.verify.measures import limits_of
     from graphopt.verify.pair import verify_files
+    from graphopt.verify.reference import Criteria
 
-    found = verify_files(a, b, **options)
+    found = verify_files(a, b, inputs, Criteria(rtol, atol, limits_of(**bounds)), custom_ops)
     warn(found["warnings"])
     (echo_json if as_json else show_comparison)(found)
-    click.get_current_context().exit(_EXIT_CODES[found["status"]])
+    warn_if_inconclusive(found, "The models are not known to agree.")
+    codes = {"passed": 0, "failed": 1, "inconclusive": 1 if strict else 2}
+    click.get_current_context().exit(codes[found["status"]])

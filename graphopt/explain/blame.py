@@ -12,7 +12,7 @@ from typing import Any
 
 from graphopt.explain.record import Mention
 from graphopt.explain.recorder import identity
-from graphopt.explain.reproducer import Reproducer, cuts, inlined, storable
+from graphopt.explain.reproducer import Reproducer, cuts, storable
 from graphopt.figures import calls_by_kernel
 from graphopt.ir.model import Call, Model
 from graphopt.ir.node import Node
@@ -20,7 +20,8 @@ from graphopt.passes.manager import Step
 from graphopt.run import Options, Run
 from graphopt.verify.divergence import first_divergence
 from graphopt.verify.reference import Reference
-from graphopt.verify.trials import Side, trials
+from graphopt.verify.trials import Side
+from graphopt.verify.variants import inlined
 
 _MAX_FAULTS = 4  # that are looked for, one behind another
 _MAX_GLOBS = 24
@@ -46,9 +47,7 @@ class _Culprit:
 def blame(run: Run, steps: Sequence[Step]) -> tuple[dict[str, Any] | None, Reproducer | None]:
     """What `--json` prints under "fault". None if the failure does not happen again."""
     run.progress("Blaming", None)
-    with trials() as bench:
-        options = run.options
-        reference = Reference(run.subject.original, bench, run.feeds, options.rtol, options.atol)
+    with run.reference() as reference:
         if (culprit := _locate(run, steps, reference)) is None:
             return None, None
         reproducer, seed = _reproduce(run, culprit, reference)
@@ -89,8 +88,8 @@ def _locate(run: Run, steps: Sequence[Step], reference: Reference) -> _Culprit |
 
     def fails(model: Model, served_on: str | None = None) -> bool:
         if served_on is None:
-            return reference.judge(Side(model)).status == "failed"
-        return reference.judge(Side(model, library=run.build.library), served_on).status == "failed"
+            return reference.fails(Side(model))
+        return reference.fails(Side(model, library=run.build.library), served_on)
 
     if fails(run.optimised):
         index = bisect.bisect(steps[:-1], False, key=lambda step: fails(run.model_of(step.graph)))
@@ -105,8 +104,8 @@ def _locate(run: Run, steps: Sequence[Step], reference: Reference) -> _Culprit |
         suspects = _rewritten(divergence.suspects, steps[index])
         return _Culprit(steps[index].name, index, before, suspects, tensor=divergence.name)
 
-    verdicts = run.subject.kernel_verdicts()
-    if wrong := [kernel.name for kernel, verdict in verdicts if verdict.status == "failed"]:
+    findings = run.subject.kernel_findings(reference.trials)
+    if wrong := [kernel.name for kernel, found in findings if found.status == "failed"]:
         return fusion(wrong)
     # A kernel may be wrong only on the model's own data.
     names = [kernel.name for kernel in run.kernels]
@@ -139,7 +138,7 @@ def _reproduce(
     if culprit.name == "import":
         return None, None
     whole = replace(run.options, passes=(culprit.name,), skip=(), tune=False)
-    alone, depths = replace(whole, keep=()), _DEPTHS
+    alone, depths = replace(whole, keep=(), limits=()), _DEPTHS
     if culprit.kernels:  # each try is a build
         target = run.options.target if len(run.subject.providers) > 1 else "cpu"
         alone, depths = replace(alone, fuse="always", target=target), _DEPTHS[:1]
@@ -165,7 +164,7 @@ def _advise(run: Run, culprit: _Culprit | None, reference: Reference) -> tuple[O
             keep = () if culprit.name == "fuse" else advice.keep
             advice = replace(advice, skip=(*advice.skip, culprit.name), keep=keep)
         options = replace(given, skip=given.skip + advice.skip, keep=given.keep + advice.keep)
-        run = Run(run.source, run.original, options, run.feeds)
+        run = Run(run.source, run.original, options, run.samples)
         steps = run.keep_steps()
         try:
             if not run.fails():

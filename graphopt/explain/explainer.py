@@ -42,12 +42,6 @@ class Explainer:
         calls, with_cuda = calls_by_kernel(run.optimised.graph), run.options.target != "cpu"
         return {k.name: kernel_texts(k, calls[k.name], run.build, with_cuda) for k in run.kernels}
 
-    def dump(self) -> None:
-        """Write what is known so far."""
-        if self._dumper is not None:
-            self._dumper.write_index(self._recorder.record())
-            self._dumper.write_kernels(self._kernels)
-
     def __enter__(self) -> None:
         pass
 

@@ -24,14 +24,14 @@ from graphopt.io.lowering import graph_of, lower
 from graphopt.io.reading import Source
 from graphopt.io.runtime import RuntimeFailure
 from graphopt.io.writing import write_model
-from graphopt.ir.graph import Graph
-from graphopt.ir.model import Call, Model
+from graphopt.ir.model import Model
 from graphopt.ir.node import DeviceData, Node, Value
 from graphopt.run import Options, Run
 from graphopt.verify import feeds as inputs
 from graphopt.verify.feeds import Feeds
 from graphopt.verify.reference import Reference
 from graphopt.verify.trials import Side
+from graphopt.verify.variants import inlined
 from graphopt.version import FORMAT_VERSION, VERSION
 
 _MODEL, _INPUTS, _MANIFEST = "model.onnx", "inputs.npz", "reproducer.json"
@@ -77,8 +77,8 @@ class Reproducer:
             self.save(folder)
             source = Source(folder / _MODEL)
             model = import_model(source)
-            feeds = None if self.feeds is None else inputs.checked(model, folder / _INPUTS)
-            return Run(source, model, self.options, feeds).fails()
+            given = inputs.samples(model, None if self.feeds is None else folder / _INPUTS)
+            return Run(source, model, self.options, given).fails()
         except Exception:  # a wrong pass may as well crash, which must not hide the first failure
             return False
 
@@ -97,22 +97,9 @@ def _save_arrays(path: Path, arrays: Feeds) -> None:
 
 def storable(feeds: Feeds | None) -> Feeds | None:
     """None, so that inputs are made up, if an .npz file cannot hold these."""
-    plain = (isinstance(a, np.ndarray) and a.dtype.kind in "biuf" for a in (feeds or {}).values())
-    return feeds if all(plain) else None
-
-
-def inlined(graph: Graph, kept: Sequence[str] = ()) -> Graph:
-    """The graph with each fusion's own nodes in its place, but for the kernels that are kept."""
-
-    def visit(_: Node, node: Node) -> Sequence[Value] | None:
-        if node.bodies:
-            bodies = {name: inlined(body, kept) for name, body in node.bodies.items()}
-            return node.with_bodies(bodies, node.captured).outputs
-        if isinstance(node, Call) and node.op.name not in kept:
-            return node.function.apply(node.operands)
+    if feeds is None or not all(isinstance(array, np.ndarray) for array in feeds.values()):
         return None
-
-    return graph.transform(visit)
+    return {name: a.astype(str) if a.dtype == object else a for name, a in feeds.items()}
 
 
 def _boundary(seed: Node, depth: int) -> list[Value]:

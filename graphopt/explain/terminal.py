@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +20,7 @@ from graphopt.ir.text import printable, quoted
 
 _COLOURS = {"passed": "green", "failed": "red", "inconclusive": "yellow", "skipped": "yellow"}
 _SHOWN_KERNELS = 12
+_SHOWN_OUTPUTS = 8
 _PIPED_WIDTH = 100_000  # a pipe has no edge, and a folded name cannot be searched for
 Cell = str | Text
 
@@ -87,6 +89,30 @@ def verdict(found: Mapping[str, Any], word: str = "") -> Text:
     return Text.assemble((word or found["status"], _COLOURS[found["status"]]), *notes)
 
 
+def warn_if_inconclusive(found: Mapping[str, Any], meaning: str) -> None:
+    """It comes last, and on standard error, so that no summary or pipe buries it."""
+    if found["status"] == "inconclusive":
+        text = printable(f"\nINCONCLUSIVE: {found['detail']}.\n{meaning}")
+        sys.stdout.flush()
+        Console(stderr=True).print(Text(text, "bold yellow"), soft_wrap=True)
+
+
+def _show_outputs(outputs: Sequence[Mapping[str, Any]]) -> None:
+    """Of many outputs, the furthest off."""
+    forms = {"max_error": ".1e", "relative_error": ".1e", "cosine": ".6f", "top1": ".2%"}
+    measured = [each for each in outputs if any(each[key] is not None for key in forms)]
+    if len(measured) > _SHOWN_OUTPUTS:
+        measured.sort(key=lambda each: -(each["relative_error"] or 0))
+    rows = [
+        [each["name"], *("" if each[k] is None else format(each[k], f) for k, f in forms.items())]
+        for each in measured[:_SHOWN_OUTPUTS]
+    ]
+    if len(measured) > _SHOWN_OUTPUTS:
+        rows.append([f"and {len(measured) - _SHOWN_OUTPUTS} nearer ones"])
+    if rows:
+        show("", table(("Output", ">Largest error", ">Relative", ">Cosine", ">Top-1"), rows))
+
+
 def _kernel_table(kernels: list[dict[str, Any]]) -> Table:
     """A row for each structure: kernels that differ only in their sizes go together."""
     families: dict[str, list[dict[str, Any]]] = {}
@@ -120,6 +146,7 @@ def show_summary(stats: Mapping[str, Any], files: Mapping[str, Path]) -> None:
     rows.append(("Verification", verdict(stats["verification"])))
     rows.append(("Wrote", "\n".join(map(str, reversed(list(files.values()))))))
     show(facts(rows))
+    _show_outputs(stats["verification"]["outputs"])
     if stats["kernels"]:
         show("", _kernel_table(stats["kernels"]))
     if "library" in files:
@@ -148,9 +175,15 @@ def show_comparison(found: Mapping[str, Any]) -> None:
         rows += [("In A", mention(first["a"])), ("In B", mention(first["b"]))]
         rows += [("", f"its weight {quoted(name)} differs") for name in first["weights"]]
     rtol, atol = found["tolerance"]["rtol"], found["tolerance"]["atol"]
-    absolute = "rtol times the median magnitude" if atol is None else f"{atol:g}"
+    absolute = "rtol times the local magnitude" if atol is None else f"{atol:g}"
+    sets = len(found["input_sets"])
     rows += [
-        ("Inputs", found["inputs"] or "made up"),
+        (
+            "Inputs",
+            f"{found['inputs']} ({sets} sets)" if sets > 1 else found["inputs"] or "made up",
+        ),
         ("Tolerance", f"rtol {rtol:g}, atol {absolute}"),
     ]
+    rows += [("Limits", " ".join(found["limits"]))] * bool(found["limits"])
     show(facts([*rows, *(("Library", path) for path in found["libraries"])]))
+    _show_outputs(found["outputs"])

@@ -1,4 +1,7 @@
-"""Running models in onnxruntime, for constant folding and for verification."""
+"""Running models in onnxruntime, for constant folding and for verification.
+
+onnx is imported late: it is most of what a verification's worker would take to start.
+"""
 
 from __future__ import annotations
 
@@ -15,14 +18,11 @@ from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
-import onnx
-import onnx.parser
 
 from graphopt.errors import GraphoptError, InputError
-from graphopt.ir import dtypes
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-_PATIENCE_SECONDS = 300  # a made-up input can keep a Loop going for ever
+PATIENCE_SECONDS = 300  # a made-up input can keep a Loop going for ever
 _INVALID = re.compile("INVALID_GRAPH|InferenceError|Type Error")
 
 P = ParamSpec("P")
@@ -47,13 +47,18 @@ def providers() -> list[str]:
     return [CUDA, CPU]
 
 
+def trivial_model() -> bytes:
+    import onnx.parser
+
+    text = '<ir_version: 8, opset_import: ["": 17]> g (float[1] x) => (float[1] y) { y = Relu(x) }'
+    return onnx.parser.parse_model(text).SerializeToString()
+
+
 @functools.cache
 def has_gpu() -> bool:
     """onnxruntime lists its CUDA provider even where that cannot start."""
-    text = '<ir_version: 8, opset_import: ["": 17]> g (float[1] x) => (float[1] y) { y = Relu(x) }'
-    model = onnx.parser.parse_model(text).SerializeToString()
     try:
-        return CUDA in providers() and Session(model, provider=CUDA).provider == CUDA
+        return CUDA in providers() and Session(trivial_model(), provider=CUDA).provider == CUDA
     except RuntimeFailure:
         return False
 
@@ -78,7 +83,7 @@ def openable(model: bytes | Path, options: Any) -> bytes | Path:
 
 
 class Session:
-    """A model as it is written: onnxruntime's own graph optimisations are off unless asked for."""
+    """A model as it is written: onnxruntime's own graph optimisations are off."""
 
     def __init__(
         self,
@@ -86,7 +91,7 @@ class Session:
         library: Path | None = None,
         provider: str = CPU,
         *,
-        optimised: bool = False,
+        custom_ops: Sequence[Path] = (),
         threads: int = 0,
     ) -> None:
         import onnxruntime as ort
@@ -95,12 +100,12 @@ class Session:
         options.log_severity_level = 4
         options.intra_op_num_threads = threads
         options.add_session_config_entry("session.disable_prepacking", "1")
-        if not optimised:
-            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         model = openable(model, options)
         try:
-            if library is not None:
-                options.register_custom_ops_library(os.fsencode(library))
+            for path in filter(None, (*custom_ops, library)):
+                options.register_custom_ops_library(os.fsencode(path))
             # TF32 would drown the differences that a check looks for. A fallback would print.
             chosen = [(provider, {"use_tf32": "0"} if provider == CUDA else {})]
             self._session = ort.InferenceSession(model, options, chosen, enable_fallback=False)
@@ -116,13 +121,14 @@ class Session:
         # On a thread of its own, so that this one can be interrupted, and can stop it.
         with ThreadPoolExecutor(1) as pool:
             try:
-                return pool.submit(self._run, feeds, options).result(_PATIENCE_SECONDS)
+                return pool.submit(self.run_here, feeds, options).result(PATIENCE_SECONDS)
             except TimeoutError:
-                raise RuntimeFailure(f"it ran for more than {_PATIENCE_SECONDS} seconds") from None
+                raise RuntimeFailure(f"it ran for more than {PATIENCE_SECONDS} seconds") from None
             finally:
                 options.terminate = True
 
-    def _run(self, feeds: Mapping[str, Any], options: Any) -> Sequence[Any]:
+    def run_here(self, feeds: Mapping[str, Any], options: Any = None) -> Sequence[Any]:
+        """On the calling thread, for as long as it takes."""
         session = self._session
         ends = (*session.get_inputs(), *session.get_outputs())
         try:
@@ -148,6 +154,8 @@ def blaming_invalid_models(function: Callable[P, T]) -> Callable[P, T]:
         except (GraphoptError, OSError, MemoryError):
             raise
         except Exception as error:
+            import onnx
+
             model: Any = args[0] if args else kwargs.get("model")
             try:
                 Session(model.SerializeToString() if isinstance(model, onnx.ModelProto) else model)
@@ -163,10 +171,14 @@ def blaming_invalid_models(function: Callable[P, T]) -> Callable[P, T]:
 def _to_value(array: Any) -> Any:
     import onnxruntime as ort
 
+    from graphopt.ir import dtypes
+
     code = dtypes.from_numpy(array.dtype).code
     return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(np.asarray(array, order="C"), code)
 
 
 def _from_value(value: Any) -> Any:
+    from graphopt.ir import dtypes
+
     data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
     return np.frombuffer(data, dtypes.from_code(value.element_type()).numpy).reshape(value.shape())

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from graphopt.io.runtime import CPU, RuntimeFailure
 from graphopt.ir.graph import Graph
 from graphopt.ir.node import Node, Value, upstream
-from graphopt.verify.compare import Comparison, Tolerance, compare
+from graphopt.verify.compare import Tolerance, difference
 from graphopt.verify.reference import Reference
 from graphopt.verify.trials import Side
 
@@ -70,7 +70,7 @@ def first_divergence(
         if value in pairs and (value in names or (value.dtype.is_plain and not node.is_leaf))
     ]
     faint = Tolerance(tolerance.rtol / _FAINT, tolerance.atol and tolerance.atol / _FAINT)
-    differences: dict[Value, Comparison] = {}
+    differences: dict[Value, str] = {}
     agreed: set[Value] = set()
 
     def found(value: Value, detail: str) -> Divergence:
@@ -99,19 +99,19 @@ def first_divergence(
         except RuntimeFailure as error:
             return found(first_broken(batch), f"it cannot be computed: {error}")
         for value, one, want in zip(batch, got, wanted, strict=True):
-            label = [names.get(value, value.name)]
-            if compare([one], [want], label, faint).misses:
-                differences[value] = compare([one], [want], label, tolerance)
+            name = names.get(value, value.name)
+            if difference(one, want, name, faint):
+                differences[value] = difference(one, want, name, tolerance)
             else:
                 agreed.add(value)
     felt = _felt(graph, differences, agreed)
-    first = next((v for v, each in differences.items() if each.misses and v in felt), None)
-    return None if first is None else found(first, differences[first].where)
+    first = next((v for v, each in differences.items() if each and v in felt), None)
+    return None if first is None else found(first, differences[first])
 
 
-def _felt(graph: Graph, differences: Mapping[Value, Comparison], agreed: set[Value]) -> set[Value]:
+def _felt(graph: Graph, differences: Mapping[Value, str], agreed: set[Value]) -> set[Value]:
     """The values that reach a wrong output other than through one that agrees."""
-    felt = {v for v in graph.outputs if v in differences and differences[v].misses}
+    felt = {v for v in graph.outputs if differences.get(v)}
     for node in reversed(graph.nodes):
         if not felt.isdisjoint(node.outputs):
             felt.update(value for value in node.operands if value not in agreed)

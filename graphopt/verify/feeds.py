@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
-import math
 import os
-import zipfile
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,62 +12,27 @@ import numpy as np
 
 from graphopt.errors import InputError
 from graphopt.ir import dtypes
-from graphopt.ir import scalar as sc
-from graphopt.ir.dtypes import DType
 from graphopt.ir.model import Model
 from graphopt.ir.tensor import Array
-from graphopt.ir.types import input_label
+from graphopt.ir.types import Type
+from graphopt.verify import feed_files
+from graphopt.verify.guessing import Guesser
 
 Feeds = dict[str, Any]
-MAX_ELEMENTS = 1 << 26
-# Token ids are better varied, but type ids and masks have only two values, and divisors no zero.
-INTEGER_RANGES = ((0, 50), (0, 2), (1, 2))
-# Handed out in turn; the last one repeats. A decoder needs one length to be the sum of two others.
-Sizes = Sequence[Sequence[int]]
-# The largest come last, for strided convolutions that leave nothing of a small image or sound.
-TELLING_SIZES: Sizes = ((2, 7, 12, 5), (2, 7, 5, 12), (1, 64), (4,), (1,), (1, 224), (1, 1024))
-# A size of 1 is the commonest in serving, and the one that broadcasts and steers an exported If.
-SIZES_OF_ONE: Sizes = ((1,), (1, 1, 6, 5), (1, 1, 5, 6), (1, 64))
+FeedSource = Mapping[str, Any] | str | os.PathLike[str]
 
 
-def draw(dtype: DType, shape: Sequence[int], integers: tuple[int, int], seed: int) -> Array:
-    random = np.random.default_rng(seed)
-    if dtype is dtypes.STRING:
-        return np.asarray(random.integers(0, 9, shape).astype(str), object)
-    if dtype.is_float:
-        return np.asarray(random.standard_normal(shape), dtype.numpy)
-    return np.asarray(
-        random.integers(*((0, 2) if dtype is dtypes.BOOL else integers), shape), dtype.numpy
-    )
+@dataclass(frozen=True)
+class Sample:
+    """One set of the user's feeds, and where it came from."""
+
+    label: str
+    feeds: Feeds
 
 
-def made_up(model: Model, guesses: Sizes = TELLING_SIZES) -> Iterator[Feeds]:
-    """Guesses, the most telling first. Dims of one name get one size."""
-    inputs = [value for value in model.graph.inputs if value.name not in model.defaults]
-    if any(value.dtype is dtypes.UNKNOWN for value in inputs):
-        return
-    symbols = [d for value in inputs for d in value.shape or () if not d.is_const]
-    names = list(dict.fromkeys(input_label(d) or d.name for d in symbols))
-    ranges = (
-        INTEGER_RANGES if any(value.dtype.is_integer for value in inputs) else INTEGER_RANGES[:1]
-    )
-    for sizes, integers in itertools.product(guesses if names else guesses[:1], ranges):
-        by_name = dict(
-            zip(names, itertools.chain(sizes, itertools.repeat(sizes[-1])), strict=False)
-        )
-        values = {d: by_name[input_label(d) or d.name] for d in symbols}
-        shapes = [
-            [3] if v.shape is None else [sc.evaluate(d, values) for d in v.shape] for v in inputs
-        ]
-        if sum(map(math.prod, shapes)) <= MAX_ELEMENTS:
-            arrays = (
-                draw(v.dtype, s, integers, i)
-                for i, (v, s) in enumerate(zip(inputs, shapes, strict=True))
-            )
-            yield {
-                v.name: [a, a] if v.type.is_sequence else a
-                for v, a in zip(inputs, arrays, strict=True)
-            }
+def made_up(model: Model) -> Iterator[Feeds]:
+    """Guesses, the most telling first."""
+    return Guesser(model).first()
 
 
 def flipped(feeds: Feeds) -> Iterator[tuple[str, Feeds]]:
@@ -80,50 +42,78 @@ def flipped(feeds: Feeds) -> Iterator[tuple[str, Feeds]]:
             yield name, {**feeds, name: np.asarray(~array)}
 
 
-def checked(model: Model, given: Mapping[str, Any] | str | os.PathLike[str]) -> Feeds:
-    """The user's feeds, which must fit the model's inputs."""
-    feeds = dict(given) if isinstance(given, Mapping) else _read(Path(given))
+def samples(model: Model, given: FeedSource | Sequence[FeedSource] | None) -> list[Sample]:
+    """Every set of feeds in some mappings, files and folders."""
+    sources = [given] if isinstance(given, Mapping | str | os.PathLike) else given or ()
+    found = []
+    for number, source in enumerate(sources):
+        if isinstance(source, Mapping):
+            found.append(Sample(f"inputs[{number}]", checked(model, source)))
+        else:
+            found += [Sample(str(p), checked(model, p)) for p in feed_files.sets_in(Path(source))]
+    return found
+
+
+def checked(model: Model, given: FeedSource) -> Feeds:
+    """The user's feeds, which must fit the model's inputs, in the types of those."""
+    if not isinstance(given, Mapping):
+        read = feed_files.read(Path(given), model)
+        try:
+            return checked(model, read)
+        except InputError as error:
+            raise InputError(f"{given}: {error}") from None
     inputs = {value.name: value.type for value in model.graph.inputs}
-    if unknown := feeds.keys() - inputs.keys():
+    if unknown := given.keys() - inputs.keys():
         raise InputError(
             f"the feeds have {min(unknown)!r}, but the inputs are: {', '.join(inputs)}"
         )
-    if absent := inputs.keys() - feeds.keys() - model.defaults.keys():
+    if absent := inputs.keys() - given.keys() - model.defaults.keys():
         raise InputError(f"the feeds lack the input {min(absent)!r}")
-    for name, type in inputs.items():
-        if name not in feeds or type.is_sequence or not type.dtype.is_plain:
-            continue
-        feeds[name] = array = np.asarray(feeds[name])
-        sizes = zip(type.shape or (), array.shape, strict=False)
-        fits = type.rank in (None, array.ndim) and all(d.static in (None, n) for d, n in sizes)
-        if array.dtype != type.dtype.numpy or not fits:
-            raise InputError(f"the feed {name!r} is {array.dtype}{list(array.shape)}, not {type}")
-    return feeds
+    return {name: _fitted(name, feed, inputs[name]) for name, feed in given.items()}
 
 
-def _read(path: Path) -> Feeds:
+def _fitted(name: str, feed: Any, type: Type) -> Any:
+    if feed is None or not (type.dtype.is_plain or type.dtype is dtypes.STRING):
+        return feed
+    if type.is_sequence:
+        items = enumerate(feed if np.iterable(feed) else [feed])
+        return [_fitted(f"{name}[{i}]", item, Type(type.dtype)) for i, item in items]
     try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            return dict(archive)
-    except (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"{path} is not a file of arrays as numpy.savez writes: {error}") from None
+        array = np.asarray(feed)
+    except ValueError as error:
+        raise InputError(f"the feed {name!r} is not an array: {error}") from None
+    complaint = f"the feed {name!r} is {array.dtype}{list(array.shape)}, not {type}"
+    sizes = zip(type.shape or (), array.shape, strict=False)
+    if type.rank not in (None, array.ndim) or any(d.static not in (None, n) for d, n in sizes):
+        raise InputError(complaint)
+    try:
+        return _strings(array) if type.dtype is dtypes.STRING else _numbers(array, type.dtype)
+    except ValueError as error:
+        raise InputError(f"{complaint}, and {error}") from None
 
 
-def nudged(feeds: Feeds, seed: int) -> Feeds:
-    """The floats moved by a few units in their last place."""
-    random = np.random.default_rng(seed)
+def _strings(array: Array) -> Array:
+    items = array.ravel().tolist()
+    if not all(isinstance(item, str | bytes) for item in items):
+        raise ValueError("it holds something other than text")
+    texts = [item.decode() if isinstance(item, bytes) else item for item in items]
+    return np.array(texts, object).reshape(array.shape)
 
-    def nudge(array: Any) -> Any:
-        if (
-            not isinstance(array, np.ndarray)
-            or not (dtype := dtypes.from_numpy(array.dtype)).is_float
-        ):
-            return array
-        step = {"float16": 2**-9, "bfloat16": 2**-6, "float32": 2**-20, "float64": 2**-49}[
-            dtype.name
-        ]
-        with np.errstate(all="ignore"):
-            moved = array.astype(np.float64) * (1 + step * random.uniform(-1, 1, array.shape))
-            return np.asarray(moved, array.dtype)
 
-    return {name: nudge(array) for name, array in feeds.items()}
+def _numbers(array: Array, dtype: dtypes.DType) -> Array:
+    """A float may be rounded, but must stay finite. Any other number must stay what it is."""
+    if array.dtype == dtype.numpy:
+        return array
+    if array.dtype == np.dtype("V2") and dtype is dtypes.BFLOAT16:  # as NumPy saves this type
+        return array.view(dtype.numpy)
+    if array.dtype.kind not in "biuf" and array.dtype != dtypes.BFLOAT16.numpy:
+        raise ValueError("it holds something other than real numbers")
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype.numpy)
+        if dtype.is_float and array.dtype.kind not in "iu":
+            harmed = np.isfinite(converted) != np.isfinite(array)
+        else:
+            harmed = (converted.astype(array.dtype) != array) | ((converted < 0) != (array < 0))
+    if harmed.any():
+        raise ValueError(f"{dtype} cannot hold its {array[harmed][0]}")
+    return converted

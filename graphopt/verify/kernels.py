@@ -4,30 +4,37 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+import signal
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
 
 import numpy as np
 import onnx
 
 from graphopt.fusion.kernel import Kernel
 from graphopt.io.lowering import graph_of, lower
-from graphopt.io.runtime import RuntimeFailure, Session
+from graphopt.io.runtime import RuntimeFailure
 from graphopt.ir import scalar as sc
 from graphopt.ir.model import Call, Model
-from graphopt.ir.node import DeviceData
+from graphopt.ir.node import DeviceData, Value
 from graphopt.ir.operators import REDUCTIONS, known
-from graphopt.verify.compare import Comparison, Tolerance, compare, within_noise
-from graphopt.verify.feeds import INTEGER_RANGES, Feeds, draw, nudged
+from graphopt.verify.compare import Tolerance
+from graphopt.verify.drawing import STYLES, Style, draw
+from graphopt.verify.feeds import Feeds
+from graphopt.verify.rounding import Finding, Hearing, Rounding, worst
+from graphopt.verify.sizes import are_valid
+from graphopt.verify.trials import Side, Trials
+from graphopt.verify.uses import Use, uses_of
+from graphopt.verify.worker import Allowance, Crash, RemoteSession
 
 _SIZES = ((3, 37, 5, 19), (1, 1), (2, 131, 67), (17, 17), (1, 40009), (4099, 1))
+_EVEN_SIZES = ((2, 24, 16), (32,))  # for a body that pairs up its rows, and so takes few of those
+_ENOUGH_SIZES = 3
 _MAX_ELEMENTS = 1 << 20
-_NOISE_RUNS = 4
+_ALLOWANCE = Allowance(seconds=120)
 
 
-def _sizes(kernel: Kernel) -> Iterator[dict[sc.Expr, int]]:
+def _sizes(kernel: Kernel, guesses: Sequence[Sequence[int]]) -> Iterator[dict[sc.Expr, int]]:
     """Values for the kernel's dims, consistent because they follow from values for the model's."""
     free = list(
         dict.fromkeys(
@@ -35,20 +42,23 @@ def _sizes(kernel: Kernel) -> Iterator[dict[sc.Expr, int]]:
         )
     )
     seen = []
-    for sizes in _SIZES:
+    for sizes in guesses:
         outer = dict(zip(free, itertools.cycle(sizes), strict=False))
         try:
             own = {dim: sc.evaluate(size, outer) for dim, size in kernel.likely.items()}
             own |= {dim: sc.evaluate(size, own) for dim, size in kernel.usual.assumed.items()}
         except ZeroDivisionError:
             continue
+        if own in seen or min(own.values(), default=0) < 0 or not are_valid(kernel.body, own):
+            continue
         values = (*kernel.body.inputs, *kernel.body.outputs)
         largest = max(math.prod(sc.evaluate(d, own) for d in known(v.shape)) for v in values)
-        if own not in seen and (largest <= _MAX_ELEMENTS or max(sizes) == 1):
+        if largest <= _MAX_ELEMENTS or max(sizes) == 1:
             seen.append(own)
             yield own
     # The general schedules: one operand is broadcast at run time.
-    yield from ({**own, dim: 1} for own in seen[:1] for dim in list(kernel.usual.assumed)[-1:])
+    stretched = ({**own, dim: 1} for own in seen[:1] for dim in list(kernel.usual.assumed)[-1:])
+    yield from (own for own in stretched if are_valid(kernel.body, own))
 
 
 def _needs_tame_inputs(kernel: Kernel) -> bool:
@@ -59,12 +69,14 @@ def _needs_tame_inputs(kernel: Kernel) -> bool:
     )
 
 
-def _feeds(kernel: Kernel, sizes: dict[sc.Expr, int], integers: tuple[int, int]) -> Feeds:
+def _feeds(
+    kernel: Kernel, uses: Mapping[Value, Use], sizes: dict[sc.Expr, int], style: Style
+) -> Feeds:
     feeds, tame = {}, _needs_tame_inputs(kernel)
     for index, value in enumerate(kernel.body.inputs):
         shape = [sc.evaluate(d, sizes) for d in known(value.shape)]
         if value.type.values is None:
-            array = draw(value.dtype, shape, integers, index)
+            array = draw(value.dtype, shape, uses[value], sizes, style, index)
             feeds[f"x{index}"] = np.asarray(abs(array)) if tame and value.dtype.is_float else array
         else:
             numbers = [sc.evaluate(item, sizes) for item in value.type.values]
@@ -72,47 +84,56 @@ def _feeds(kernel: Kernel, sizes: dict[sc.Expr, int], integers: tuple[int, int])
     return feeds
 
 
-def alone(kernel: Kernel, model: Model, copies: int = 1) -> bytes:
-    """A model that is one call of the kernel, or several, each with inputs of its own."""
+def _calling(kernel: Kernel, model: Model, copies: int = 1) -> Model:
     operands = [[DeviceData(v.type).out for v in kernel.body.inputs] for _ in range(copies)]
     results = (Call(kernel.name, kernel.body, each).outputs for each in operands)
     graph = graph_of(itertools.chain(*operands), itertools.chain(*results))
     shell = onnx.ModelProto(ir_version=model.shell.ir_version)
-    return lower(replace(model, graph=graph, shell=shell, defaults={})).whole().SerializeToString()
+    return replace(model, graph=graph, shell=shell, defaults={})
 
 
-def check_kernel(
-    kernel: Kernel, model: Model, library: Path, providers: Sequence[str]
-) -> Comparison | None:
-    """None if onnxruntime could not run the body, or cannot serve as its reference."""
-    proto, tolerance, result = alone(kernel, model), Tolerance.of(kernel.body), None
-    names = [f"{kernel.name} y{index}" for index in range(len(kernel.body.outputs))]
-    try:
-        body = Session(proto, threads=1)
-    except RuntimeFailure:
-        return None
-    sessions = [Session(proto, library, provider) for provider in providers]
+def alone(kernel: Kernel, model: Model, copies: int = 1) -> bytes:
+    """A model that is one call of the kernel, or several, each with inputs of its own."""
+    return lower(_calling(kernel, model, copies)).whole().SerializeToString()
 
-    def disturbed(feeds: Feeds, want: Sequence[object], seed: int) -> Comparison:
-        try:
-            return compare(body.run(nudged(feeds, seed)), want, names, tolerance)
-        except RuntimeFailure:
-            return Comparison()
 
-    for sizes in _sizes(kernel):
-        for integers in INTEGER_RANGES[_needs_tame_inputs(kernel) :]:
-            feeds = _feeds(kernel, sizes, integers)
+def _accepted(kernel: Kernel, body: RemoteSession) -> Iterator[tuple[Feeds, Sequence[object]]]:
+    """For each size at which the kernel's nodes run, some feeds and their results."""
+    uses, accepted = uses_of(kernel.body), list[dict[sc.Expr, int]]()
+    even = (sizes for sizes in _sizes(kernel, _EVEN_SIZES) if len(accepted) < _ENOUGH_SIZES)
+    for sizes in itertools.chain(_sizes(kernel, _SIZES), even):
+        if sizes in accepted:
+            continue
+        for style in STYLES[_needs_tame_inputs(kernel) : 3]:
+            feeds = _feeds(kernel, uses, sizes, style)
             try:
-                want = body.run(feeds)
-            except RuntimeFailure:
+                want = body.run(feeds, _ALLOWANCE)
+            except RuntimeFailure as failure:
+                # The nodes may divide by zero. Any other crash is a kernel's damage coming out.
+                if isinstance(failure, Crash) and failure.code != -signal.SIGFPE:
+                    raise
                 continue
-            for session in sessions:
-                found = compare(session.run(feeds), want, names, tolerance)
-                noise = (partial(disturbed, feeds, want, seed) for seed in range(_NOISE_RUNS))
-                if found.leeway(kernel.body):
-                    continue
-                if found.misses and not within_noise(found, noise):
-                    return found
-                result = Comparison()
+            accepted.append(sizes)
+            yield feeds, want
             break
+
+
+def check_kernel(kernel: Kernel, whole: Side, trials: Trials, providers: Sequence[str]) -> Finding:
+    """Inconclusive if onnxruntime could not run the body, or cannot serve as its reference."""
+    nodes = Side(_calling(kernel, whole.model), alone(kernel, whole.model))
+    rounding = Rounding(nodes, trials, Tolerance.of(kernel.body))
+    result, body = Finding("inconclusive"), None
+    try:
+        body = trials.session(nodes, threads=1)
+        sessions = [trials.session(replace(nodes, library=whole.library), p) for p in providers]
+        for (feeds, want), session in ((c, s) for c in _accepted(kernel, body) for s in sessions):
+            hearing = Hearing(rounding, feeds, _ALLOWANCE)
+            pairs = enumerate(zip(session.run(feeds, _ALLOWANCE), want, strict=True))
+            found = worst(hearing.judge(i, f"{kernel.name} y{i}", *pair, True) for i, pair in pairs)
+            if found.status == "failed":
+                return Finding("failed", f"a kernel differs from its nodes: {found.detail}")
+            result = found if found.status == "passed" else result
+    except RuntimeFailure as failure:
+        if body is not None or isinstance(failure, Crash):
+            return Finding("failed", f"the kernel {kernel.name} does not run: {failure}")
     return result

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from graphopt.fusion.kernel import Kernel
-from graphopt.io.runtime import CPU, CUDA, RuntimeFailure, has_gpu
+from graphopt.io.runtime import CPU, CUDA, has_gpu
 from graphopt.ir.model import Model
 from graphopt.library.build import Build
-from graphopt.verify.feeds import Feeds
 from graphopt.verify.kernels import check_kernel
 from graphopt.verify.reference import Reference, Verdict
-from graphopt.verify.trials import Side, trials
+from graphopt.verify.rounding import Finding
+from graphopt.verify.trials import Side, Trials
 
 
 @dataclass(frozen=True)
@@ -28,33 +28,25 @@ class Subject:
     def providers(self) -> list[str]:
         return [CUDA, CPU] if self.build.architectures and has_gpu() else [CPU]
 
-    def kernel_verdicts(self) -> Iterator[tuple[Kernel, Verdict]]:
+    def kernel_findings(self, trials: Trials) -> Iterator[tuple[Kernel, Finding]]:
         """Of the kernels that can be checked alone."""
-        if self.build.library is None:
+        if (library := self.build.library) is None:
             return
         for kernel in self.kernels:
-            try:
-                found = check_kernel(kernel, self.optimised, self.build.library, self.providers)
-            except RuntimeFailure as failure:
-                yield kernel, Verdict("failed", f"the kernel {kernel.name} does not run: {failure}")
-                continue
-            if found is not None and found.misses:
-                yield kernel, Verdict("failed", f"a kernel differs from its nodes: {found.where}")
-            elif found is not None:
-                yield kernel, Verdict("passed")
+            found = check_kernel(
+                kernel, Side(self.optimised, None, library), trials, self.providers
+            )
+            if found.status != "inconclusive":
+                yield kernel, found
 
 
-def verify(
-    subject: Subject, feeds: Feeds | None, rtol: float | None = None, atol: float | None = None
-) -> Verdict:
+def verify(subject: Subject, reference: Reference) -> Verdict:
     checked = 0
-    for _, verdict in subject.kernel_verdicts():
-        if verdict.status == "failed":
-            return verdict
+    for _, found in subject.kernel_findings(reference.trials):
+        if found.status == "failed":
+            return Verdict(*found)
         checked += 1
-    with trials() as bench:
-        reference = Reference(subject.original, bench, feeds, rtol, atol)
-        optimised = Side(subject.optimised, library=subject.build.library)
-        verdict = reference.verdict(optimised, subject.providers)
+    optimised = Side(subject.optimised, library=subject.build.library)
+    verdict = reference.verdict(optimised, subject.providers)
     ran_cuda = CUDA in subject.providers and checked > 0
     return replace(verdict, kernels_checked=checked, ran_cuda=ran_cuda)

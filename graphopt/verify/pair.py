@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator
-from dataclasses import asdict
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +13,10 @@ from graphopt.io.runtime import CPU, CUDA, RuntimeFailure, has_gpu
 from graphopt.ir.model import Model
 from graphopt.ir.node import Node
 from graphopt.serving import find_library, library_path
-from graphopt.verify import feeds
+from graphopt.verify import feeds, worker
 from graphopt.verify.compare import Tolerance
 from graphopt.verify.divergence import Divergence, first_divergence
-from graphopt.verify.reference import Reference, Verdict
+from graphopt.verify.reference import Criteria, Reference, Verdict
 from graphopt.verify.trials import Side, Trials, trials
 from graphopt.version import FORMAT_VERSION
 
@@ -37,15 +34,6 @@ def _interface_difference(a: Model, b: Model) -> str:
     ours, theirs = ends(a), ends(b)
     alone = (("first", ours - theirs), ("second", theirs - ours))
     return "; ".join(f"only the {side} has {min(found)}" for side, found in alone if found)
-
-
-def _guesses(a: Model, b: Model, sizes: feeds.Sizes) -> Iterator[feeds.Feeds]:
-    """Either model may have fixed sizes that the other leaves open."""
-    for guess in itertools.chain(feeds.made_up(a, sizes), feeds.made_up(b, sizes)):
-        try:
-            yield feeds.checked(b, feeds.checked(a, guess))
-        except InputError:
-            continue
 
 
 def _require_loadable(side: Side, bench: Trials) -> None:
@@ -70,25 +58,29 @@ def _described(divergence: Divergence) -> dict[str, Any]:
 
 
 def verify_files(
-    first: Path, second: Path, inputs: Path | None, rtol: float | None, atol: float | None
+    first: Path,
+    second: Path,
+    inputs: Sequence[Path],
+    criteria: Criteria,
+    custom_ops: Sequence[Path] = (),
 ) -> dict[str, Any]:
     """What `graphopt verify --json` prints. The first model is the reference."""
     warnings: list[str] = []
-    with trials() as bench:
-        a, b = _opened(first, warnings), _opened(second, warnings)
-        # By default, the less precise of the two decides.
-        loosest = max(Tolerance.of(side.model.graph, rtol).rtol for side in (a, b))
-        tolerance, divergence = Tolerance(loosest, atol), None
-        if difference := _interface_difference(a.model, b.model):
-            verdict = Verdict("failed", difference)
-        else:
-            given = feeds.checked(b.model, feeds.checked(a.model, inputs)) if inputs else None
-            providers = [CUDA, CPU] if b.library and has_gpu() else [CPU]
-            guesser = partial(_guesses, a.model, b.model)
-            reference = Reference(a, bench, given, rtol, atol, guesser)
-            reference.tolerance = tolerance
+    worker.prepare()
+    a, b = _opened(first, warnings), _opened(second, warnings)
+    tolerance = Tolerance.of(a.model.graph, b.model.graph, rtol=criteria.rtol, atol=criteria.atol)
+    given, divergence = [], None
+    if difference := _interface_difference(a.model, b.model):
+        verdict = Verdict("failed", difference)
+    else:
+        given = feeds.samples(a.model, inputs)
+        for sample in given:
+            feeds.checked(b.model, sample.feeds)
+        providers = [CUDA, CPU] if b.library and has_gpu() else [CPU]
+        with trials(custom_ops) as bench:
+            reference = Reference(a, bench, given, criteria, b.model)
             verdict = reference.verdict(b, providers)
-            stuck = reference.stuck_switches
+            stuck = reference.cases.stuck_switches
             warnings += [f"the first model ran with only one value of {name!r}" for name in stuck]
             if verdict.status == "failed":
                 _require_loadable(b, bench)
@@ -98,8 +90,11 @@ def verify_files(
         "status": verdict.status,
         "detail": verdict.detail,
         "max_error": verdict.max_error,
-        "tolerance": asdict(tolerance),
-        "inputs": None if inputs is None else str(inputs),
+        "outputs": verdict.outputs,
+        "tolerance": {"rtol": tolerance.rtol, "atol": tolerance.atol},
+        "limits": [limit.flag for limit in criteria.limits],
+        "inputs": ", ".join(map(str, inputs)) or None,
+        "input_sets": [sample.label for sample in given],
         "libraries": [
             str(library_path(path)) for path, side in ((first, a), (second, b)) if side.library
         ],
@@ -110,6 +105,6 @@ def verify_files(
 
 def _divergence(reference: Reference, other: Side, providers: list[str]) -> Divergence | None:
     for side, provider in reference.runs(other, providers):
-        if reference.judge(side, provider).status == "failed":
+        if reference.fails(side, provider):
             return first_divergence(reference, reference.side, side, provider)
     return None

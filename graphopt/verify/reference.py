@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any, Literal
+from typing import Any
 
-import numpy as np
-
-from graphopt.errors import InputError
-from graphopt.io.runtime import CPU, RuntimeFailure, Session
-from graphopt.verify import feeds as inputs
-from graphopt.verify.compare import Comparison, Tolerance, compare, with_near_misses, within_noise
-from graphopt.verify.feeds import Feeds
+from graphopt.io.runtime import CPU, RuntimeFailure
+from graphopt.ir.model import Model
+from graphopt.verify import measures
+from graphopt.verify.cases import Case, Cases, given_cases, guessed_cases
+from graphopt.verify.compare import Tolerance
+from graphopt.verify.feeds import Feeds, Sample
+from graphopt.verify.measures import Limit, Measure
+from graphopt.verify.rounding import Finding, Hearing, Rounding, Status, worst
 from graphopt.verify.trials import Side, Trials
-from graphopt.verify.triviality import all_finite, triviality
 
-Status = Literal["passed", "failed", "inconclusive", "skipped"]
-Guesser = Callable[[inputs.Sizes], Iterable[Feeds]]
-_HINT = "give real inputs with --inputs"
-_NOISE_RUNS = 4
+Measures = Mapping[str, Measure]  # by output
+
+
+@dataclass(frozen=True)
+class Criteria:
+    """The user's. Limits stand in for the default tolerance on the outputs that they cover."""
+
+    rtol: float | None = None
+    atol: float | None = None
+    limits: Sequence[Limit] = ()
 
 
 @dataclass(frozen=True)
@@ -31,19 +35,11 @@ class Verdict:
     max_error: float | None = None
     kernels_checked: int = 0
     ran_cuda: bool = False
-
-
-@dataclass(frozen=True)
-class _Case:
-    feeds: Feeds
-    outputs: dict[str, Sequence[Any]] = field(default_factory=dict)  # the reference's, by provider
+    outputs: list[dict[str, Any]] = field(default_factory=list)
 
 
 class Reference:
-    """A model that others are held against.
-
-    It runs on the given feeds, or else on the first guess that it takes. A guess is followed by
-    cases that can fail a model but cast no doubt on it: each switch flipped, and sizes of 1.
+    """A model that others are held against. `rival` is one whose types and sizes count too.
 
     `feeds` are those on which a model last failed, or the first; None if it ran on none.
     """
@@ -52,114 +48,98 @@ class Reference:
         self,
         side: Side,
         trials: Trials,
-        given: Feeds | None,
-        rtol: float | None,
-        atol: float | None,
-        guesser: Guesser | None = None,
+        given: Sequence[Sample],
+        criteria: Criteria,
+        rival: Model | None = None,
     ) -> None:
-        self.side, self.trials, self.graph = side, trials, side.model.graph
-        self.tolerance = Tolerance.of(self.graph, rtol, atol)
-        self.feeds: Feeds | None = None
-        self.stuck_switches: list[str] = []  # with which it runs one way only
-        self._strict, self._made_up = rtol is not None or atol is not None, given is None
-        self._names = [info.name for info in self.graph.shell.output]
-        self._guesser = guesser or partial(inputs.made_up, side.model)
-        self._cases: list[_Case] = []
-        self._doubt = self._first_run(given)
+        self.side, self.trials, self._is_made_up = side, trials, not given
+        models = [side.model] if rival is None else [side.model, rival]
+        graphs = (model.graph for model in models)
+        self.tolerance = Tolerance.of(*graphs, rtol=criteria.rtol, atol=criteria.atol)
+        self._names = [info.name for info in side.model.graph.shell.output]
+        self._limits = measures.limits_by_output(criteria.limits, self._names)
+        self.cases = self._settled(given, models)
+        self.feeds: Feeds | None = next((case.feeds for case in self.cases.found), None)
+        rounding = Rounding(side, trials, self.tolerance)
+        self._hearings = {c: Hearing(rounding, c.feeds, c.allowance) for c in self.cases.found}
 
-    def _first_run(self, given: Feeds | None) -> str:
-        """Settle on the cases, and say why agreement on them would prove little, if it would."""
-        complaint = "graphopt cannot make up inputs of these types or sizes"
+    def _settled(self, given: Sequence[Sample], models: Sequence[Model]) -> Cases:
         try:
             session = self.trials.session(self.side)
         except RuntimeFailure as failure:
-            return f"onnxruntime cannot load the original on the CPU: {failure}"
-        for feeds in self._guesser(inputs.TELLING_SIZES) if given is None else [given]:
-            try:
-                outputs = session.run(feeds)
-            except RuntimeFailure as failure:
-                if not self._made_up:
-                    raise InputError(f"the original model fails on the feeds: {failure}") from None
-                complaint = "the original fails on made-up inputs"
-                continue
-            self.feeds, self._cases = feeds, [_Case(feeds, {CPU: outputs})]
-            if self._made_up:
-                self._cases += self._further_cases(session, feeds)
-            if self.side.is_random:  # the runs that failed may have used up random numbers
-                self._cases = [_Case(case.feeds) for case in self._cases]
-            return triviality(outputs, self.graph) if self._made_up else ""
-        return f"{complaint}; {_HINT}"
+            doubt = f"onnxruntime cannot load the original on the CPU: {failure}"
+            is_custom = "is not a registered function/op" in doubt
+            return Cases(doubt=doubt + "; give its library with --custom-ops" * is_custom)
+        if given:
+            return given_cases(session, given)
+        cases = guessed_cases(session, models)
+        return replace(cases, doubt=self._with_hint(cases.doubt))
 
-    def _further_cases(self, session: Session, first: Feeds) -> Iterator[_Case]:
-        for name, feeds in inputs.flipped(first):
-            try:
-                yield _Case(feeds, {CPU: session.run(feeds)})
-            except RuntimeFailure:
-                self.stuck_switches.append(name)
-        for feeds in self._guesser(inputs.SIZES_OF_ONE):
-            if all(np.shape(feeds[name]) == np.shape(first[name]) for name in first):
-                return
-            with suppress(RuntimeFailure):
-                outputs = session.run(feeds)
-                # A variance of one element is 0/0 to some formulas and 0 to others.
-                if all_finite(outputs):
-                    yield _Case(feeds, {CPU: outputs})
-                return
+    def _with_hint(self, doubt: str) -> str:
+        return f"{doubt}; give real inputs with --inputs" if doubt and self._is_made_up else doubt
 
     def _run_on(self, provider: str) -> None:
-        if provider not in self._cases[-1].outputs:
+        if provider not in self.cases.found[-1].outputs:
             session = self.trials.session(self.side, provider)
-            for case in self._cases:
-                case.outputs[provider] = session.run(case.feeds)
+            for case in self.cases.found:
+                case.outputs[provider] = session.run(case.feeds, case.allowance)
 
-    def judge(self, other: Side, provider: str = CPU) -> Verdict:
+    def fails(self, other: Side, provider: str = CPU) -> bool:
+        return bool(self.cases.found) and self._judge(other, provider)[0].status == "failed"
+
+    def _judge(self, other: Side, provider: str) -> tuple[Finding, Measures]:
         """Another model on one provider. Its outputs are found by their names."""
-        if not self._cases:
-            return Verdict("inconclusive", self._doubt)
         try:
             self._run_on(provider)
         except RuntimeFailure as failure:
-            return Verdict("inconclusive", f"the original does not run on {provider}: {failure}")
+            return Finding(
+                "inconclusive", f"the original does not run on {provider}: {failure}"
+            ), {}
         how = f"with the library on {provider}" if other.library else "without a library"
-        session, verdicts = None, []
-        for case in self._cases:
-            try:
-                session = session or self.trials.session(other, provider)
-                found = self._judge_outputs(other, session.run(case.feeds), case, provider)
-            except RuntimeFailure as failure:
-                found = Verdict("failed", f"the model does not run: {failure}")
-            if found.status == "failed":
-                self.feeds = case.feeds
-                return replace(found, detail=f"{how}, {found.detail}")
-            verdicts.append(found)
-        return verdicts[0]
+        measured: dict[Case, Measures] = {}
+
+        def failure_on(case: Case, detail: str) -> Finding:
+            self.feeds = case.feeds
+            return Finding("failed", f"{how}, {f'on {case.label}, ' * bool(case.label)}{detail}")
+
+        def findings() -> Iterator[Finding]:
+            session = None
+            for case in self.cases.found:
+                try:
+                    session = session or self.trials.session(other, provider)
+                    outputs = session.run(case.feeds, case.allowance)
+                except RuntimeFailure as failure:
+                    yield failure_on(case, f"the model does not run: {failure}")
+                    return
+                found, measured[case] = self._judge_outputs(other, outputs, case, provider)
+                if found.status == "failed":
+                    yield failure_on(case, found.detail)
+                elif not case.is_further:
+                    yield found
+                elif found.status == "inconclusive":
+                    del measured[case]
+
+        finding = worst(findings())
+        pooled = {n: measures.pooled(n, [m[n] for m in measured.values()]) for n in self._names}
+        for name, limits in self._limits.items():
+            for limit in limits:
+                if finding.status != "failed" and (breach := limit.breach(pooled[name])):
+                    case = next(c for c, own in measured.items() if limit.breach(own[name]))
+                    finding = failure_on(replace(case, label=""), breach)
+        return finding, pooled
 
     def _judge_outputs(
-        self, other: Side, outputs: Sequence[Any], case: _Case, provider: str
-    ) -> Verdict:
-        by_name = dict(zip((i.name for i in other.model.graph.shell.output), outputs, strict=True))
-        got, want = [by_name.get(name) for name in self._names], case.outputs[provider]
-        found = compare(got, want, self._names, self.tolerance)
-        error = found.error if found.error < np.inf else None
-        if (other.library or self.side.library) and (leeway := found.leeway(self.graph)):
-            return Verdict("inconclusive", leeway, error)
-        if not found.misses:
-            return Verdict("passed", "", error)
-
-        def disturbed(seed: int) -> Comparison:
-            try:
-                session = self.trials.session(self.side, provider, optimised=True)
-                moved = session.run(inputs.nudged(case.feeds, seed))
-            except RuntimeFailure:
-                return Comparison()
-            compared = partial(compare, moved, want, self._names)
-            return with_near_misses(compared, self.tolerance, found)
-
-        seeds = range(0 if self._strict else _NOISE_RUNS)
-        if within_noise(found, (partial(disturbed, seed) for seed in seeds)):
-            doubt = "the outputs differ, but the original's are as sensitive to rounding"
-            return Verdict("inconclusive", doubt, error)
-        return Verdict("failed", found.where, error)
+        self, other: Side, outputs: Sequence[Any], case: Case, provider: str
+    ) -> tuple[Finding, Measures]:
+        got = dict(zip((i.name for i in other.model.graph.shell.output), outputs, strict=True))
+        wanted = list(zip(self._names, case.outputs[provider], strict=True))
+        measured = {name: measures.measure(name, got.get(name), want) for name, want in wanted}
+        findings = (
+            self._hearings[case].judge(index, name, got.get(name), want, bool(other.library))
+            for index, (name, want) in enumerate(wanted)
+            if self.tolerance.is_firm or not measures.is_limited(measured[name], self._limits[name])
+        )
+        return worst(findings), measured
 
     @staticmethod
     def runs(other: Side, providers: Sequence[str]) -> list[tuple[Side, str]]:
@@ -168,14 +148,24 @@ class Reference:
         return [(replace(other, library=None), CPU), *served]
 
     def verdict(self, other: Side, providers: Sequence[str]) -> Verdict:
-        if self.feeds is None:
-            return Verdict("inconclusive", self._doubt)
-        doubt, errors = self._doubt, []
-        for side, provider in self.runs(other, providers):
-            found = self.judge(side, provider)
-            if found.status == "failed":
-                return found
-            doubt = found.detail or doubt
-            errors += [] if found.max_error is None else [found.max_error]
-        detail = f"{doubt}; {_HINT}" if doubt and self._made_up else doubt
-        return Verdict("inconclusive" if doubt else "passed", detail, max(errors, default=None))
+        if not self.cases.found:
+            return Verdict("inconclusive", self.cases.doubt)
+        measured = []
+
+        def findings() -> Iterator[Finding]:
+            for side, provider in self.runs(other, providers):
+                found, by_output = self._judge(side, provider)
+                measured.append(by_output)
+                is_doubt = found.status == "inconclusive"
+                yield found._replace(detail=self._with_hint(found.detail)) if is_doubt else found
+            if self.cases.doubt:
+                yield Finding("inconclusive", self.cases.doubt)
+
+        status, detail = worst(findings())
+        outputs = [
+            measures.worst_of(name, [each[name] for each in measured if each])
+            for name in dict.fromkeys(self._names)
+        ]
+        errors = [each.max_error for each in outputs if each.max_error is not None]
+        shown = [each.shown() for each in outputs]
+        return Verdict(status, detail, max(errors, default=None), outputs=shown)

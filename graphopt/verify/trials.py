@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import onnx
 
+from graphopt.errors import InputError
 from graphopt.io.lowering import graph_of, lower
-from graphopt.io.runtime import CPU, Session
+from graphopt.io.runtime import CPU, RuntimeFailure, trivial_model
 from graphopt.io.sharing import SharedWeights
 from graphopt.ir.graph import Graph
 from graphopt.ir.model import Model
 from graphopt.ir.node import Node, Value
 from graphopt.ir.operators import is_random
 from graphopt.verify.feeds import Feeds
+from graphopt.verify.worker import Opening, RemoteSession, Worker, worker
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class Side:
     source: Path | bytes | None = None
     library: Path | None = None
 
-    @property
+    @cached_property
     def is_random(self) -> bool:
         return any(map(is_random, self.model.graph.operators()))
 
@@ -47,15 +51,45 @@ def _pinned(graph: Graph) -> Graph:
     return graph.transform(visit)
 
 
+def _for_worker(path: Path) -> Path:
+    """The same file, to a process with another working folder and other descriptors."""
+    if path.is_relative_to("/proc/self"):
+        return Path("/proc", str(os.getpid()), *path.parts[3:])
+    return path.absolute()
+
+
 class Trials:
-    """Writes models to a temporary folder, with one seed for random operators that have none."""
+    """Writes models to a temporary folder, and runs them in a worker.
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self._weights = folder, SharedWeights()
+    A random operator that has no seed gets one, and draws the same numbers on every run.
+    """
+
+    def __init__(self, folder: Path, worker: Worker, custom_ops: Sequence[Path]) -> None:
+        self.folder, self._worker, self._weights = folder, worker, SharedWeights()
         self._files: dict[Model, Path] = {}
+        self._custom_ops: list[Path] = []
+        for path in custom_ops:
+            self._custom_ops.append(_for_worker(path))
+            try:
+                self._open(trivial_model())
+            except RuntimeFailure as failure:
+                raise InputError(f"the custom operators in {path} do not load: {failure}") from None
 
-    def session(self, side: Side, provider: str = CPU, optimised: bool = False) -> Session:
-        return Session(self._file(side), side.library, provider, optimised=optimised)
+    def session(self, side: Side, provider: str = CPU, threads: int = 0) -> RemoteSession:
+        return self._open(self._file(side), side.library, provider, threads, side.is_random)
+
+    def _open(
+        self,
+        model: Path | bytes,
+        library: Path | None = None,
+        provider: str = CPU,
+        threads: int = 0,
+        afresh: bool = False,
+    ) -> RemoteSession:
+        model = model if isinstance(model, bytes) else _for_worker(model)
+        library = library and _for_worker(library)
+        opening = Opening(model, library, provider, self._custom_ops, threads)
+        return RemoteSession(self._worker, opening, afresh)
 
     def _file(self, side: Side) -> Path | bytes:
         model, random = side.model, side.is_random
@@ -82,6 +116,6 @@ class Trials:
 
 
 @contextmanager
-def trials() -> Iterator[Trials]:
-    with tempfile.TemporaryDirectory(prefix="graphopt-") as folder:
-        yield Trials(Path(folder))
+def trials(custom_ops: Sequence[Path] = ()) -> Iterator[Trials]:
+    with tempfile.TemporaryDirectory(prefix="graphopt-") as folder, worker() as made:
+        yield Trials(Path(folder), made, custom_ops)

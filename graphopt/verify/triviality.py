@@ -2,60 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from graphopt.ir.graph import Graph
+from graphopt.ir.node import Value
+from graphopt.ir.tensor import Array
 from graphopt.ir.types import input_number
-
-# The operands whose values decide the size of the result.
-_SIZED_BY = {
-    **dict.fromkeys("ConstantOfShape NonMaxSuppression NonZero Range Unique".split(), slice(None)),
-    **dict.fromkeys("Compress Expand OneHot Pad Reshape Split Tile TopK".split(), slice(1, 2)),
-    **dict.fromkeys("Resize Slice Upsample".split(), slice(1, None)),
-    "Loop": slice(None),
-}
+from graphopt.verify.compare import as_float, is_float, tensors
+from graphopt.verify.uses import Use
 
 
-def _tensors(outputs: Sequence[Any]) -> list[Any]:
-    return [item for each in outputs for item in (each if type(each) is list else [each])]
+def _arrays(outputs: Sequence[Any]) -> list[Array]:
+    return [array for _, array in tensors(list(outputs))]
 
 
-def _floats(outputs: Sequence[Any]) -> list[Any]:
-    arrays = (each for each in _tensors(outputs) if isinstance(each, np.ndarray))
-    return [array.astype(np.float64) for array in arrays if array.dtype.kind in "fV"]
+def _floats(outputs: Sequence[Any]) -> list[Array]:
+    return [as_float(array) for array in _arrays(outputs) if is_float(array)]
 
 
-def all_finite(outputs: Sequence[Any]) -> bool:
-    return all(np.isfinite(array).all() for array in _floats(outputs))
+def has_nan(outputs: Sequence[Any]) -> bool:
+    return any(np.isnan(array).any() for array in _floats(outputs))
 
 
-def _has_steered_sizes(graph: Graph) -> bool:
-    """Whether an integer input may be a length. A size can also be one that we cannot infer."""
-    sizes = (dim for value in graph.outputs for dim in value.shape or ())
-    unknown = any(input_number(symbol) is None for dim in sizes for symbol in dim.free)
-    if not unknown or not any(value.dtype.is_integer for value in graph.inputs):
-        return False
-    follow_values = set(graph.inputs)
-    for node in graph.nodes:
-        if not follow_values.isdisjoint(node.operands[_SIZED_BY.get(node.kind, slice(0))]):
-            return True
-        if node.kind not in ("Shape", "Size") and not follow_values.isdisjoint(node.operands):
-            follow_values.update(node.outputs)
-    return False
-
-
-def triviality(outputs: Sequence[Any], graph: Graph) -> str:
-    """Why agreement on made-up inputs would prove little, if it would."""
-    tensors, floats = _tensors(outputs), _floats(outputs)
-    if all(isinstance(each, np.ndarray) and not each.size for each in tensors):
+def triviality(outputs: Sequence[Any]) -> str:
+    """Why agreement on these outputs would prove little, if it would."""
+    arrays, floats = _arrays(outputs), _floats(outputs)
+    if not any(array.size for array in arrays):
         return "made-up inputs give empty outputs"
-    if len(floats) == len(tensors) and not any((np.isfinite(a) & (a != 0)).any() for a in floats):
+    if len(floats) == len(arrays) and not any((np.isfinite(a) & (a != 0)).any() for a in floats):
         return "made-up inputs give only zeros, infinities or NaN"
     if any(array.size and np.isnan(array).all() for array in floats):
         return "made-up inputs make an output all NaN"
-    if _has_steered_sizes(graph):
+    return ""
+
+
+def blind_steering(graph: Graph, uses: Mapping[Value, Use]) -> str:
+    """An integer input may be a length. A size can also be one that we merely cannot infer."""
+    sizes = (dim for value in graph.outputs for dim in value.shape or ())
+    unknown = any(input_number(symbol) is None for dim in sizes for symbol in dim.free)
+    blind = any(v.dtype.is_integer and u.steers and not u.is_understood for v, u in uses.items())
+    if unknown and blind:
         return "the outputs' sizes depend on the inputs' values, which were made up"
     return ""

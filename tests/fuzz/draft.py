@@ -247,8 +247,11 @@ class Draft(random.Random):
     def _run(self, node, values):
         operands = [values[name] for name in node.input if name in values]
         with np.errstate(all="ignore"):
-            need(not is_undefined(node, operands) and not _is_given_up(node, operands))
             try:
+                if node.op_type == "ConcatFromSequence":
+                    (maker,) = (each for each in self.lists if node.input[0] in each.output)
+                    operands = steps.step(maker, self.lists, values, self.opset)[0]
+                need(not is_undefined(node, operands) and not _is_given_up(node, operands))
                 results = steps.step(node, self.lists, values, self.opset)
             except RuntimeFailure:
                 raise Rejected from None

@@ -18,6 +18,7 @@ from tests.fuzz.steps import interpret, reads, step
 
 _SHAKEN_RUNS, _MARGIN, _SHAKE_ULPS = 24, 3, 4
 _EPSILON = {"float16": 2**-10, "bfloat16": 2**-7, "float32": 2**-23, "float64": 2**-52}
+_FLUSHED = 2**-125  # a float32 Softmax may give 0 below this, as docs/kernels.md says
 
 _EXACT = {*ops.VIEWS, *ops.COMPARISONS} | set(
     """Abs Cast CastLike Ceil Concat ConcatFromSequence Constant ConstantOfShape Dropout Expand
@@ -54,9 +55,22 @@ def is_undefined(node, operands, dtype=None):
     if kind in ("Div", "Mod") and not is_float(operands[0]):
         low = dtypes.from_numpy(operands[0].dtype).limits[0]
         return not operands[1].all() or (low < 0 and low in operands[0] and -1 in operands[1])
+    if kind in ("Concat", "ConcatFromSequence"):  # an empty operand must fit too
+        given = {a.name: a.i for a in node.attribute}
+        shapes = [list(x.shape) for x in operands]
+        for shape in shapes if not given.get("new_axis") else ():
+            shape[given["axis"]] = 0
+        return any(shape != shapes[0] for shape in shapes)
+    if kind == "PRelu":  # only the slope may be broadcast
+        x, slope = (operand.shape for operand in operands)
+        return len(slope) > len(x) or any(
+            b not in (1, a) for a, b in zip(x[::-1], slope[::-1], strict=False)
+        )
     if dtype is not None and operands and is_float(operands[0]):
         x = operands[0].astype(float)
         if kind == "ReduceLogSumExp" and np.isnan(x).any():
+            return True
+        if kind == "LogSoftmax" and operands[0].itemsize == 8 and not (x < np.inf).all():
             return True
         if kind == "GlobalMaxPool" and (x == -np.inf).any():
             return True
@@ -117,6 +131,19 @@ def _normalised(random, ulps, node, values):
     return (normal * weights[0] + sum(weights[1:2])).astype(first.dtype)
 
 
+def _may_leave_range(node, lists, values, opset):
+    """Which of a ReduceProd's results overflow or underflow on the way, in some order."""
+    x = values[node.input[0]]
+    sizes = abs(x.astype(float))
+    sizes = np.where(np.isfinite(sizes) & (sizes > 0), sizes, 1)
+    (highest,), (lowest,) = (
+        step(node, lists, values | {node.input[0]: part(sizes, 1)}, opset)
+        for part in (np.maximum, np.minimum)
+    )
+    limits = np.finfo(np.float64 if x.itemsize == 8 else np.float32)
+    return (highest > limits.max) | (lowest < limits.tiny)
+
+
 def _shaken_step(random, node, lists, values, opset):
     kind = node.op_type
     if kind in _EXACT:
@@ -137,6 +164,11 @@ def _shaken_step(random, node, lists, values, opset):
         return [_shaken(y, random, 2**29, 1) for y in step(node, lists, values, opset)]
     ulps, floor = _SHAKE_ULPS * max(1, terms**0.5 / 8), float(kind in _ABSOLUTE_ERROR)
     results = step(node, lists, values | given, opset)
+    if kind == "Softmax" and results[0].itemsize == 4 and random.random() < 0.5:
+        results[0] = np.where(results[0] < _FLUSHED, np.float32(0), results[0])
+    if kind == "ReduceProd" and is_float(results[0]) and random.random() < 0.5:
+        open_ended = _may_leave_range(node, lists, values, opset)
+        results[0] = np.where(open_ended, np.array(np.nan, results[0].dtype), results[0])
     if kind in _CENTRING and results[0].size and random.random() < 0.5:
         results[0] = _normalised(random, ulps, node, values)
     return [

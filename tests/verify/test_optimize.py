@@ -4,9 +4,9 @@ import pytest
 import graphopt
 from graphopt.fusion import kernel
 from graphopt.fusion.decompose import pointwise
+from graphopt.ir import scalar as sc
 from graphopt.passes import algebra
 from graphopt.passes.rewriter import Rule
-from graphopt.verify.compare import Tolerance, compare, with_near_misses
 from tests.helpers import parse
 
 CHAIN = "(float[N,64] x) => (float[N,64] y) { a = Abs(x) y = Softsign(a) }"
@@ -31,18 +31,6 @@ def test_a_wrong_kernel_fails_although_the_models_own_inputs_hide_it(monkeypatch
     monkeypatch.setattr(kernel, "generator_digest", lambda: "with a wrong Softsign")
     with pytest.raises(graphopt.VerificationError, match="a kernel differs from its nodes"):
         verdict(CHAIN, target="cpu", inputs={"x": np.zeros((1, 64), np.float32)})
-
-
-def test_noise_just_under_the_tolerance_explains_a_miss_just_over_it_but_not_a_gross_one():
-    want, tolerance = [np.ones(8)], Tolerance(1e-3)
-
-    def off_by(gap):
-        return lambda tolerance: compare([want[0] + gap], want, "y", tolerance)
-
-    for gap, explained in ((3e-3, 8), (0.5, 0)):
-        found = off_by(gap)(tolerance)
-        assert found.misses == 8
-        assert with_near_misses(off_by(1.5e-3), tolerance, found).misses == explained
 
 
 def test_a_right_result_passes_and_its_kernels_are_counted():
@@ -77,8 +65,9 @@ def test_a_product_that_overflows_on_a_long_row_is_no_failure():
     assert verdict(text, target="cpu")["status"] == "passed"
 
 
-LOOKUP = """(int64[N] i) => (float[N] y) <float[2] table = {3, 4}, int64 base = {1000}> {
-    j = Sub(i, base) y = Gather(table, j) }"""
+LOOKUP = """(int64[N] i) => (float[N] y)
+    <float[2] table = {3, 4}, int64 k = {250}, int64 b = {1250}> {
+    d = Sub(b, i) j = Div(d, k) y = Gather(table, j) }"""
 
 
 @pytest.mark.parametrize(
@@ -115,7 +104,7 @@ def test_a_tolerance_that_nothing_could_meet_is_refused(option):
 
 
 def test_real_inputs_settle_it(tmp_path):
-    np.savez(tmp_path / "feeds.npz", i=np.int64([1000, 1001]))
+    np.savez(tmp_path / "feeds.npz", i=np.int64([1000, 1500]))
     assert verdict(LOOKUP, inputs=tmp_path / "feeds.npz")["status"] == "passed"
 
 
@@ -124,7 +113,7 @@ def test_real_inputs_settle_it(tmp_path):
     [
         ({}, "lack the input 'i'"),
         ({"i": np.int64([1000]), "k": 1}, "have 'k', but the inputs are: i"),
-        ({"i": np.int32([1000])}, r"is int32\[1\], not int64"),
+        ({"i": np.int64([[1000]])}, r"is int64\[1, 1\], not int64"),
         ({"i": np.int64([5])}, "the original model fails on the feeds"),
         (__file__, "not a file of arrays"),
     ],
@@ -135,14 +124,42 @@ def test_wrong_feeds_are_refused(feeds, cause):
 
 
 @pytest.mark.parametrize(
-    ("got", "misses"),
+    ("shape", "reduction"),
     [
-        ([1.0001, 2, -3e38, np.inf, np.nan], 0),
-        ([1.1, 2, -3e38, np.inf, np.nan], 1),  # a mask's huge value does not widen the tolerance
-        ([np.nan, 2, -3e38, 3e38, 0], 3),
-        ([1, 2], np.inf),
+        ("1,1080,1920,3", "y = ReduceMean(a, axes)"),
+        ("1,1,2160,3840", "y = GlobalAveragePool(a)"),
     ],
 )
-def test_comparison(got, misses):
-    want = np.float32([1, 2, -3e38, np.inf, np.nan])
-    assert compare([np.float32(got)], [want], ["y"], Tolerance(1e-3)).misses == misses
+def test_float64_acquits_a_kernel_that_sums_better_than_onnxruntime(shape, reduction):
+    text = f"""(float[{shape}] x) => (float[?,?,?,?] y)
+        <int64[2] axes = {{1, 2}}, float k = {{0.7}}> {{ a = Mul(x, k) {reduction} }}"""
+    ones = np.ones(list(map(int, shape.split(","))), np.float32)
+    found = verdict(text, target="cpu", fuse="always", inputs={"x": ones})
+    assert (found["status"], found["kernels_checked"]) == ("passed", 1)
+    assert "float64 sides with the kernels" in found["detail"]
+
+
+def test_a_nan_from_a_kernel_is_not_put_down_to_a_maximum_that_met_none(wrong_softsign):
+    wrong_softsign("NaN", lambda x: sc.call("sqrt", x))
+    text = """(float[N,64] x) => (float[?,?] y) <int64[1] k = {1}> {
+        s = Softsign(x) y = ReduceMax(s, k) }"""
+    with pytest.raises(graphopt.VerificationError, match="is nan"):
+        verdict(text, target="cpu", fuse="always")
+
+
+def test_a_body_that_pairs_up_its_rows_is_checked_at_sizes_that_it_takes():
+    text = """(float[N,M,8] x) => (float[?,?,?] y)
+        <int64[1] a = {0}, int64[1] b = {1}, int64[1] end = {99999}, int64[1] two = {2}> {
+        even = Slice(x, a, end, b, two) odd = Slice(x, b, end, b, two)
+        both = Concat<axis = 2>(even, odd) y = Softmax(both) }"""
+    found = verdict(text, target="cpu", fuse="always")
+    assert (found["status"], found["kernels_checked"]) == ("passed", 1)
+
+
+@pytest.mark.parametrize("kind", ["Gelu", "Sigmoid", "Softplus"])
+def test_a_tail_in_which_onnxruntime_has_few_digits_is_no_failure(kind):
+    text = f"(float[N,64] x, float[64] b) => (float[N,64] y) {{ a = Add(x, b) y = {kind}(a) }}"
+    tails = np.linspace(-20, -4, 64 * 64).reshape(64, 64)
+    options = {"target": "cpu", "fuse": "always", "inputs": {"x": tails, "b": np.zeros(64)}}
+    stats = graphopt.optimize(parse(text, opset=20), **options).stats
+    assert stats["verification"]["status"] != "failed"

@@ -8,17 +8,7 @@ import pytest
 
 from tests.explain.models import chain
 from tests.helpers import parse
-from tests.test_verify import LOOKUP
-
-
-@pytest.fixture
-def compare(cli, save):
-    def run(a, b, code, words=""):
-        save(a, "a.onnx")
-        save(b, "b.onnx")
-        return json.loads(cli(f"verify a.onnx b.onnx --json {words}", code).stdout)
-
-    return run
+from tests.verify.test_optimize import LOOKUP
 
 
 def test_the_first_tensor_that_differs_is_named(cli, compare):
@@ -67,7 +57,7 @@ def test_a_tensor_that_cannot_be_computed_is_named(compare):
 def test_it_never_passes_on_inputs_that_prove_nothing(compare):
     other = LOOKUP.replace("{3, 4}", "{3, 5}")
     assert compare(LOOKUP, other, 2)["status"] == "inconclusive"
-    np.savez("feeds.npz", i=np.int64([1000, 1001]))
+    np.savez("feeds.npz", i=np.int64([1000, 1500]))
     assert compare(LOOKUP, other, 1, "--inputs feeds.npz")["status"] == "failed"
     zero = "(float[N] x) => (float[N] y) { y = Sub(x, x) }"
     assert "--inputs" in compare(zero, zero, 2)["detail"]

@@ -1,0 +1,241 @@
+"""onnxruntime in a process of its own, which may crash, hang or swell without harm to ours.
+
+It is a fresh interpreter that runs this module. multiprocessing would import the caller's script
+again, and a fork would inherit locks and a CUDA context that it cannot use.
+"""
+
+from __future__ import annotations
+
+import atexit
+import itertools
+import math
+import mmap
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any
+
+from graphopt.io.runtime import CPU, PATIENCE_SECONDS, RuntimeFailure, Session, providers
+
+_WATCH_SECONDS = 0.05
+
+
+class Crash(RuntimeFailure):
+    """The process died. `code` is its exit code, or minus the signal that killed it."""
+
+    def __init__(self, code: int) -> None:
+        super().__init__(f"it crashed ({signal.strsignal(-code) if code < 0 else f'exit {code}'})")
+        self.code = code
+
+
+class Overrun(RuntimeFailure):
+    """A run was stopped at its allowance."""
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """`bytes` is the memory that runs may add to that of the loaded model."""
+
+    seconds: float = PATIENCE_SECONDS
+    bytes: float = math.inf
+
+
+@dataclass(frozen=True)
+class Opening:
+    """The arguments of a Session, with absolute paths."""
+
+    model: bytes | Path
+    library: Path | None = None
+    provider: str = CPU
+    custom_ops: Sequence[Path] = ()
+    threads: int = 0
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.owner, self.has_foreign_code = os.getpid(), False
+        self.dropped: list[int] = []  # sessions that it may free
+        self._pipe, theirs = Pipe()
+        with theirs:
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # where an operator's prints cannot spoil --json
+                pass_fds=[theirs.fileno()],
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                start_new_session=True,  # Ctrl-C is for us to handle
+            )
+
+    @property
+    def is_alive(self) -> bool:
+        return not self._pipe.closed and self._child.poll() is None
+
+    def resident_bytes(self) -> int:
+        with suppress(OSError):
+            pages = Path(f"/proc/{self._child.pid}/statm").read_text().split()[1]
+            return int(pages) * mmap.PAGESIZE
+        return 0
+
+    def ask(self, key: int, request: object, watch: Callable[[], None] = lambda: None) -> Any:
+        dropped = [self.dropped.pop() for _ in range(len(self.dropped))]
+        try:
+            self._pipe.send((dropped, key, request))
+            while not self._pipe.poll(_WATCH_SECONDS):
+                watch()
+            failure, answer = self._pipe.recv()
+        except (EOFError, OSError):
+            self._pipe.close()
+            raise Crash(self._child.wait()) from None
+        except BaseException:
+            self.stop()
+            raise
+        if failure is not None:
+            raise RuntimeFailure(failure)
+        return answer
+
+    def stop(self) -> None:
+        self._pipe.close()
+        if self.owner == os.getpid():
+            self._child.kill()
+            self._child.wait()
+
+
+_idle: list[_Process] = []
+
+
+def prepare() -> None:
+    """Start a process now, so that it has done its imports by the time that it is needed."""
+    if not _idle:
+        _idle.append(_Process())
+
+
+@atexit.register
+def _stop_idle() -> None:
+    while _idle:
+        _idle.pop().stop()
+
+
+class Worker:
+    """One process at a time: another takes over from one that is lost."""
+
+    def __init__(self) -> None:
+        self._process: _Process | None = None
+
+    def process(self) -> _Process:
+        while not (self._process and self._process.owner == os.getpid() and self._process.is_alive):
+            try:
+                self._process = _idle.pop()
+            except IndexError:
+                self._process = _Process()
+        return self._process
+
+    def release(self) -> None:
+        """A library is never unloaded, and may have done any damage: its process is not kept."""
+        if (process := self._process) is None:
+            return
+        if process.is_alive and not process.has_foreign_code and not _idle:
+            with suppress(RuntimeFailure):
+                process.ask(0, None)
+                _idle.append(process)
+        else:
+            process.stop()
+
+
+@contextmanager
+def worker() -> Iterator[Worker]:
+    made = Worker()
+    try:
+        yield made
+    finally:
+        made.release()
+
+
+class RemoteSession:
+    """A Session in a worker. With `afresh`, each run starts from a model that is newly loaded."""
+
+    _keys = itertools.count(1)
+
+    def __init__(self, worker: Worker, opening: Opening, afresh: bool = False) -> None:
+        self._worker, self._opening, self._afresh = worker, opening, afresh
+        self._key, self._has_run = next(self._keys), False
+        self._open()
+
+    def _open(self) -> None:
+        self._process = process = self._worker.process()
+        opening = self._opening
+        process.has_foreign_code |= bool(opening.library or opening.custom_ops)
+        process.has_foreign_code |= opening.provider != CPU
+        process.ask(self._key, opening)
+        self._loaded_bytes = process.resident_bytes()
+        weakref.finalize(self, process.dropped.append, self._key)
+
+    def run(self, feeds: Mapping[str, Any], allowance: Allowance | None = None) -> Sequence[Any]:
+        """`seconds` is then how long the run took."""
+        allowed = allowance or Allowance()
+        if self._process is not self._worker.process() or (self._afresh and self._has_run):
+            self._open()
+        self._has_run, started = True, time.monotonic()
+
+        def watch() -> None:
+            if time.monotonic() - started > allowed.seconds:
+                raise Overrun(f"it ran for more than {allowed.seconds:.0f} seconds")
+            if self._process.resident_bytes() - self._loaded_bytes > allowed.bytes:
+                raise Overrun(f"it took more than {allowed.bytes / 2**30:.1f} GiB of memory")
+
+        try:
+            outputs: Sequence[Any] = self._process.ask(self._key, dict(feeds), watch)
+        finally:
+            self.seconds = time.monotonic() - started
+        return outputs
+
+
+def _answer(sessions: dict[int, Session], key: int, request: Any) -> Sequence[Any] | None:
+    """A request opens a session, runs one, or frees them all."""
+    if isinstance(request, dict):
+        return sessions[key].run_here(request)
+    if request is None:
+        sessions.clear()
+        return None
+    if request.provider != CPU:
+        providers()  # it loads CUDA's libraries
+    sessions.pop(key, None)
+    sessions[key] = Session(**vars(request))
+    return None
+
+
+def _serve(pipe: Connection[Any, Any]) -> None:
+    import onnxruntime  # noqa: F401 - while the first request is still on its way
+
+    requests, sessions = queue.SimpleQueue[Any](), dict[int, Session]()
+
+    def listen() -> None:
+        """On a thread of its own, so that no endless run outlives the process that asked for it."""
+        try:
+            while True:
+                requests.put(pipe.recv())
+        finally:
+            os._exit(1)
+
+    threading.Thread(target=listen, daemon=True).start()
+    while True:
+        dropped, key, request = requests.get()
+        for each in dropped:
+            sessions.pop(each, None)
+        try:
+            pipe.send((None, _answer(sessions, key, request)))
+        except RuntimeFailure as failure:
+            pipe.send((str(failure), None))
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))

@@ -1,0 +1,103 @@
+"""Whatever a kernel or a model does to its process, graphopt's own goes on."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import onnx
+import pytest
+
+import graphopt
+from graphopt.fusion import kernel
+from graphopt.library import sources
+from tests.explain.models import chain
+from tests.explain.test_blame import follow_advice, reproducer
+from tests.helpers import parse
+from tests.verify.test_guessing import ENDLESS
+
+
+def break_softsign(patch):
+    """Makes each kernel that has a Softsign write to address 0."""
+    emit = sources.cpu_source
+
+    def crashing(each):
+        fault = "*(volatile int*)0 = 1;" * ("Softsign" in each.operators)
+        return emit(each).replace("(Call& call) {", f"(Call& call) {{{fault}")
+
+    patch(sources, "cpu_source", crashing)
+    patch(kernel, "generator_digest", lambda: "Softsign writes to address 0")
+
+
+def test_a_kernel_that_crashes_is_blamed_and_reproduced(cli, save, monkeypatch):
+    save(chain("Neg", "Tanh", "MatMul", "Abs", "Softsign"))
+    break_softsign(monkeypatch.setattr)
+    fault = follow_advice(cli, "optimize m.onnx --target cpu")
+    assert [each["name"].partition("_")[0] for each in fault["kernels"]] == ["AbsSoftsign"]
+    assert reproducer() == {"Abs": 1, "Softsign": 1}
+
+
+UNGUARDED = """import graphopt
+from tests.verify.test_isolation import break_softsign, chain
+print("started")
+break_softsign(setattr)
+try:
+    graphopt.optimize(chain("Abs", "Softsign"), target="cpu")
+except graphopt.VerificationError as error:
+    print(error.reproducer.nodes, error)
+"""
+
+
+def test_a_script_without_a_main_guard_runs_once_and_survives(tmp_path):
+    (tmp_path / "script.py").write_text(UNGUARDED)
+    environment = os.environ | {"PYTHONPATH": str(Path(graphopt.__file__).parents[1])}
+    printed = subprocess.check_output([sys.executable, tmp_path / "script.py"], env=environment)
+    started, outcome = printed.decode().splitlines()
+    assert started == "started"
+    assert outcome.startswith("2 verification failed") and "(Segmentation fault)" in outcome
+
+
+def test_an_original_that_crashes_onnxruntime_on_a_guess_is_guessed_at_again():
+    text = """(int32[N] x) => (int32[N] y) <int32 least = {-2147483648}, int32 two = {2}> {
+        s = Sub(two, x) r = Min(s, two) y = Div(least, r) }"""
+    stats = graphopt.optimize(parse(text), target="onnx").stats
+    assert stats["verification"]["status"] == "passed"
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 60
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return found
+
+
+def process_stat(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except OSError:
+        return ["Z", "0"]
+
+
+@pytest.mark.parametrize(("sent", "code"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+def test_an_endless_run_ends_with_the_command(tmp_path, sent, code):
+    onnx.save(parse(ENDLESS), tmp_path / "m.onnx")
+    (tmp_path / "set").mkdir()
+    onnx.save_tensor(onnx.helper.make_tensor("x", 1, [4], [1] * 4), tmp_path / "set/input_0.pb")
+    words = ["verify", tmp_path / "m.onnx", tmp_path / "m.onnx", "--inputs", tmp_path / "set"]
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    with subprocess.Popen([sys.executable, "-m", "graphopt", *words], env=environment) as command:
+
+        def busy_children():
+            stats = {p.name: process_stat(p.name) for p in Path("/proc").glob("[0-9]*")}
+            own = {pid: stat for pid, stat in stats.items() if int(stat[1]) == command.pid}
+            return [pid for pid, stat in own.items() if int(stat[11]) > 100]  # a second's work
+
+        try:
+            (worker,) = wait_for(busy_children)
+        finally:
+            command.send_signal(sent)
+    assert command.returncode == code
+    wait_for(lambda: process_stat(worker)[0] == "Z")
