@@ -7,12 +7,12 @@ from dataclasses import asdict
 from pathlib import Path
 
 import onnxruntime
-from graphopt.gpu.device import gpus
 
 from benchmarks.qualify.setting import Setting
 from graphopt.errors import InputError
 from graphopt.files import replacing
 from graphopt.gpu import nvrtc
+from graphopt.gpu.device import gpus
 from graphopt.version import VERSION, generator_digest
 
 FORMAT = 1
