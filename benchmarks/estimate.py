@@ -18,10 +18,11 @@ import numpy as np
 from benchmarks import sass
 from benchmarks.planning import kernel_sizes, planned_kernels
 from benchmarks.subgraphs import SUBGRAPHS
-from graphopt.fusion import loops
-from graphopt.fusion.primitives import extent
-from graphopt.gpu import emitter, nvrtc, schedules
+from graphopt.fusion.decompose.primitives import extent
+from graphopt.fusion.loops import statements
+from graphopt.gpu import emitter, nvrtc
 from graphopt.gpu.device import Gpu
+from graphopt.gpu.sizes import limits
 from graphopt.ir import scalar as sc
 from graphopt.ir.dtypes import INDEX
 from graphopt.library import sources
@@ -70,9 +71,9 @@ def traffic(function, tensor_bytes):
     """Bytes to and from memory. Each sweep that loads a large tensor reads it anew."""
     sweeps = Counter()
     for statement in function.body:
-        used = (e for line in loops.flatten([statement]) for e in loops.expressions(line))
+        used = (e for line in statements.flatten([statement]) for e in statements.expressions(line))
         read = {expr.args[0] for expr in sc.walk(used) if expr.op == "load"}
-        sweeps.update(read if isinstance(statement, loops.Loop) else ())
+        sweeps.update(read if isinstance(statement, statements.Loop) else ())
     sizes = {name: tensor_bytes[name] for name in function.reads}
     reads = (size * (max(sweeps[n], 1) if size > CACHED_BYTES else 1) for n, size in sizes.items())
     return sum(reads) + sum(tensor_bytes[buffer.symbol] for buffer in function.writes)
@@ -129,7 +130,7 @@ def estimated(printed, sizes, tensor_bytes):
 
 def launches(kernel, dims):
     """What a kernel launches at these sizes of the model's dims, and its operands' bytes."""
-    sizes = schedules.limits(H100) | kernel_sizes(kernel, dims)
+    sizes = limits(H100) | kernel_sizes(kernel, dims)
     plan, launcher = kernel.usual, CudaLauncher(kernel)
     functions = [
         emitter.emit("kernel", schedule, plan.program.inputs, True, launcher.quick)

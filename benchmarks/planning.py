@@ -3,12 +3,12 @@
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
 from graphopt.ir import scalar as sc
-from graphopt.run import Options, Run
+from graphopt.optimization import Optimization, Options
 
 
 def planned_kernels(model, **options):
     source = Source(model)
-    run = Run(source, import_model(source), Options(**options))
+    run = Optimization(source, import_model(source), Options(**options))
     run.plan()
     return run.kernels
 

@@ -23,9 +23,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+import graphopt.api
 import graphopt.diff.render
 import graphopt.explain.terminal
-import graphopt.pipeline
 from graphopt.cli import main as command
 
 FACTOR, ALLOWED_RATIO = 10, 12

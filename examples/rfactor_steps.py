@@ -8,7 +8,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from graphopt.fusion.domain import Binding, Domain
+from graphopt.fusion.schedule.domain import Binding, Domain
 from graphopt.ir import scalar as sc
 
 ROWS, COLUMNS = 2, 100

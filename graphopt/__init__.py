@@ -7,7 +7,7 @@ from graphopt.errors import BuildError, GraphoptError, InputError, VerificationE
 from graphopt.version import VERSION
 
 if TYPE_CHECKING:
-    from graphopt.pipeline import optimize
+    from graphopt.api import optimize
     from graphopt.result import Result
     from graphopt.serving import load
 
@@ -24,7 +24,7 @@ __all__ = [
 ]
 
 # Imported on first use: onnx takes a second to import, and `--help` should not.
-_HOMES = {"optimize": "pipeline", "Result": "result", "load": "serving"}
+_HOMES = {"optimize": "api", "Result": "result", "load": "serving"}
 
 
 def __getattr__(name: str) -> Any:

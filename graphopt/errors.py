@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import os
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from graphopt.explain.reproducer import Reproducer
+
+class Savable(Protocol):
+    """A reproducer, as the caller of `optimize` sees it."""
+
+    @property
+    def nodes(self) -> int: ...
+
+    def save(self, folder: str | os.PathLike[str]) -> str: ...
 
 
 class GraphoptError(Exception):
@@ -28,7 +35,7 @@ class VerificationError(GraphoptError):
     """
 
     def __init__(
-        self, detail: str, stats: dict[str, Any], reproducer: Reproducer | None = None
+        self, detail: str, stats: dict[str, Any], reproducer: Savable | None = None
     ) -> None:
         is_doubt = stats.get("verification", {}).get("status") == "inconclusive"
         super().__init__(f"verification {'is inconclusive' if is_doubt else 'failed'}: {detail}")

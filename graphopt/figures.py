@@ -11,7 +11,7 @@ from graphopt.ir.graph import Graph
 from graphopt.ir.model import Call, Model
 from graphopt.ir.text import quoted
 from graphopt.library.build import Build
-from graphopt.passes.manager import Step
+from graphopt.passes.manager import PassStep
 
 
 def node_count(graph: Graph) -> int:
@@ -39,7 +39,7 @@ class History:
     def __init__(self) -> None:
         self.passes: list[dict[str, Any]] = []
 
-    def record(self, step: Step) -> None:
+    def record(self, step: PassStep) -> None:
         nodes, seconds = node_count(step.graph), round(step.seconds, 4)
         self.passes.append({"name": step.name, "nodes": nodes, "seconds": seconds})
 

@@ -1,19 +1,21 @@
-"""Imports point one way."""
+"""Imports point one way, and a name stands for one class."""
 
 import ast
+from collections import Counter
 from pathlib import Path
 
 import graphopt
 
 LAYERS = """errors version files | ir | io | passes fusion serving | cpu gpu | library
-    | verify figures result | timing | run | explain | diff pipeline | cli | __init__ __main__"""
+    | verify figures result | timing | optimization | explain | diff api
+    | cli | __init__ __main__"""
 
 
 def imported(node):
-    """The parts of graphopt that the code imports when it runs."""
+    """The parts of graphopt that the code imports."""
     if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "graphopt":
         yield from node.module.split(".")[1:2] or (alias.name for alias in node.names)
-    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+    else:
         for child in ast.iter_child_nodes(node):
             yield from imported(child)
 
@@ -28,3 +30,17 @@ def test_no_package_imports_from_its_own_layer_or_a_higher_one():
             if name != own and height[name] >= height[own]:
                 upward.add((own, name))
     assert not upward
+
+
+def test_the_compilers_rooms_import_only_from_earlier_steps():
+    rooms = ["decompose", "plan", "schedule", "loops", "emit"]
+    for number, room in enumerate(rooms):
+        for path in (Path(graphopt.__file__).parent / "fusion" / room).glob("*.py"):
+            later = (*rooms[number + 1 :], "segment", "kernel")
+            assert not [name for name in later if f"graphopt.fusion.{name}" in path.read_text()]
+
+
+def test_no_two_classes_share_a_name():
+    trees = (ast.parse(path.read_text()) for path in Path(graphopt.__file__).parent.rglob("*.py"))
+    names = Counter(n.name for tree in trees for n in tree.body if isinstance(n, ast.ClassDef))
+    assert not [name for name, count in names.items() if count > 1]

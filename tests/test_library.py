@@ -15,6 +15,7 @@ import onnxruntime as ort
 import pytest
 
 import graphopt
+from graphopt.cpu.targets import targets
 from graphopt.gpu import nvrtc
 from graphopt.io.runtime import CPU, CUDA, RuntimeFailure
 from graphopt.library import sources
@@ -205,9 +206,8 @@ def test_names_from_the_model_stay_text(compiled):
     folder = path.with_suffix(".kernels")
     (source,) = folder.glob("*[0-9a-f].cc")
     assert json.dumps(model.graph.node[0].name) in source.read_text()
-    Compiler.find().run(
-        ["-std=c++17", "-fsyntax-only", "-DGRAPHOPT_ISA=any", "-Isupport", source], folder
-    )
+    flags = ["-std=c++17", "-fsyntax-only", *targets()[0].compiler_flags, "-Isupport"]
+    Compiler.find().run([*flags, source], folder)
 
 
 def test_a_second_build_generates_and_compiles_nothing(compiled, monkeypatch):

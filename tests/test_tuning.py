@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import graphopt
-from graphopt.fusion.segmenter import Segmenter
+from graphopt.fusion.segment.segmenter import Segmenter
 from graphopt.gpu.device import Gpu
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source

@@ -1,4 +1,4 @@
-"""A sweep of the constants in graphopt/gpu/schedules.py, one at a time."""
+"""A sweep of the constants in graphopt/gpu/sizes.py, one at a time."""
 
 import multiprocessing
 import os
@@ -11,35 +11,35 @@ from benchmarks import kernels as kernel_race
 from benchmarks.qualify.races import sizes_for
 from benchmarks.qualify.setting import checked_error
 from benchmarks.subgraphs import SUBGRAPHS
-from graphopt.gpu import schedules
+from graphopt.gpu import sizes
 from graphopt.io.runtime import Session
 from tests.emulator import Gpu, emulate
 
 DTYPE = "float16"
 # The constants that matter to each subgraph. Each is tried at half its value and at twice it.
 SWEPT = {
-    "bias + GELU": ["_BLOCK"],
-    "residual + LayerNorm": ["_USUAL_ELEMENTS", "_SHORT_ROWS_BLOCK"],
-    "masked softmax": ["_KEPT_VECTORS", "_SHORT_ROWS_BLOCK"],
-    "long log-softmax": ["_PEER_VECTORS", "_KEEPING_TRIPS", "_LOADS_AHEAD"],
-    "GroupNorm": ["_KEEPING_TRIPS", "_LOADS_AHEAD"],
-    "column dot products": ["_BUSY_BLOCKS", "_LOADS_AHEAD"],
-    "distance": ["_SHARE_STEPS", "_LOADS_AHEAD", "_BLOCK"],
-    "transpose + add": ["_BLOCK"],
+    "bias + GELU": ["BLOCK"],
+    "residual + LayerNorm": ["USUAL_ELEMENTS", "SHORT_ROWS_BLOCK"],
+    "masked softmax": ["KEPT_VECTORS", "SHORT_ROWS_BLOCK"],
+    "long log-softmax": ["PEER_VECTORS", "KEEPING_TRIPS", "LOADS_AHEAD"],
+    "GroupNorm": ["KEEPING_TRIPS", "LOADS_AHEAD"],
+    "column dot products": ["BUSY_BLOCKS", "LOADS_AHEAD"],
+    "distance": ["SHARE_STEPS", "LOADS_AHEAD", "BLOCK"],
+    "transpose + add": ["BLOCK"],
 }
 
 
 def _built(setting, folder, name, changes):
     """With a cache of its own: a kernel's key knows nothing of a constant that is changed here."""
     own = {"GRAPHOPT_CACHE_DIR": str(folder / "cache")} if changes else {}
-    with mock.patch.dict(vars(schedules), changes), mock.patch.dict(os.environ, own):
+    with mock.patch.dict(vars(sizes), changes), mock.patch.dict(os.environ, own):
         result = graphopt.optimize(SUBGRAPHS[name].model(DTYPE), verify=False, **setting.options)
     return result.save(folder / "model.onnx")["model"]
 
 
 def _variants(constants):
     for constant in constants:
-        value = getattr(schedules, constant)
+        value = getattr(sizes, constant)
         yield from ({constant: value // 2}, {constant: value * 2})
 
 
@@ -66,8 +66,8 @@ def sweep(setting, folder):
             for path in paths:
                 checked_error(emulate(path, [feeds], gpu=Gpu(90))[0][0], wanted)
         rivals = [(path, path.with_suffix(".so")) for path in paths]
-        sizes = sizes_for(setting, name)
-        _, _, usual, *others = kernel_race.measure(subgraph, sizes, DTYPE, setting.device, rivals)
+        dims = sizes_for(setting, name)
+        _, _, usual, *others = kernel_race.measure(subgraph, dims, DTYPE, setting.device, rivals)
         labels = (
             f"{constant} = {value}"
             for changes, _ in builds[name]

@@ -12,7 +12,7 @@ from graphopt.cli.common import TARGETS, Command, echo_json
 from graphopt.version import FORMAT_VERSION
 
 if TYPE_CHECKING:
-    from graphopt.passes.context import Target
+    from graphopt.passes.context import TargetOption
 
 
 @click.command(cls=Command)
@@ -39,7 +39,7 @@ def inspect(
     node: str | None,
     why: tuple[str, str] | None,
     plan: bool,
-    target: Target,
+    target: TargetOption,
     as_json: bool,
 ) -> None:
     """Describe a model, or a folder that `optimize --dump-dir` wrote.

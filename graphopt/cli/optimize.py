@@ -71,7 +71,7 @@ def optimize(model: Path, output: Path | None, as_json: bool, **options: Any) ->
     """
     # A graph is many small objects, and few of them are garbage: least of all the older ones.
     gc.set_threshold(200_000, 1000)
-    from graphopt import pipeline, result
+    from graphopt import api, result
     from graphopt.explain import terminal
 
     output = output or result.default_output(model)
@@ -89,7 +89,7 @@ def optimize(model: Path, output: Path | None, as_json: bool, **options: Any) ->
             raise InputError(f"{path} is {role}, and cannot be anything else as well")
     try:
         with terminal.progress_display() as progress:
-            optimised = pipeline.optimize(model, progress=progress, **options)
+            optimised = api.optimize(model, progress=progress, **options)
             progress("Writing", None)
             files = explained | optimised.save(output)
     except VerificationError as error:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from graphopt.fusion.cost import CHEAP, VECTORISED
 from graphopt.fusion.emit.printer import Printed, Printer
 from graphopt.fusion.emit.syntax import c_type, spelled, tight
-from graphopt.fusion.emit.values import Span
-from graphopt.fusion.loops import written
-from graphopt.fusion.lower import lower_schedule
-from graphopt.fusion.schedule import Schedule
+from graphopt.fusion.emit.values import LaneSpan
+from graphopt.fusion.loops.building import build_loops
+from graphopt.fusion.loops.statements import written
+from graphopt.fusion.schedule.schedule import Schedule
 from graphopt.ir import scalar as sc
 from graphopt.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32
 from graphopt.ir.scalar import Expr
+from graphopt.ir.scalar.functions import SPEEDS, Speed
 
 # What simd.h and vector_math.h do on all lanes at once, for floats and masks.
-_VECTOR_OPERATIONS = CHEAP | VECTORISED
+_VECTOR_OPERATIONS = {
+    op for op, speed in SPEEDS.items() if speed not in (Speed.FREE, Speed.LIBRARY)
+} - {"cast"}
 _QUICK_OPERATIONS = frozenset({"div", "exp"})
 _VECTOR_CASTS = {
     *((narrow, FLOAT32) for narrow in (FLOAT16, BFLOAT16, BOOL)),
@@ -23,7 +25,7 @@ _VECTOR_CASTS = {
 
 
 def emit(name: str, schedule: Schedule, quick: frozenset[str]) -> Printed:
-    function = lower_schedule(schedule, peel=True, quick=quick & _QUICK_OPERATIONS)
+    function = build_loops(schedule, peel=True, quick=quick & _QUICK_OPERATIONS)
     return _CpuPrinter(name, function).printed()
 
 
@@ -37,7 +39,7 @@ class _CpuPrinter(Printer):
     def lanewise(self, expr: Expr, element: str) -> str:
         return f"LANEWISE({c_type(expr.dtype)}, {element})"
 
-    def vector_access(self, buffer: Expr, base: Expr, span: Span, stride: Expr) -> str | None:
+    def vector_access(self, buffer: Expr, base: Expr, span: LaneSpan, stride: Expr) -> str | None:
         arguments = [f"{buffer.name} + {tight(self.scalar(base))}"]
         if stride is not sc.ONE:
             arguments.append(f"Stride{{{self.scalar(stride)}}}")

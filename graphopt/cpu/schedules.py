@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 
-from graphopt.fusion.domain import Axis, Binding, Domain
-from graphopt.fusion.nest import Access, Nest
-from graphopt.fusion.primitives import Index, extent, volume
-from graphopt.fusion.schedule import (
-    Choice,
-    Keep,
-    Schedule,
-    Tile,
-    Tuning,
-    across_grid,
-    inner_run,
-    reduces_outer_axis,
-    tiled_domain,
-    transposed_axis,
-)
+from graphopt.cpu.targets import LANES
+from graphopt.fusion.decompose.primitives import Index, extent, volume
+from graphopt.fusion.plan.nest import Access, Nest
+from graphopt.fusion.plan.strides import inner_run, reduces_outer_axis, transposed_axis
+from graphopt.fusion.schedule.choice import Choice, Tuning
+from graphopt.fusion.schedule.domain import Axis, Binding, Domain
+from graphopt.fusion.schedule.persistence import kept_on_stack
+from graphopt.fusion.schedule.schedule import Schedule
+from graphopt.fusion.schedule.splitting import across_grid
+from graphopt.fusion.schedule.staging import Layout, Order
+from graphopt.fusion.schedule.transposing import through_tiles, tiled_domain
 from graphopt.ir import scalar as sc
 
-LANES = 16  # whatever the instruction set, so that one source serves them all
 _SHORT_RUN = 8  # elements; below this, most of a vector would be padding
 _TASK_VECTORS = 256
 _TILE_ROWS, _TILE_COLUMNS = 256, 16
@@ -44,8 +40,9 @@ def _vectorised(domain: Domain, nest: Nest, axes: Index, flat: bool) -> tuple[li
 
 def _in_tiles(domain: Domain, axis: Axis, size: int, names: str) -> tuple[Axis, Axis]:
     """Tiles of at most `size`, and of even size where the extent is static."""
-    total = axis.extent.static
-    return domain.split(axis, size if total is None else -(-total // -(-total // size)), names)
+    if (total := axis.extent.static) is not None:
+        size = math.ceil(total / math.ceil(total / size))
+    return domain.split(axis, size, names)
 
 
 def pointwise(nest: Nest, flat: bool = False) -> Schedule:
@@ -64,12 +61,12 @@ def transpose(nest: Nest, axis: sc.Expr, accesses: list[Access]) -> Schedule:
     domain, row, column = tiled_domain(
         nest, axis, lambda _, is_run: _TILE_ROWS if is_run else _TILE_COLUMNS
     )
-    fetch, step = domain.clone(), len(domain.history)
+    fetch = domain.clone()
     for each, slow, fast in ((domain, column, row), (fetch, row, column)):
         each.reorder(slow, fast)
         each.bind(Binding.VECTOR, each.split(fast, LANES, "vector lane")[1])
-    tile = Tile(fetch, frozenset(accesses), row.index, column.index, step, swizzled=False)
-    return Schedule("transpose", nest, domain, tile=tile if accesses else None)
+    layout = Layout((column, row), Order.TURNED)
+    return through_tiles(Schedule("transpose", nest, domain), accesses, layout, fetch)
 
 
 def _row_domain(nest: Nest) -> tuple[Domain, list[Axis], Axis]:
@@ -88,8 +85,8 @@ def _row_vectors(nest: Nest) -> sc.Expr:
 
 
 def persistent(nest: Nest) -> Schedule:
-    slots = min(_row_vectors(nest).hi, _KEPT_VECTORS)
-    return Schedule("persistent normalisation", nest, _row_domain(nest)[0], Keep.STACK, slots)
+    schedule = Schedule("persistent normalisation", nest, _row_domain(nest)[0])
+    return kept_on_stack(schedule, _KEPT_VECTORS)
 
 
 def split_inner_reduction(nest: Nest) -> Schedule:
@@ -118,12 +115,12 @@ def outer_reduction(nest: Nest, tile: int = _COLUMN_VECTORS, split: bool = False
     return Schedule(f"{'split ' * split}outer reduction", nest, domain)
 
 
-def choose(nest: Nest, thorough: bool, tuning: Tuning) -> Choice:
-    """A `thorough` choice has a schedule for each range of sizes; otherwise just the safest."""
+def choose(nest: Nest, usual: bool, tuning: Tuning) -> Choice:
+    """For the `usual` plan, a schedule for each range of sizes; otherwise just the safest."""
     choice = Choice(tuning.avoided)
     if not nest.columns:
         lead, run = inner_run(nest, nest.rows)
-        if thorough and lead and not volume(run).is_const:
+        if usual and lead and not volume(run).is_const:
             choice.offer(volume(run) < _SHORT_RUN, partial(pointwise, nest, flat=True))
         if (found := transposed_axis(nest, lead)) is not None and volume(run).hi >= _SHORT_RUN:
             axis, accesses = found
@@ -136,7 +133,7 @@ def choose(nest: Nest, thorough: bool, tuning: Tuning) -> Choice:
         across_grid, nest, inner=inner_reduction, outer=outer_reduction, pointwise=pointwise
     )
     if reduces_outer_axis(nest):
-        if thorough:
+        if usual:
             narrow = (rows < LANES // 4) & (length >= _SHARE_VECTORS)  # they would idle the lanes
             choice.offer(narrow, partial(split, split_inner_reduction))
             tasks = volume(nest.rows[:-1]) * sc.ceil_div(
@@ -147,11 +144,11 @@ def choose(nest: Nest, thorough: bool, tuning: Tuning) -> Choice:
                 few | (length >= 1 << 16), lambda: split(partial(outer_reduction, split=True))
             )
         return choice.otherwise(partial(outer_reduction, nest))
-    if thorough and nest.rows:
+    if usual and nest.rows:
         choice.offer(length < LANES, partial(outer_reduction, nest, tile=1))
-    if len(nest.sweeps) > 1 and (thorough or length.is_const):
+    if len(nest.sweeps) > 1 and (usual or length.is_const):
         choice.offer(_row_vectors(nest) <= _KEPT_VECTORS, partial(persistent, nest))
-    if thorough:
+    if usual:
         # Very long rows are split for accuracy too: no lane then sums more than 65,536 terms.
         few = (rows < _ENOUGH_TASKS) & (length >= 2 * _SHARE_VECTORS * LANES)
         choice.offer(few | (length > 1 << 20), partial(split, split_inner_reduction))

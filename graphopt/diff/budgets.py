@@ -41,7 +41,7 @@ _OFFENCES: dict[str, Callable[[Comparison], list[str]]] = {
 NAMES = (*_SIZES, *_OFFENCES)
 
 
-class Verdict(NamedTuple):
+class Spending(NamedTuple):
     name: str
     value: int
     limit: int
@@ -70,14 +70,14 @@ class Budget(NamedTuple):
             raise InputError(f"the budget {text!r} is not like {forms}")
         return Budget(name, Fraction(limit.strip("+%")), re.sub(r"[\d.]", "", limit))
 
-    def check(self, comparison: Comparison) -> Verdict:
+    def check(self, comparison: Comparison) -> Spending:
         if self.name in _OFFENCES:
             offences = _OFFENCES[self.name](comparison)
-            return Verdict(self.name, len(offences), int(self.amount), offences)
+            return Spending(self.name, len(offences), int(self.amount), offences)
         before, after = map(_SIZES[self.name], (comparison.old, comparison.new))
         limits = {
             "": self.amount,
             "+": before + self.amount,
             "+%": before * (1 + self.amount / 100),
         }
-        return Verdict(self.name, after, math.floor(limits[self.unit]), [])
+        return Spending(self.name, after, math.floor(limits[self.unit]), [])

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.filesize import decimal
 
 from graphopt.diff import words
-from graphopt.diff.budgets import Verdict
+from graphopt.diff.budgets import Spending
 from graphopt.diff.changes import KINDS, Change, Magnitude
 from graphopt.diff.comparison import Comparison
 from graphopt.diff.outline import Outline
@@ -38,7 +38,7 @@ def _moved(magnitude: Magnitude) -> str:
 @dataclass(frozen=True)
 class Report:
     comparison: Comparison
-    verdicts: Sequence[Verdict]
+    verdicts: Sequence[Spending]
     complete: bool  # or else with like changes told once, and long lists cut short
 
     @property

@@ -66,7 +66,7 @@ def write(outline: Outline, path: Path) -> None:
         draft.write_text("".join(f"{line}\n" for line in _lines(outline)), "ascii", newline="\n")
 
 
-class _Names:
+class _Registers:
     """Gives a step the lowest free name for its operator, and frees it at its last use."""
 
     def __init__(self, outline: Outline) -> None:
@@ -104,7 +104,7 @@ def _lines(outline: Outline) -> Iterator[str]:
     for section in SECTIONS:
         yield from (f"{section} {name} {word}" for name, word in outline.facts[section].items())
     yield f"bytes {outline.weight_bytes}"
-    names = _Names(outline)
+    names = _Registers(outline)
     ending: dict[Step, Fusion] = {fusion[-1]: fusion for fusion in outline.fusions}
     # An output follows its value at once, or a decoder's cache would hold a name per layer.
     outputs: dict[Step, list[Step]] = defaultdict(list)

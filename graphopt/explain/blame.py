@@ -16,8 +16,8 @@ from graphopt.explain.reproducer import Reproducer, cuts, storable
 from graphopt.figures import calls_by_kernel
 from graphopt.ir.model import Call, Model
 from graphopt.ir.node import Node
-from graphopt.passes.manager import Step
-from graphopt.run import Options, Run
+from graphopt.optimization import Optimization, Options
+from graphopt.passes.manager import PassStep
 from graphopt.verify.divergence import first_divergence
 from graphopt.verify.reference import Reference
 from graphopt.verify.trials import Side
@@ -44,7 +44,9 @@ class _Culprit:
     tensor: str | None = None
 
 
-def blame(run: Run, steps: Sequence[Step]) -> tuple[dict[str, Any] | None, Reproducer | None]:
+def blame(
+    run: Optimization, steps: Sequence[PassStep]
+) -> tuple[dict[str, Any] | None, Reproducer | None]:
     """What `--json` prints under "fault". None if the failure does not happen again."""
     run.progress("Blaming", None)
     with run.reference() as reference:
@@ -77,7 +79,7 @@ def _with_nested(node: Node) -> list[Node]:
     return [node, *(inner for body in node.bodies.values() for inner in body.operators())]
 
 
-def _locate(run: Run, steps: Sequence[Step], reference: Reference) -> _Culprit | None:
+def _locate(run: Optimization, steps: Sequence[PassStep], reference: Reference) -> _Culprit | None:
     def fusion(kernels: Sequence[str]) -> _Culprit:
         holders = (
             node
@@ -120,7 +122,7 @@ def _locate(run: Run, steps: Sequence[Step], reference: Reference) -> _Culprit |
     return fusion([names[bisect.bisect(range(1, len(names)), False, key=fails_with)]])
 
 
-def _rewritten(nodes: Sequence[Node], step: Step) -> dict[Node, tuple[str, Node] | None]:
+def _rewritten(nodes: Sequence[Node], step: PassStep) -> dict[Node, tuple[str, Node] | None]:
     """Those of the nodes that the step rewrote, or something within; else just the last."""
     logged = {identity(node): (rule, node) for rule, node in step.rewrites}
     found: dict[Node, tuple[str, Node] | None] = {}
@@ -132,7 +134,7 @@ def _rewritten(nodes: Sequence[Node], step: Step) -> dict[Node, tuple[str, Node]
 
 
 def _reproduce(
-    run: Run, culprit: _Culprit, reference: Reference
+    run: Optimization, culprit: _Culprit, reference: Reference
 ) -> tuple[Reproducer | None, Node | None]:
     """A piece that fails with the guilty pass alone, and the suspect that it ends in."""
     if culprit.name == "import":
@@ -151,7 +153,9 @@ def _reproduce(
     return entire if entire.fails(folder) else None, None
 
 
-def _advise(run: Run, culprit: _Culprit | None, reference: Reference) -> tuple[Options, bool]:
+def _advise(
+    run: Optimization, culprit: _Culprit | None, reference: Reference
+) -> tuple[Options, bool]:
     """What to add to the options, and whether a run with that has not failed."""
     advice, given = Options(), run.options
     for attempt in range(_MAX_FAULTS):
@@ -164,7 +168,7 @@ def _advise(run: Run, culprit: _Culprit | None, reference: Reference) -> tuple[O
             keep = () if culprit.name == "fuse" else advice.keep
             advice = replace(advice, skip=(*advice.skip, culprit.name), keep=keep)
         options = replace(given, skip=given.skip + advice.skip, keep=given.keep + advice.keep)
-        run = Run(run.source, run.original, options, run.samples)
+        run = Optimization(run.source, run.original, options, run.samples)
         steps = run.keep_steps()
         try:
             if not run.fails():
@@ -175,7 +179,7 @@ def _advise(run: Run, culprit: _Culprit | None, reference: Reference) -> tuple[O
     return advice, False
 
 
-def _globs(run: Run, kernels: Iterable[str]) -> list[str]:
+def _globs(run: Optimization, kernels: Iterable[str]) -> list[str]:
     """Patterns for `--keep` that cover the nodes of these kernels; none if a node has no name."""
     calls = calls_by_kernel(run.optimised.graph)
     nodes = [

@@ -12,7 +12,14 @@ from typing import Any
 
 from graphopt.errors import InputError
 from graphopt.explain.listings import entries, names_in
-from graphopt.explain.record import Mention, Record, Refusal, Rewrite, Stage, by_reason
+from graphopt.explain.record import (
+    Mention,
+    Record,
+    RecordedPass,
+    RecordedRefusal,
+    RecordedRewrite,
+    by_reason,
+)
 from graphopt.files import replacing
 from graphopt.io.lowering import Lowered
 from graphopt.io.sharing import SharedWeights
@@ -75,14 +82,14 @@ class Dumper:
         with replacing(self._claim(name)) as draft:
             draft.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
 
-    def write_stage(self, stage: Stage, lines: Sequence[Line]) -> None:
+    def write_stage(self, stage: RecordedPass, lines: Sequence[Line]) -> None:
         header = [f"# graphopt dump, format {DUMP_FORMAT_VERSION}", f"# after {stage.name}", ""]
         self._write(f"{stage.stem}.ir", [*header, *stage.listing])
         self._write(f"{stage.stem}.hashes", [*header, *rendered(lines, hashes=True)])
         if stage.rewrites:
             self._write(f"{stage.stem}.log", (x for each in stage.rewrites for x in each.lines()))
 
-    def write_model(self, stage: Stage, lowered: Lowered) -> None:
+    def write_model(self, stage: RecordedPass, lowered: Lowered) -> None:
         path = self._claim(f"{stage.stem}.onnx")
         self._claim(data_path(path).name)
         self._weights.write(lowered, path)
@@ -122,18 +129,20 @@ def read_dump(folder: Path) -> Record:
             else:
                 nodes, seconds = sum(not entry.is_leaf for entry in entries(lines)), None
                 rewrites = _read_old_log(head, record)
-            record.stages.append(Stage(number, name, nodes, seconds, rewrites, lines))
+            record.stages.append(RecordedPass(number, name, nodes, seconds, rewrites, lines))
     except (ValueError, KeyError, TypeError, IndexError) as error:
         raise InputError(f"the dump in {folder} is damaged: {error!r}") from None
     return record
 
 
-def _read_index(folder: Path, record: Record) -> dict[int, tuple[int, float, list[Rewrite]]]:
+def _read_index(
+    folder: Path, record: Record
+) -> dict[int, tuple[int, float, list[RecordedRewrite]]]:
     def mentions(stored: Any) -> list[Mention]:
         return [Mention(each["op"], each["names"]) for each in stored]
 
-    def refusals(stored: Any) -> list[Refusal]:
-        return [Refusal(each["reason"], mentions(each["nodes"])) for each in stored]
+    def refusals(stored: Any) -> list[RecordedRefusal]:
+        return [RecordedRefusal(each["reason"], mentions(each["nodes"])) for each in stored]
 
     index = json.loads(_text(folder / _INDEX))
     record.fusing, record.stats = index["fusing"], dict(index["stats"])
@@ -143,20 +152,23 @@ def _read_index(folder: Path, record: Record) -> dict[int, tuple[int, float, lis
         stage["number"]: (
             int(stage["nodes"]),
             float(stage["seconds"]),
-            [Rewrite(r["rule"], mentions(r["replaced"]), r["by"]) for r in stage["rewrites"]],
+            [
+                RecordedRewrite(r["rule"], mentions(r["replaced"]), r["by"])
+                for r in stage["rewrites"]
+            ],
         )
         for stage in index["stages"]
     }
 
 
-def _read_old_log(head: str, record: Record) -> list[Rewrite]:
+def _read_old_log(head: str, record: Record) -> list[RecordedRewrite]:
     """Format 1 has the rewrites and the refusals above the listing."""
     rewrites = []
     for logged in filter(None, map(_LOGGED_IN_FORMAT_1.fullmatch, head.splitlines())):
         op, *names = names_in(logged[1])
         if logged[2].startswith("not fused: "):
             reason = logged[2].removeprefix("not fused: ")
-            record.refusals.append(Refusal(reason, [Mention(op, names)]))
+            record.refusals.append(RecordedRefusal(reason, [Mention(op, names)]))
         else:
-            rewrites.append(Rewrite(logged[2], [Mention(op, names)]))
+            rewrites.append(RecordedRewrite(logged[2], [Mention(op, names)]))
     return rewrites

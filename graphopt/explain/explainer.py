@@ -9,18 +9,20 @@ from graphopt.errors import InputError, VerificationError
 from graphopt.explain.dumps import Dumper
 from graphopt.explain.fusions import kernel_texts
 from graphopt.explain.page import page
-from graphopt.explain.record import Stage
+from graphopt.explain.record import RecordedPass
 from graphopt.explain.recorder import Recorder
 from graphopt.figures import calls_by_kernel
 from graphopt.files import replacing
 from graphopt.io.lowering import lower
 from graphopt.ir.text import Line
-from graphopt.passes.manager import Step
-from graphopt.run import Run
+from graphopt.optimization import Optimization
+from graphopt.passes.manager import PassStep
 
 
 class Explainer:
-    def __init__(self, run: Run, folder: Path | None, with_onnx: bool, report: Path | None) -> None:
+    def __init__(
+        self, run: Optimization, folder: Path | None, with_onnx: bool, report: Path | None
+    ) -> None:
         originals = run.source.files
         if report is not None and report.exists() and any(map(report.samefile, originals)):
             raise InputError(f"writing {report} would overwrite the original model")
@@ -30,7 +32,7 @@ class Explainer:
         self._dumper = None if folder is None else Dumper(folder, originals)
         self._recorder = Recorder(run, self._on_stage)
 
-    def _on_stage(self, stage: Stage, step: Step, lines: list[Line]) -> None:
+    def _on_stage(self, stage: RecordedPass, step: PassStep, lines: list[Line]) -> None:
         if self._dumper is not None:
             self._dumper.write_stage(stage, lines)
             if self._with_onnx:

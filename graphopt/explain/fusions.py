@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from graphopt.fusion.emit.listing import domain_lines, loop_lines
 from graphopt.fusion.emit.scopes import indented
 from graphopt.fusion.kernel import Kernel
-from graphopt.fusion.text import domain_lines, loop_lines
 from graphopt.gpu.emitter import shared_starts
 from graphopt.ir.model import Call
 from graphopt.ir.text import listing, quoted

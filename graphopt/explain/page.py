@@ -17,7 +17,7 @@ from graphopt.explain.wording import fault_rows, verdict_notes
 from graphopt.figures import calls_by_kernel, operator_counts
 from graphopt.ir.graph import Graph
 from graphopt.ir.text import Lister, quoted
-from graphopt.run import Run
+from graphopt.optimization import Optimization
 
 _SUPPORT = Path(__file__).parent / "support"
 
@@ -62,7 +62,9 @@ def _passes(record: Record) -> list[dict[str, Any]]:
     ]
 
 
-def _data(run: Run, record: Record, texts: Mapping[str, Mapping[str, str]]) -> dict[str, Any]:
+def _data(
+    run: Optimization, record: Record, texts: Mapping[str, Mapping[str, str]]
+) -> dict[str, Any]:
     stats, calls = record.stats, calls_by_kernel(run.optimised.graph)
     before, after = operator_counts(run.original.graph), operator_counts(run.optimised.graph)
     kernels = [
@@ -98,7 +100,7 @@ def _allowing(code: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()}'"
 
 
-def page(run: Run, record: Record, texts: Mapping[str, Mapping[str, str]]) -> str:
+def page(run: Optimization, record: Record, texts: Mapping[str, Mapping[str, str]]) -> str:
     """`texts` are each kernel's. The policy lets nothing run or load but the page's own code."""
     html, style, drawing, script = (
         (_SUPPORT / name).read_text(encoding="utf-8")

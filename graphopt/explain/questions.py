@@ -9,7 +9,7 @@ from typing import Any
 
 from graphopt.errors import InputError
 from graphopt.explain.listings import Entry, difference, entries
-from graphopt.explain.record import Mention, Record, Refusal, Stage
+from graphopt.explain.record import Mention, Record, RecordedPass, RecordedRefusal
 from graphopt.fusion.decompose import DECOMPOSITIONS
 from graphopt.ir.text import quoted
 
@@ -78,7 +78,7 @@ def _left_out(entry: Entry, record: Record) -> list[str]:
 
 
 def _history(
-    subject: _Subject, stages: Sequence[Stage], listed: Sequence[Sequence[Entry]]
+    subject: _Subject, stages: Sequence[RecordedPass], listed: Sequence[Sequence[Entry]]
 ) -> Iterator[dict[str, Any]]:
     last: list[str] = []
     for stage, found in zip(stages, listed, strict=True):
@@ -149,7 +149,7 @@ class _Neighbours:
         return members
 
 
-def _joins(refusal: Refusal, ours: Sequence[Entry], theirs: Sequence[Entry]) -> bool:
+def _joins(refusal: RecordedRefusal, ours: Sequence[Entry], theirs: Sequence[Entry]) -> bool:
     def holds(group: Sequence[Entry], mention: Mention) -> bool:
         return any(_is_mentioned(entry, mention) for entry in group)
 

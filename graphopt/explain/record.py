@@ -27,7 +27,7 @@ class Mention:
 
 
 @dataclass(frozen=True)
-class Rewrite:
+class RecordedRewrite:
     """`replaced` ends with the node that the rule matched. `by` are values of the next listing."""
 
     rule: str
@@ -40,7 +40,7 @@ class Rewrite:
 
 
 @dataclass(frozen=True)
-class Refusal:
+class RecordedRefusal:
     """Why one node is in no fusion or no attention, or why two nodes' groups are not one."""
 
     reason: str
@@ -51,14 +51,14 @@ class Refusal:
 
 
 @dataclass(frozen=True)
-class Stage:
+class RecordedPass:
     """A pass that changed something, and the listing after it, without hashes."""
 
     number: int
     name: str
     nodes: int
     seconds: float | None
-    rewrites: Sequence[Rewrite]
+    rewrites: Sequence[RecordedRewrite]
     listing: Sequence[str]
 
     @property
@@ -70,16 +70,16 @@ class Stage:
 class Record:
     """`stats` is what `optimize --json` prints. `fusing` is whether fusion was tried, if known."""
 
-    stages: list[Stage] = field(default_factory=list)
-    refusals: list[Refusal] = field(default_factory=list)
+    stages: list[RecordedPass] = field(default_factory=list)
+    refusals: list[RecordedRefusal] = field(default_factory=list)
     fusing: bool | None = None
     stats: dict[str, Any] = field(default_factory=dict)
-    not_attention: list[Refusal] = field(default_factory=list)
+    not_attention: list[RecordedRefusal] = field(default_factory=list)
 
 
-def by_reason(refusals: Iterable[Refusal]) -> dict[str, list[Refusal]]:
+def by_reason(refusals: Iterable[RecordedRefusal]) -> dict[str, list[RecordedRefusal]]:
     """The commonest reason first."""
-    groups: dict[str, list[Refusal]] = {}
+    groups: dict[str, list[RecordedRefusal]] = {}
     for refusal in refusals:
         groups.setdefault(refusal.reason, []).append(refusal)
     return dict(sorted(groups.items(), key=lambda group: -len(group[1])))

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from graphopt.explain.record import Mention, Record, Refusal, Rewrite, Stage
+from graphopt.explain.record import Mention, Record, RecordedPass, RecordedRefusal, RecordedRewrite
 from graphopt.ir.model import Call
 from graphopt.ir.node import Node, Origin, Value, upstream
 from graphopt.ir.text import Line, Lister, rendered
-from graphopt.passes.manager import Step
-from graphopt.run import Run
+from graphopt.optimization import Optimization
+from graphopt.passes.manager import PassStep
 
 
 def identity(node: Node) -> tuple[str, Origin]:
@@ -17,7 +17,7 @@ def identity(node: Node) -> tuple[str, Origin]:
     return node.op.name, node.origin
 
 
-def _rewrites(step: Step, names: Mapping[Value, str]) -> Iterator[Rewrite]:
+def _rewrites(step: PassStep, names: Mapping[Value, str]) -> Iterator[RecordedRewrite]:
     """Each with the nodes that went with the one that it matched, being of use to nothing else."""
     lasting = set(map(identity, step.graph.operators()))
     claimed = {node for _, node in step.rewrites}
@@ -35,26 +35,30 @@ def _rewrites(step: Step, names: Mapping[Value, str]) -> Iterator[Rewrite]:
         gone = went_with(node)
         claimed.update(gone)
         by = named(step.results.get(node, ()))
-        yield Rewrite(rule, [Mention.of(each) for each in (*gone, node)], by)
+        yield RecordedRewrite(rule, [Mention.of(each) for each in (*gone, node)], by)
     for call in step.graph.operators():
         if isinstance(call, Call):  # only the last step has any
             members = list(map(Mention.of, call.function.operators()))
-            yield Rewrite(f"these are one kernel, {call.op.name}", members, named(call.outputs))
+            yield RecordedRewrite(
+                f"these are one kernel, {call.op.name}", members, named(call.outputs)
+            )
 
 
 class Recorder:
     """Watches a run from before its first stage."""
 
     def __init__(
-        self, run: Run, on_stage: Callable[[Stage, Step, list[Line]], None] | None = None
+        self,
+        run: Optimization,
+        on_stage: Callable[[RecordedPass, PassStep, list[Line]], None] | None = None,
     ) -> None:
         self._run, self._on_stage, self._lister = run, on_stage, Lister()
-        self._stages: list[Stage] = []
+        self._stages: list[RecordedPass] = []
         run.observers.append(self._add)
 
-    def _add(self, step: Step) -> None:
+    def _add(self, step: PassStep) -> None:
         lines, figures = self._lister.lines(step.graph), self._run.history.passes[-1]
-        stage = Stage(
+        stage = RecordedPass(
             number=len(self._stages),
             rewrites=list(_rewrites(step, self._lister.names)),
             listing=rendered(lines, hashes=False),
@@ -68,6 +72,10 @@ class Recorder:
 
     def record(self) -> Record:
         run = self._run
-        refusals = [Refusal(why, [*map(Mention.of, nodes)]) for nodes, why in run.refusals.items()]
-        softmaxes = [Refusal(why, [Mention.of(node)]) for node, why in run.not_attention.items()]
+        refusals = [
+            RecordedRefusal(why, [*map(Mention.of, nodes)]) for nodes, why in run.refusals.items()
+        ]
+        softmaxes = [
+            RecordedRefusal(why, [Mention.of(node)]) for node, why in run.not_attention.items()
+        ]
         return Record(self._stages, refusals, "fuse" in run.options.enabled, run.stats(), softmaxes)

@@ -26,7 +26,7 @@ from graphopt.io.runtime import RuntimeFailure
 from graphopt.io.writing import write_model
 from graphopt.ir.model import Model
 from graphopt.ir.node import DeviceData, Node, Value
-from graphopt.run import Options, Run
+from graphopt.optimization import Optimization, Options
 from graphopt.verify import feeds as inputs
 from graphopt.verify.feeds import Feeds
 from graphopt.verify.reference import Reference
@@ -78,7 +78,7 @@ class Reproducer:
             source = Source(folder / _MODEL)
             model = import_model(source)
             given = inputs.samples(model, None if self.feeds is None else folder / _INPUTS)
-            return Run(source, model, self.options, given).fails()
+            return Optimization(source, model, self.options, given).fails()
         except Exception:  # a wrong pass may as well crash, which must not hide the first failure
             return False
 

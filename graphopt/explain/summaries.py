@@ -17,8 +17,8 @@ from graphopt.io.reading import Source
 from graphopt.io.runtime import blaming_invalid_models
 from graphopt.ir.model import Model
 from graphopt.ir.text import declared, listing, quoted
-from graphopt.passes.context import Target
-from graphopt.run import FORMAT_KEY, Options, Run
+from graphopt.optimization import FORMAT_KEY, Optimization, Options
+from graphopt.passes.context import TargetOption
 from graphopt.serving import read_library
 
 _LARGEST_WEIGHTS = 5
@@ -83,10 +83,10 @@ def of_model(path: Path) -> dict[str, Any]:
 
 
 @blaming_invalid_models
-def planned(path: Path, target: Target) -> Record:
+def planned(path: Path, target: TargetOption) -> Record:
     """What `optimize` would do, short of compiling."""
     source = Source(path)
-    run = Run(source, import_model(source), Options(target))
+    run = Optimization(source, import_model(source), Options(target))
     recorder = Recorder(run)
     run.plan()
     return recorder.record()

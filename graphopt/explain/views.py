@@ -10,7 +10,7 @@ import click
 from rich.filesize import decimal
 from rich.table import Table
 
-from graphopt.explain.record import Mention, Rewrite
+from graphopt.explain.record import Mention, RecordedRewrite
 from graphopt.explain.terminal import Cell, facts, show, table, verdict
 from graphopt.explain.wording import counted, fault_rows
 from graphopt.ir.text import printable, quoted
@@ -86,7 +86,7 @@ def show_record(found: Mapping[str, Any]) -> None:
         )
         for last, now in zip([passes[0], *passes], passes, strict=False)
     )
-    show(table((">Step", "Pass", ">Nodes", ">Change", ">Rewrites", ">ms"), rows))
+    show(table((">PassStep", "Pass", ">Nodes", ">Change", ">Rewrites", ">ms"), rows))
     if found["kernels"]:
         show("", _kernels(found["kernels"]))
     if reasons := Counter(refusal["reason"] for refusal in found["refusals"]).most_common():
@@ -104,7 +104,9 @@ def show_record(found: Mapping[str, Any]) -> None:
 def _rewrite_lines(rewrites: Iterable[Mapping[str, Any]]) -> Iterator[str]:
     for each in rewrites:
         replaced = [Mention(**node) for node in each["replaced"]]
-        yield from (f"  {line}" for line in Rewrite(each["rule"], replaced, each["by"]).lines())
+        yield from (
+            f"  {line}" for line in RecordedRewrite(each["rule"], replaced, each["by"]).lines()
+        )
 
 
 def show_steps(found: Mapping[str, Any]) -> None:

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from graphopt.fusion.decompose import SHAPE_OPERANDS, decompose
-from graphopt.fusion.nest import Nest
-from graphopt.fusion.planning import plan_nests
-from graphopt.fusion.primitives import Program, Refusal
-from graphopt.fusion.schedule import Tuning
+from graphopt.fusion.decompose.primitives import Program, Refusal
+from graphopt.fusion.plan.grouping import plan_nests
+from graphopt.fusion.plan.nest import Nest
+from graphopt.fusion.schedule.choice import Tuning
 from graphopt.io.lowering import graph_of
 from graphopt.ir import dtypes
 from graphopt.ir import scalar as sc

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from graphopt.fusion.decompose.primitives import Buffer, volume
 from graphopt.fusion.emit.printer import Printed, Printer
 from graphopt.fusion.emit.syntax import c_type, tight
-from graphopt.fusion.emit.values import Span
-from graphopt.fusion.loops import Function
-from graphopt.fusion.lower import lower_schedule
-from graphopt.fusion.primitives import Buffer, volume
-from graphopt.fusion.schedule import Schedule
-from graphopt.gpu.schedules import shared_layout
+from graphopt.fusion.emit.values import LaneSpan
+from graphopt.fusion.loops.building import build_loops
+from graphopt.fusion.loops.statements import Function
+from graphopt.fusion.schedule.schedule import Schedule
+from graphopt.gpu.sizes import shared_layout
 from graphopt.ir import scalar as sc
 from graphopt.ir.dtypes import FLOAT16, FLOAT32
 from graphopt.ir.scalar import Expr
@@ -21,10 +21,10 @@ _WORD_BYTES = 4
 
 
 def emit(
-    name: str, schedule: Schedule, inputs: Sequence[Buffer], aligned: bool, quick: frozenset[str]
+    name: str, schedule: Schedule, inputs: Sequence[Buffer], usual: bool, quick: frozenset[str]
 ) -> Printed:
-    """An `aligned` kernel counts on 16-byte pointers and on sizes that fit 32 bits."""
-    return _CudaPrinter(name, lower_schedule(schedule, quick=quick), inputs, aligned).printed()
+    """A kernel of the `usual` plan counts on 16-byte pointers and on sizes that fit 32 bits."""
+    return _CudaPrinter(name, build_loops(schedule, quick=quick), inputs, usual).printed()
 
 
 def shared_starts(function: Function) -> list[Expr]:
@@ -35,12 +35,12 @@ class _CudaPrinter(Printer):
     unroll = "#pragma unroll"
 
     def __init__(
-        self, name: str, function: Function, inputs: Sequence[Buffer], aligned: bool
+        self, name: str, function: Function, inputs: Sequence[Buffer], usual: bool
     ) -> None:
         super().__init__(name, function)
         self.sizes = {buffer.symbol: buffer.size for buffer in inputs}
-        self.aligned = aligned
-        self.index_type = "int32" if aligned else "int64"
+        self.usual = usual
+        self.index_type = "int32" if usual else "int64"
 
     def vector_type(self, expr: Expr) -> str:
         return f"Vec<{c_type(expr.dtype)}, {self.width}>"
@@ -48,19 +48,19 @@ class _CudaPrinter(Printer):
     def lanewise(self, expr: Expr, element: str) -> str:
         return f"LANEWISE({c_type(expr.dtype)}, {self.width}, {element})"
 
-    def vector_access(self, buffer: Expr, base: Expr, span: Span, stride: Expr) -> str | None:
+    def vector_access(self, buffer: Expr, base: Expr, span: LaneSpan, stride: Expr) -> str | None:
         if stride is not sc.ONE:
             return None
         start = f"<{self.width}>({buffer.name} + {tight(self.scalar(base))}"
         whole = (span.first, span.last) == (sc.ZERO, self.width)
-        if self.aligned and whole and base % self.width is sc.ZERO:
+        if self.usual and whole and base % self.width is sc.ZERO:
             return f"{start}, {self.scalar(span.uniform)}"
         return f"{start}, {self.lanes(span)}"
 
     def vector_load(self, buffer: Expr, offset: Expr, guard: Expr) -> str | None:
         """An input's ragged and misaligned vectors are read whole, where its size allows."""
         span, base = self.span(guard), offset - self.lane
-        if self.aligned and buffer in self.sizes and span is not None and not self.varies(base):
+        if self.usual and buffer in self.sizes and span is not None and not self.varies(base):
             is_skewed = base % self.width is not sc.ZERO
             # Wider elements, a few to a vector, are quicker read one by one than shifted.
             shifts = buffer.dtype.size < _WORD_BYTES <= buffer.dtype.size * int(self.width)

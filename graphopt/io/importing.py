@@ -14,7 +14,7 @@ from onnx import AttributeProto, helper
 from graphopt.errors import InputError
 from graphopt.io import validity
 from graphopt.io.reading import Source
-from graphopt.io.scopes import Scope, all_reads, in_order, outer_reads
+from graphopt.io.scopes import Namespace, all_reads, in_order, outer_reads
 from graphopt.io.sparse import Sparse
 from graphopt.io.validity import as_text, check_text
 from graphopt.ir import dtypes
@@ -82,10 +82,10 @@ class _Importer:
             raise InputError(f"the model is damaged: it imports the opsets {self.opsets}")
         if self.functions:
             validity.check_expansion(self.proto.graph, self.functions)
-        graph = self._graph(self.proto.graph, Scope())
+        graph = self._graph(self.proto.graph, Namespace())
         return Model(graph, shell, self.opsets, self.defaults)
 
-    def _graph(self, proto: onnx.GraphProto, scope: Scope) -> Graph:
+    def _graph(self, proto: onnx.GraphProto, scope: Namespace) -> Graph:
         is_main = scope.parent is None
         literals, nodes = self._constants_apart(proto.node, scope)
         sparse = {s.values.name: Sparse.read(s, self.source) for s in proto.sparse_initializer}
@@ -118,7 +118,7 @@ class _Importer:
         shell.input.extend(declared)
         return Graph(inputs, outputs, shell)
 
-    def _value(self, name: str, scope: Scope, reader: str) -> Value:
+    def _value(self, name: str, scope: Namespace, reader: str) -> Value:
         value = scope.find(name) if name else ABSENT
         if value is None:
             raise InputError(f"the value {name!r}, needed by {reader}, is not defined")
@@ -138,7 +138,7 @@ class _Importer:
         return tensors
 
     def _constants_apart(
-        self, protos: Sequence[onnx.NodeProto], scope: Scope
+        self, protos: Sequence[onnx.NodeProto], scope: Namespace
     ) -> tuple[dict[str, _Stored], list[onnx.NodeProto]]:
         """What the Constant nodes hold, and the other nodes."""
         self.node_count += len(protos)
@@ -151,7 +151,7 @@ class _Importer:
                 others.append(proto)
         return held, others
 
-    def _held_by(self, node: onnx.NodeProto, scope: Scope) -> _Stored | None:
+    def _held_by(self, node: onnx.NodeProto, scope: Namespace) -> _Stored | None:
         """As in onnxruntime, the attribute's type decides, whatever the opset allows.
 
         None for a form that is not known, which is then carried through.
@@ -170,7 +170,7 @@ class _Importer:
         return Tensor.of(np.array(items, _LITERALS[attribute.type].numpy))
 
     def _nodes(
-        self, stored: Mapping[str, _Stored], protos: Sequence[onnx.NodeProto], scope: Scope
+        self, stored: Mapping[str, _Stored], protos: Sequence[onnx.NodeProto], scope: Namespace
     ) -> None:
         computed = (name for proto in protos for name in proto.output[:])
         validity.check_distinct([*scope.values, *stored, *computed])
@@ -180,7 +180,7 @@ class _Importer:
             results = self._node(proto, scope)
             scope.values.update(zip(proto.output[:], results, strict=False))
 
-    def _node(self, proto: onnx.NodeProto, scope: Scope) -> Sequence[Value]:
+    def _node(self, proto: onnx.NodeProto, scope: Namespace) -> Sequence[Value]:
         outputs = proto.output[:]  # protobuf is slow to iterate over
         given = scope.attributes(proto)
         check_text(proto.op_type, proto.domain, *given)
@@ -243,13 +243,13 @@ class _Importer:
         call: onnx.NodeProto,
         operands: list[Value],
         given: dict[str, AttributeProto],
-        caller: Scope,
+        caller: Namespace,
     ) -> Sequence[Value]:
         check_text(*function.input, *function.output, *(e.domain for e in function.opset_import))
         for entry in function.opset_import:
             self.opsets.setdefault(_domain(entry.domain), entry.version)
         results = zip(function.output, map(caller.value_name, call.output), strict=False)
-        scope = Scope(
+        scope = Namespace(
             dict.fromkeys(function.input, ABSENT)
             | dict(zip(function.input, operands, strict=False)),
             arguments={default.name: default for default in function.attribute_proto} | given,

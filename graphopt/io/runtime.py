@@ -12,7 +12,7 @@ import importlib.metadata
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
@@ -89,6 +89,25 @@ def openable(model: bytes | Path, options: Any) -> bytes | Path:
     return parse_text(model).SerializeToString() if is_text(model) else model.read_bytes()
 
 
+def open_session(
+    model: bytes | Path,
+    options: Any,
+    libraries: Iterable[Path | None],
+    provider: tuple[str, Mapping[str, str]],
+) -> Any:
+    """A quiet session on one provider. A fallback to another would print."""
+    import onnxruntime as ort
+
+    options.log_severity_level = 4
+    model = openable(model, options)
+    try:
+        for path in filter(None, libraries):
+            options.register_custom_ops_library(os.fsencode(path))
+        return ort.InferenceSession(model, options, [provider], enable_fallback=False)
+    except Exception as error:
+        raise RuntimeFailure(error) from None
+
+
 class Session:
     """A model as it is written: onnxruntime's own graph optimisations are off."""
 
@@ -104,20 +123,13 @@ class Session:
         import onnxruntime as ort
 
         options = ort.SessionOptions()
-        options.log_severity_level = 4
         options.intra_op_num_threads = threads
         options.add_session_config_entry("session.disable_prepacking", "1")
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        model = openable(model, options)
-        try:
-            for path in filter(None, (*custom_ops, library)):
-                options.register_custom_ops_library(os.fsencode(path))
-            # TF32 would drown the differences that a check looks for. A fallback would print.
-            chosen = [(provider, {"use_tf32": "0"} if provider == CUDA else {})]
-            self._session = ort.InferenceSession(model, options, chosen, enable_fallback=False)
-        except Exception as error:
-            raise RuntimeFailure(error) from None
+        # TF32 would drown the differences that a check looks for.
+        chosen = (provider, {"use_tf32": "0"} if provider == CUDA else {})
+        self._session = open_session(model, options, (*custom_ops, library), chosen)
         self.provider: str = self._session.get_providers()[0]
 
     def run(self, feeds: Mapping[str, Any]) -> Sequence[Any]:

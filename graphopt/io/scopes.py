@@ -15,11 +15,11 @@ from graphopt.ir.types import Type
 
 
 @dataclass
-class Scope:
+class Namespace:
     """The names of one graph or function body."""
 
     values: dict[str, Value] = field(default_factory=dict)
-    parent: Scope | None = None
+    parent: Namespace | None = None
     captures: dict[Value, Value] = field(default_factory=dict)  # outer value to parameter
     arguments: Mapping[str, AttributeProto] = field(default_factory=dict)
     declared: Mapping[str, onnx.TypeProto] = field(default_factory=dict)
@@ -44,7 +44,7 @@ class Scope:
             if not a.ref_attr_name or a.ref_attr_name in self.arguments
         }
 
-    def nested(self, captures: dict[Value, Value], is_foreign: bool) -> Scope:
+    def nested(self, captures: dict[Value, Value], is_foreign: bool) -> Namespace:
         depth = self.depth + 1
         return replace(
             self, parent=self, captures=captures, renamed={}, depth=depth, is_foreign=is_foreign

@@ -176,7 +176,7 @@ def permutation(node: Node) -> tuple[int, ...]:
     return order
 
 
-class Run(NamedTuple):
+class Stretch(NamedTuple):
     """The positions `start, start + step, ...` along one axis."""
 
     start: Expr
@@ -195,8 +195,8 @@ def slice_bounds(node: Node) -> dict[int, tuple[Expr, Expr, int]]:
     return dict(zip(wrapped, zip(starts, ends, steps, strict=True), strict=True))
 
 
-def slice_runs(node: Node) -> tuple[Run, ...]:
-    runs = [Run(sc.ZERO, 1, size) for size in dims(node)]
+def slice_runs(node: Node) -> tuple[Stretch, ...]:
+    runs = [Stretch(sc.ZERO, 1, size) for size in dims(node)]
     for axis, (start, end, step) in slice_bounds(node).items():
         size = runs[axis].length
         if end.static in (2**31 - 1, 2**63 - 1):  # onnxruntime reads these as "to the far end"
@@ -209,7 +209,7 @@ def slice_runs(node: Node) -> tuple[Run, ...]:
         else:
             start, end = sc.clamp(start, 0, size - 1), sc.clamp(end, -1, size - 1)
         span = sc.maximum(end - start if step > 0 else start - end, 0)
-        runs[axis] = Run(start, step, sc.ceil_div(span, abs(step)))
+        runs[axis] = Stretch(start, step, sc.ceil_div(span, abs(step)))
     return tuple(runs)
 
 

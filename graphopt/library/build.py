@@ -12,13 +12,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from graphopt.cpu.targets import targets
 from graphopt.files import replacing
 from graphopt.fusion.kernel import Kernel
 from graphopt.gpu import nvrtc
 from graphopt.ir.hashing import digest
 from graphopt.library import sources
 from graphopt.library.cache import cache_folder, cached, prune
-from graphopt.library.toolchain import Compiler, instruction_sets
+from graphopt.library.toolchain import Compiler
 from graphopt.version import generator_digest
 
 _RUNTIME = ("call.cc", "cuda_driver.cc", "registration.cc")
@@ -69,9 +70,7 @@ def build_library(
                 on_progress((done + 1) / (len(futures) + 1))
         finally:
             pool.shutdown(cancel_futures=True)
-    texts["library.cc"] = sources.library_source(
-        domain, kernels, list(instruction_sets()), builder.images
-    )
+    texts["library.cc"] = sources.library_source(domain, kernels, targets(), builder.images)
     objects = [path for future in futures if (path := future.result()).suffix == ".o"]
     library = builder.link(texts, objects) if compiler else None
     prune()
@@ -115,9 +114,9 @@ class _Builder:
     def kernel_jobs(self, kernel: Kernel, paths: Sequence[Path]) -> Iterator[Job]:
         for number in self.architectures:
             yield partial(self._device_code, kernel, paths[1], number)
-        for isa, flags in instruction_sets().items() if self.compiler else ():
-            target = _folder(kernel) / self.tag / f"{isa}.o"
-            yield self._object(paths[0], target, *flags, f"-DGRAPHOPT_ISA={isa}")
+        for target in targets() if self.compiler else ():
+            made = _folder(kernel) / self.tag / f"{target.name}.o"
+            yield self._object(paths[0], made, *target.compiler_flags)
 
     def _object(self, source: Path, target: Path, *flags: str) -> Job:
         assert self.compiler is not None

@@ -7,16 +7,17 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from graphopt.cpu import emitter as cpu_emitter
 from graphopt.cpu import schedules as cpu_schedules
-from graphopt.fusion.cost import work_per_point
+from graphopt.fusion.decompose.primitives import Buffer, extent
 from graphopt.fusion.emit.printer import Printed
 from graphopt.fusion.emit.scopes import indented
 from graphopt.fusion.emit.syntax import c_type, on_host, tight
 from graphopt.fusion.kernel import Kernel, Plan
-from graphopt.fusion.precision import contraction, quick_operations
-from graphopt.fusion.primitives import Buffer, extent
-from graphopt.fusion.schedule import Choice, Schedule
+from graphopt.fusion.loops.precision import contraction, quick_operations
+from graphopt.fusion.schedule.choice import Choice
+from graphopt.fusion.schedule.schedule import Schedule
+from graphopt.fusion.segment.cost import work_per_point
 from graphopt.gpu import emitter as gpu_emitter
-from graphopt.gpu import schedules as gpu_schedules
+from graphopt.gpu.choices import choose_all
 from graphopt.ir import scalar as sc
 from graphopt.ir.operators import known
 from graphopt.ir.scalar import Expr
@@ -95,7 +96,7 @@ class Launcher(abc.ABC):
 
     @abc.abstractmethod
     def usual_condition(self) -> str | None:
-        """When the tuned schedules apply, if they ever can."""
+        """When the usual plan applies, if they ever can."""
 
     @abc.abstractmethod
     def choices(self, plan: Plan, usual: bool) -> Iterable[Choice]: ...
@@ -105,12 +106,9 @@ class Launcher(abc.ABC):
         """Add the schedule's function, and return the lines that start it."""
 
     def _plan(self, plan: Plan, usual: bool) -> list[str]:
-        exported = [
-            s.target for n in plan.nests for s in n.reductions if s.target.symbol in n.exported
-        ]
-        lines = list(map(_scratch, exported))
-        existing = {s.target.symbol for s in plan.program.stages if s.reducer is None}
-        existing |= {buffer.symbol for buffer in exported}
+        stored = [stage.target for nest in plan.nests for stage in nest.stores]
+        lines = [_scratch(buffer) for buffer in stored if buffer.symbol not in plan.program.outputs]
+        existing = {buffer.symbol for buffer in stored}
         for choice in self.choices(plan, usual):
             cases = ((on_host(c), self._steps(s, plan, usual, existing)) for c, s in choice.options)
             lines += _branches(list(cases))
@@ -166,7 +164,7 @@ class CudaLauncher(Launcher):
 
     def choices(self, plan: Plan, usual: bool) -> Iterable[Choice]:
         nests = [nest.rewritten(contraction(self.quick)) for nest in plan.nests]
-        return gpu_schedules.choose_all(nests, usual, self.kernel.tuning.on("cuda"))
+        return choose_all(nests, plan.program.outputs, usual, self.kernel.tuning.on("cuda"))
 
     def start(self, name: str, schedule: Schedule, plan: Plan, usual: bool) -> list[str]:
         printed = gpu_emitter.emit(name, schedule, plan.program.inputs, usual, self.quick)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from graphopt.cpu.targets import Target
 from graphopt.fusion.emit.printer import Printed
 from graphopt.fusion.emit.scopes import indented
 from graphopt.fusion.kernel import Kernel
@@ -15,9 +16,10 @@ _PACKAGE = Path(__file__).parent.parent
 SUPPORT_FOLDERS = tuple(_PACKAGE / part / "support" for part in ("fusion", "cpu", "gpu", "library"))
 
 
-def _file(header: str, *parts: str) -> str:
+def _file(headers: Iterable[str], *parts: str) -> str:
+    includes = (f'#include "{header}"' for header in headers)
     return "\n".join(
-        [f'#include "{header}"', "", "namespace graphopt {", *parts, "}  // namespace graphopt", ""]
+        [*includes, "", "namespace graphopt {", *parts, "}  // namespace graphopt", ""]
     )
 
 
@@ -27,15 +29,15 @@ def _launcher(space: str, name: str, lines: list[str]) -> str:
 
 
 def cpu_source(kernel: Kernel) -> str:
-    """It is compiled once for each instruction set, which GRAPHOPT_ISA names."""
+    """It is compiled once for each target, which GRAPHOPT_ISA names."""
     launcher = CpuLauncher(kernel)
     functions = (printed.source for printed in launcher.functions)
     entry = _launcher("GRAPHOPT_ISA", kernel.name, launcher.lines)
-    return _file("cpu.h", "namespace {\n", *functions, "}  // namespace\n", entry)
+    return _file(["call.h", "cpu.h"], "namespace {\n", *functions, "}  // namespace\n", entry)
 
 
 def device_source(functions: Sequence[Printed]) -> str:
-    return _file("device.cuh", "", *(printed.source for printed in functions))
+    return _file(["device.cuh"], "", *(printed.source for printed in functions))
 
 
 def cuda_sources(kernel: Kernel) -> tuple[str, str]:
@@ -44,7 +46,7 @@ def cuda_sources(kernel: Kernel) -> tuple[str, str]:
     names = ", ".join(f'"{printed.name}"' for printed in launcher.functions)
     table = f"const char* const {kernel.name}_functions[] = {{{names}}};\n"
     lines = ["using Index = int64;", "const auto [shared_limit, cluster_limit] = call.limits();"]
-    host = _file("call.h", "", table, _launcher("cuda", kernel.name, lines + launcher.lines))
+    host = _file(["call.h"], "", table, _launcher("cuda", kernel.name, lines + launcher.lines))
     return device_source(launcher.functions), host
 
 
@@ -59,20 +61,21 @@ def _operands(name: str, values: Sequence[Value]) -> str:
 def library_source(
     domain: str,
     kernels: Sequence[Kernel],
-    instruction_sets: Sequence[str],
+    targets: Sequence[Target],
     images: Mapping[str, int],
 ) -> str:
     """The table of ops. `images` gives the architecture of each kernel's device code by suffix."""
-    head, lines, entries = ['#include "table.h"'], [], []
+    head, lines, entries = ["table.h", "x86.h"], [], []
     for kernel in kernels:
         name = kernel.name
-        lines += [f"namespace {isa} {{ void {name}(Call&); }}" for isa in instruction_sets]
+        lines += [f"namespace {target.name} {{ void {name}(Call&); }}" for target in targets]
         lines += [_operands(f"{name}_inputs", kernel.body.inputs)]
         lines += [_operands(f"{name}_outputs", kernel.body.outputs)]
-        cpu = ", ".join(f"{isa}::{name}" for isa in instruction_sets)
-        entry = f'"{name}", LIST({name}_inputs), LIST({name}_outputs), {{{cpu}}}'
+        cpu = ", ".join(f"{target.name}::{name}" for target in targets)
+        lines += [f"const Launcher {name}_launchers[] = {{{cpu}}};"]
+        entry = f'"{name}", LIST({name}_inputs), LIST({name}_outputs), {name}_launchers'
         if images:
-            head.append(f'#include "{name}.launch.cc"')
+            head.append(f"{name}.launch.cc")
             found = []
             for suffix, architecture in images.items():
                 symbol = f"{name}_{suffix.replace('.', '_')}"
@@ -82,11 +85,12 @@ def library_source(
             entry += f", cuda::{name}, LIST({name}_functions), LIST({name}_images)"
         entries.append(f"    {{{entry}}},")
         lines.append("")
+    tests = (f'    {{"{t.name}", [] {{ return {t.runs_here}; }}}},' for t in targets)
     tail = [
+        *("const Target targets[] = {", *tests, "};"),
+        "const List<Target> kTargets = LIST(targets);",
         *("const Operator operators[] = {", *entries, "};"),
         "const List<Operator> kOperators = LIST(operators);",
         f'const char kDomain[] = "{domain}";',
     ]
-    return "\n".join(
-        [*head, "", "namespace graphopt {", "", *lines, *tail, "", "}  // namespace graphopt", ""]
-    )
+    return _file(head, "", *lines, *tail, "")

@@ -22,18 +22,8 @@ _FLAGS = (
     *("-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti"),
     *("-ffp-contract=off", "-fno-math-errno", "-w", "-pipe"),
 )
-_AVX2 = ("-mavx2", "-mfma", "-mf16c")
-_X86_SETS = {
-    "avx2": _AVX2,
-    "avx512": (*_AVX2, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"),
-}
 _LINK_FLAGS = ("-shared", "-s", "-Wl,--as-needed,-z,nodelete,-z,defs", "-ldl", "-lpthread", "-lm")
 _SHOWN_ERROR_LINES = 20
-
-
-def instruction_sets() -> dict[str, tuple[str, ...]]:
-    """Every set that the library may be served on, whatever this machine has; as in table.h."""
-    return {"baseline": (), **(_X86_SETS if platform.machine() == "x86_64" else {})}
 
 
 @dataclass(frozen=True)

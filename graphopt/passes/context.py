@@ -13,9 +13,9 @@ from graphopt.ir.model import Model
 from graphopt.ir.node import Node, Value, constant
 from graphopt.ir.quantisation import chaotic_nodes
 from graphopt.ir.tensor import Array, Tensor
-from graphopt.passes.unrolling import Allowance
+from graphopt.passes.unrolling import UnrollingBudget
 
-Target = Literal["all", "cuda", "cpu", "onnx"]
+TargetOption = Literal["all", "cuda", "cpu", "onnx"]
 _GROWTH_FLOOR_BYTES = 16 << 10
 _GROWTH_SHARE = 0.005
 _RESIDENT_BYTES = 192 << 20
@@ -59,7 +59,7 @@ class ConstantPool:
 
 
 class Context:
-    def __init__(self, model: Model, target: Target, keep: Sequence[str] = ()) -> None:
+    def __init__(self, model: Model, target: TargetOption, keep: Sequence[str] = ()) -> None:
         self.model, self.target, self._keep = model, target, keep
         self.pool = ConstantPool()
         self.log: list[tuple[str, Node]] = []  # each rewrite of the pass in hand, and its node
@@ -71,7 +71,7 @@ class Context:
         weights = sum(n.tensor.nbytes for g in graphs for n in g.nodes if n.tensor is not None)
         self.growth_left = _GROWTH_FLOOR_BYTES + int(weights * _GROWTH_SHARE)
         self._resident_left = _RESIDENT_BYTES
-        self.unrolling = Allowance(model.graph)
+        self.unrolling = UnrollingBudget(model.graph)
 
     def begin(self, graph: Graph) -> None:
         """Start a pass. Nested graphs share constants, so their uses are counted across all."""

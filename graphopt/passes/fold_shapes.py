@@ -17,8 +17,8 @@ from graphopt.ir.operators import NotKnown, dims, known
 from graphopt.ir.scalar import Expr
 from graphopt.ir.types import Shape, Type
 from graphopt.passes.context import Context, Pass
+from graphopt.passes.reshape_targets import constant_target, inferred_axis, viewed
 from graphopt.passes.rewriter import Replacement, Rewriter, need
-from graphopt.passes.targets import constant_target, inferred_axis, viewed
 
 _ARITHMETIC = frozenset({"Add", "Div", "Max", "Min", "Mod", "Mul", "Neg", "ReduceProd", "Sub"})
 # Their operands and results are in memory whatever is fused, so asking for a shape is free.

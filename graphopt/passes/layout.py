@@ -9,8 +9,8 @@ from graphopt.ir.operators import dims, known
 from graphopt.ir.types import Shape, broadcast_shapes, static
 from graphopt.passes.algebra import uniform
 from graphopt.passes.context import Pass
+from graphopt.passes.reshape_targets import inferred_axis, viewed
 from graphopt.passes.rewriter import Replacement, Rewriter, Rules, need
-from graphopt.passes.targets import inferred_axis, viewed
 
 RULES = Rules()
 rule = RULES.on

@@ -25,10 +25,10 @@ from graphopt.passes import (
     pooling,
     products,
     slices,
-    twins,
+    tied_weights,
     weights,
 )
-from graphopt.passes.context import Context, Pass, Target
+from graphopt.passes.context import Context, Pass, TargetOption
 
 REPEATED = (
     pooling.PASS,
@@ -46,12 +46,12 @@ REPEATED = (
 )
 # These need a graph that is simple already, and leave more to simplify.
 AROUND_PRODUCTS = (attention.PASS, products.PASS)
-FINAL = (*AROUND_PRODUCTS, twins.PASS)
+FINAL = (*AROUND_PRODUCTS, tied_weights.PASS)
 MAX_ROUNDS = 32
 
 
 @dataclass(frozen=True)
-class Step:
+class PassStep:
     """One run of a pass that changed something."""
 
     name: str
@@ -65,9 +65,9 @@ class PassManager:
     def __init__(
         self,
         model: Model,
-        target: Target,
+        target: TargetOption,
         enabled: Collection[str],
-        on_change: Callable[[Step], None],
+        on_change: Callable[[PassStep], None],
         keep: Sequence[str] = (),
     ) -> None:
         self.context, self.graph = Context(model, target, keep), model.graph
@@ -83,7 +83,7 @@ class PassManager:
         for each in AROUND_PRODUCTS:
             self.run(each)
         self._settle()
-        self.run(twins.PASS)
+        self.run(tied_weights.PASS)
 
     def _settle(self) -> None:
         for _ in range(MAX_ROUNDS):
@@ -112,7 +112,9 @@ class PassManager:
             return False
         self.graph = result
         seconds = time.perf_counter() - start
-        self._on_change(Step(each.name, seconds, result, self.context.log, self.context.results))
+        self._on_change(
+            PassStep(each.name, seconds, result, self.context.log, self.context.results)
+        )
         return True
 
     def _everywhere(self, each: Pass, graph: Graph) -> Graph:

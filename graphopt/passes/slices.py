@@ -8,7 +8,7 @@ from graphopt.ir import operators as ops
 from graphopt.ir import scalar as sc
 from graphopt.ir.graph import Graph
 from graphopt.ir.node import Node, Value
-from graphopt.ir.operators import NotKnown, Run, dims, known
+from graphopt.ir.operators import NotKnown, Stretch, dims, known
 from graphopt.passes.context import Context, Pass
 from graphopt.passes.rewriter import Replacement, Rewriter, Rules, need
 
@@ -16,7 +16,7 @@ RULES = Rules()
 rule = RULES.on
 
 
-def _cuts(node: Node) -> dict[int, Run]:
+def _cuts(node: Node) -> dict[int, Stretch]:
     """The axes of which a Slice does not take everything, in order."""
     runs = enumerate(zip(ops.slice_runs(node), dims(node), strict=True))
     return {axis: run for axis, (run, size) in runs if run != (sc.ZERO, 1, size)}

@@ -13,7 +13,7 @@ _MAX_PACKED_BYTES = 1 << 20
 _PACKING = ("Conv", "Gemm", "GRU", "LSTM", "MatMul")
 
 
-class Allowance:
+class UnrollingBudget:
     """One for the whole model, as unrolling a loop can make those inside it known."""
 
     def __init__(self, graph: Graph) -> None:

@@ -18,8 +18,8 @@ from graphopt.ir.tensor import Array
 from graphopt.ir.types import broadcast_shapes, static
 from graphopt.passes.algebra import uniform
 from graphopt.passes.context import Pass
+from graphopt.passes.reshape_targets import viewed
 from graphopt.passes.rewriter import Replacement, Rewriter, Rules, either_way, need
-from graphopt.passes.targets import viewed
 
 RULES = Rules()
 rule = RULES.on

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 import statistics
 import time
 from collections.abc import Iterator, Sequence
@@ -16,7 +15,7 @@ import onnx
 
 from graphopt.errors import InputError
 from graphopt.io.reading import Source
-from graphopt.io.runtime import CPU, CUDA, RuntimeFailure, openable
+from graphopt.io.runtime import CPU, CUDA, RuntimeFailure, open_session
 from graphopt.ir import dtypes
 from graphopt.serving import cuda_options
 from graphopt.verify.feeds import Feeds
@@ -67,7 +66,6 @@ class Stopwatch:
         import onnxruntime as ort
 
         options, provider = ort.SessionOptions(), PROVIDERS[setup.device]
-        options.log_severity_level = 4
         options.intra_op_num_threads = setup.threads
         # A thread that spins after its own run would slow the rival's.
         options.add_session_config_entry("session.force_spinning_stop", "1")
@@ -75,18 +73,14 @@ class Stopwatch:
             options.enable_profiling, options.profile_file_prefix = True, str(profile)
         self._device, self._queued = setup.device, ort.RunOptions()
         self._queued.add_run_config_entry("disable_synchronize_execution_providers", "1")
-        chosen = [(provider, _provider_options(model, setup))]
-        model = openable(model, options)
+        chosen = (provider, _provider_options(model, setup))
+        self.session = open_session(model, options, [library], chosen)
+        if self.session.get_providers()[0] != provider:
+            raise InputError(f"onnxruntime could not start its {provider}")
         try:
-            if library is not None:
-                options.register_custom_ops_library(os.fsencode(library))
-            self.session = ort.InferenceSession(model, options, chosen, enable_fallback=False)
-            if self.session.get_providers()[0] == provider:
-                self._warm_up(feeds)
-                return
+            self._warm_up(feeds)
         except Exception as error:
             raise RuntimeFailure(error) from None
-        raise InputError(f"onnxruntime could not start its {provider}")
 
     def _warm_up(self, feeds: Feeds) -> None:
         self._outputs = [output.name for output in self.session.get_outputs()]

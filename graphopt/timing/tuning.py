@@ -16,10 +16,11 @@ from typing import Any
 from graphopt.cpu import schedules as cpu_schedules
 from graphopt.errors import BuildError, InputError
 from graphopt.fusion.kernel import Kernel
-from graphopt.fusion.schedule import Tuning
-from graphopt.fusion.segmenter import Segmenter
-from graphopt.gpu import schedules as gpu_schedules
+from graphopt.fusion.schedule.choice import Tuning
+from graphopt.fusion.segment.segmenter import Segmenter
+from graphopt.gpu import choices as gpu_choices
 from graphopt.gpu.device import Gpu, gpus
+from graphopt.gpu.sizes import limits
 from graphopt.io.runtime import RuntimeFailure
 from graphopt.ir import scalar as sc
 from graphopt.ir.graph import Graph
@@ -47,12 +48,12 @@ _SLOWER = "--tune found the kernel slower than its nodes"
 def candidates(kernel: Kernel, gpu: Gpu | None, operands: Feeds) -> list[Kernel]:
     """The kernel; then with a finer and a coarser grain, and without a schedule that it takes."""
     device = "cpu" if gpu is None else "cuda"
-    sizes = {} if gpu is None else gpu_schedules.limits(gpu)
+    sizes = {} if gpu is None else limits(gpu)
     for value, array in zip(kernel.body.inputs, operands.values(), strict=True):
         given = (*known(value.shape), *(value.type.values or ()))
         numbers = (*array.shape, *(array.ravel().tolist() if value.type.values else ()))
         sizes |= {dim: n for dim, n in zip(given, numbers, strict=True) if not dim.is_const}
-    choose = cpu_schedules.choose if device == "cpu" else gpu_schedules.choose
+    choose = cpu_schedules.choose if device == "cpu" else gpu_choices.choose
     tunings = [Tuning(device, grain) for grain in _GRAINS[device]]
     for nest in kernel.usual.nests:
         offered = choose(nest, True, Tuning()).optional

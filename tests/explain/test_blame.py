@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import graphopt
-from graphopt.fusion import segmenter
+from graphopt.fusion.segment import segmenter
 from graphopt.ir import scalar as sc
 from graphopt.ir.model import Call
 from graphopt.passes import layout

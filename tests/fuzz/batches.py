@@ -9,12 +9,13 @@ from pathlib import Path
 from unittest import mock
 
 import graphopt
-from graphopt import run
+from graphopt import optimization
+from graphopt.cpu.targets import targets
 from graphopt.ir.hashing import digest
 from graphopt.library import sources
 from graphopt.library.build import Build
 from graphopt.library.cache import cache_folder, cached
-from graphopt.library.toolchain import Compiler, instruction_sets
+from graphopt.library.toolchain import Compiler
 from graphopt.version import generator_digest
 
 # Inlining is most of the time that an unoptimised build takes.
@@ -23,8 +24,7 @@ QUICK = ("-O0", "-Dalways_inline=")
 
 def runnable_instruction_sets():
     has = set(Path("/proc/cpuinfo").read_text().split())
-    sets = instruction_sets().items()
-    return [name for name, flags in sets if all(flag[2:] in has for flag in flags)]
+    return [target.name for target in targets() if all(flag[2:] in has for flag in target.flags)]
 
 
 class Batch:
@@ -46,15 +46,18 @@ class Batch:
                     self.kernels[kernel.name] = kernel
             return Build(resources=defaultdict(dict))
 
-        with mock.patch.multiple(run, build_library=build_later, library_id=lambda _: "fuzz"):
+        with mock.patch.multiple(
+            optimization, build_library=build_later, library_id=lambda _: "fuzz"
+        ):
             return graphopt.optimize(case.model, verify=False, **case.options).model
 
     def library(self, isa, flags=QUICK):
-        compiler, folder, sets = Compiler.find(), self.folder, instruction_sets()
+        compiler, folder = Compiler.find(), self.folder
+        (target,) = (target for target in targets() if target.name == isa)
         kernels = list(self.kernels.values())
-        table = sources.library_source(self.domain, kernels, [isa] * len(sets), {"ptx": 90})
+        table = sources.library_source(self.domain, kernels, [target], {"ptx": 90})
         (folder / "batch.cc").write_text("".join([*self.cpu.values(), table]))
-        flags = [*flags, *sets[isa], f"-DGRAPHOPT_ISA={isa}"]
+        flags = [*flags, *target.compiler_flags]
         compiler.compile(folder / "batch.cc", folder / "batch.o", flags)
         compiler.link([folder / "batch.o", *_runtime(compiler)], folder / "batch.so")
         return folder / "batch.so"

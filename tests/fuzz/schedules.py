@@ -9,10 +9,13 @@ from functools import partial
 from unittest import mock
 
 from graphopt.cpu import schedules as cpu
-from graphopt.fusion.domain import Binding, Domain
-from graphopt.fusion.nest import in_fewer_sweeps
-from graphopt.fusion.schedule import Choice, Keep, Schedule, across_grid
-from graphopt.gpu import schedules as gpu
+from graphopt.fusion.plan.nest import in_fewer_sweeps
+from graphopt.fusion.schedule import persistence
+from graphopt.fusion.schedule.choice import Choice
+from graphopt.fusion.schedule.domain import Binding, Domain
+from graphopt.fusion.schedule.schedule import Schedule
+from graphopt.fusion.schedule.splitting import across_grid
+from graphopt.gpu import choices as gpu
 from graphopt.ir import scalar as sc
 
 THEMES = tuple(
@@ -90,10 +93,14 @@ def _schedule(draw, on_gpu, counts, nest, shares=False):
     if _slots(leaf for leaf in loops if not domain.is_reduced(leaf)) > _MAX_SLOTS:
         domain.reorder(*filter(domain.is_reduced, loops))
     counts["schedules"] += 1
-    if len(nest.sweeps) > 1 and _slots(loops) <= _MAX_SLOTS and draw.random() < 0.7:
-        keep = draw.choice([Keep.REGISTERS, Keep.SHARED]) if on_gpu else Keep.STACK
-        return Schedule("random", nest, domain, keep, _slots(loops))
-    return Schedule("random", nest, domain)
+    schedule = Schedule("random", nest, domain)
+    if len(nest.sweeps) < 2 or _slots(loops) > _MAX_SLOTS or draw.random() < 0.3:
+        return schedule
+    if not on_gpu:
+        return persistence.kept_on_stack(schedule, _slots(loops))
+    if draw.random() < 0.5:
+        return persistence.kept_in_registers(schedule, _slots(loops))
+    return persistence.kept_in_shared_memory(schedule)
 
 
 @contextmanager

@@ -5,8 +5,10 @@ from unittest import mock
 import pytest
 
 from graphopt.cpu import schedules as cpu
-from graphopt.fusion.domain import Binding, Domain
-from graphopt.fusion.schedule import Choice, Schedule, across_grid
+from graphopt.fusion.schedule.choice import Choice
+from graphopt.fusion.schedule.domain import Binding, Domain
+from graphopt.fusion.schedule.schedule import Schedule
+from graphopt.fusion.schedule.splitting import across_grid
 from tests.fuzz.batches import Batch
 from tests.fuzz.graphs import Case
 from tests.helpers import assert_same, draw, parse, run

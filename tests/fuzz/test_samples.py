@@ -7,9 +7,9 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from graphopt.fusion import combining
 from graphopt.fusion.decompose import DECOMPOSITIONS, pointwise
-from graphopt.fusion.segmenter import Segmenter
+from graphopt.fusion.loops import combining
+from graphopt.fusion.segment.segmenter import Segmenter
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
 from graphopt.ir import scalar as sc

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from graphopt.fusion.domain import Domain
+from graphopt.fusion.schedule.domain import Domain
 from graphopt.ir import scalar as sc
 
 

@@ -3,7 +3,7 @@
 import ctypes
 import random
 
-from graphopt.fusion.segmenter import Segmenter
+from graphopt.fusion.segment.segmenter import Segmenter
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
 from graphopt.library.sources import cuda_sources

@@ -3,7 +3,7 @@
 import pytest
 
 import graphopt
-from graphopt.fusion import placement
+from graphopt.fusion.segment import placement
 from graphopt.io.runtime import CUDA
 from tests.devices import kernels_missed
 from tests.helpers import parse

@@ -7,7 +7,7 @@ import pytest
 from onnx import numpy_helper
 
 import graphopt
-from graphopt.fusion.segmenter import Segmenter
+from graphopt.fusion.segment.segmenter import Segmenter
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
 from graphopt.ir.model import Call

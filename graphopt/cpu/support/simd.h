@@ -2,17 +2,16 @@
 // which kernels work on lane by lane.
 #pragma once
 
-#include "call.h"
-#include "instructions.h"
+#include GRAPHOPT_TARGET
 
 #define EACH_LANE(count) for (Index lane = 0; lane < (count); ++lane)
 #define LANEWISE(T, element) from_lanes<T>([&](Index lane) { return element; })
 
 // Runs a statement for each register `p` of a vector. A loop takes far longer to compile.
 #define ON_PART(number, ...) { constexpr int p = number; __VA_ARGS__; }
-#if defined(__AVX512F__)
+#if GRAPHOPT_WIDTH == 16
 #define EACH_PART(...) ON_PART(0, __VA_ARGS__)
-#elif defined(__AVX2__)
+#elif GRAPHOPT_WIDTH == 8
 #define EACH_PART(...) ON_PART(0, __VA_ARGS__) ON_PART(1, __VA_ARGS__)
 #else
 #define EACH_PART(...) \
@@ -20,7 +19,14 @@
 #endif
 
 namespace graphopt {
+
+static GRAPHOPT_INLINE float widen(Half x) { return from_halves(Shorts{x.bits})[0]; }
+static GRAPHOPT_INLINE Half to_half(float x) { return {to_halves(Floats{x})[0]}; }
+
 namespace {
+
+GRAPHOPT_INLINE Floats at_least(Floats x, float limit) { return at_least(x, splat(limit)); }
+GRAPHOPT_INLINE Floats at_most(Floats x, float limit) { return at_most(x, splat(limit)); }
 
 using Index = int64;
 constexpr int kLanes = 16, kParts = kLanes / kWidth;

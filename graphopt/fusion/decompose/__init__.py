@@ -1,10 +1,10 @@
-"""ONNX operators in terms of the primitives."""
+"""PassStep 2: ONNX operators in terms of the primitives."""
 
 from __future__ import annotations
 
 from graphopt.fusion.decompose import movement, pointwise, reductions
+from graphopt.fusion.decompose.primitives import Formula, Program, Refusal
 from graphopt.fusion.decompose.registry import DECOMPOSITIONS, SHAPE_OPERANDS, Site
-from graphopt.fusion.primitives import Program, Refusal, Tensor
 from graphopt.ir import scalar as sc
 from graphopt.ir.graph import Graph
 from graphopt.ir.node import Value
@@ -17,11 +17,11 @@ _TYPED_CONSTANTS = 9  # the opset from which a Constant node holds any type
 
 def decompose(body: Graph) -> Program:
     """The program of a fusion. Its inputs are x0, x1, ... and its outputs y0, y1, ..."""
-    program, tensors = Program(), dict[Value, Tensor]()
+    program, tensors = Program(), dict[Value, Formula]()
     given = [(*known(value.shape), *(value.type.values or ())) for value in body.inputs]
     sizes = frozenset[sc.Expr]().union(*(size.free for dims in given for size in dims))
 
-    def tensor(value: Value) -> Tensor:
+    def tensor(value: Value) -> Formula:
         if value not in tensors:
             dtype, shape, on_host = value.dtype, known(value.shape), value.type.values
             if value.item is not None:
@@ -41,7 +41,7 @@ def decompose(body: Graph) -> Program:
             raise Refusal(f"before opset {_TYPED_CONSTANTS}, a function's constants are floats")
         try:
             made = DECOMPOSITIONS[node.kind](Site(node, program, tensor))
-            results = [made] if isinstance(made, Tensor) else made
+            results = [made] if isinstance(made, Formula) else made
             for value, result in zip(node.outputs, results, strict=False):
                 if not all(size.free <= sizes for size in known(value.shape)):
                     raise NotKnown

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import accumulate
 
+from graphopt.fusion.decompose.primitives import Formula, Index, Program, Refusal, check, linear
 from graphopt.fusion.decompose.registry import DECOMPOSITIONS, Site
-from graphopt.fusion.primitives import Index, Program, Refusal, Tensor, check, linear
 from graphopt.ir import dtypes
 from graphopt.ir import operators as ops
 from graphopt.ir import scalar as sc
@@ -23,7 +23,7 @@ def _with(index: Index, axis: int, value: Expr) -> Index:
     return (*index[:axis], value, *index[axis + 1 :])
 
 
-def table(program: Program, dtype: DType, shape: Shape, items: Shape) -> Tensor:
+def table(program: Program, dtype: DType, shape: Shape, items: Shape) -> Formula:
     """A few numbers that the host knows."""
 
     def element(index: Index, guard: Expr) -> Expr:
@@ -32,11 +32,11 @@ def table(program: Program, dtype: DType, shape: Shape, items: Shape) -> Tensor:
             result = sc.where(linear(index, shape) < place, result, sc.cast(item, dtype))
         return result
 
-    return Tensor(program, dtype, shape, element)
+    return Formula(program, dtype, shape, element)
 
 
 @rule(*ops.VIEWS)
-def _view(site: Site) -> Tensor:
+def _view(site: Site) -> Formula:
     if site.node.kind == "Squeeze":
         for axis in ops.int_argument(site.node, "axes", 1) or ():
             site.program.require(sc.eq(site[0].shape[axis], 1), "a squeezed dim is not 1")
@@ -44,7 +44,7 @@ def _view(site: Site) -> Tensor:
 
 
 @rule("Expand")
-def _expand(site: Site) -> Tensor:
+def _expand(site: Site) -> Formula:
     sizes = known(site.node.operand(1).type.values)
     for size, result in zip(sizes[::-1], site.shape[::-1], strict=False):
         site.program.step(size, result)
@@ -52,18 +52,18 @@ def _expand(site: Site) -> Tensor:
 
 
 @rule("Transpose")
-def _transpose(site: Site) -> Tensor:
+def _transpose(site: Site) -> Formula:
     order = ops.permutation(site.node)
     return site[0].moved(site.shape, lambda i: (i[order.index(axis)] for axis in range(len(order))))
 
 
 @rule("Tile")
-def _tile(site: Site) -> Tensor:
+def _tile(site: Site) -> Formula:
     return site[0].moved(site.shape, lambda index: map(Expr.__mod__, index, site[0].shape))
 
 
 @rule("Slice")
-def _slice(site: Site) -> Tensor:
+def _slice(site: Site) -> Formula:
     runs = ops.slice_runs(site.node)
     # A load must depend on an axis that may be empty, or it would be hoisted out of its loop.
     steps = [run.step if run.length.hi > 1 else 1 for run in runs]
@@ -75,14 +75,14 @@ def _slice(site: Site) -> Tensor:
 
 
 @rule("Split")
-def _split(site: Site) -> Sequence[Tensor]:
+def _split(site: Site) -> Sequence[Formula]:
     x, axis, sizes = site[0], ops.axis_of(site.node), ops.split_sizes(site.node)
     fits = sc.and_(sc.eq(sc.add_all(sizes), x.shape[axis]), *(size >= 0 for size in sizes))
     if ops.argument(site.node, "split", 1) is None and site.node.op.version < 18:
         fits &= sc.eq(sizes[0], sizes[-1])
     site.program.require(fits, "the pieces of a Split do not make up its input")
 
-    def piece(shape: Shape, start: Expr) -> Tensor:
+    def piece(shape: Shape, start: Expr) -> Formula:
         return x.moved(shape, lambda index: _with(index, axis, index[axis] + start))
 
     starts = accumulate(sizes, initial=sc.ZERO)
@@ -92,7 +92,7 @@ def _split(site: Site) -> Sequence[Tensor]:
 
 
 @rule("Concat")
-def _concat(site: Site) -> Tensor:
+def _concat(site: Site) -> Formula:
     parts, axis = site.operands, ops.axis_of(site.node)
     if len(parts) > _MAX_PIECES:
         raise Refusal(f"a Concat has more than {_MAX_PIECES} operands")
@@ -109,11 +109,11 @@ def _concat(site: Site) -> Tensor:
             result = value if result is None else sc.where(at < start, result, value)
         return known(result)
 
-    return Tensor(site.program, parts[0].dtype, site.shape, element)
+    return Formula(site.program, parts[0].dtype, site.shape, element)
 
 
 @rule("Pad")
-def _pad(site: Site) -> Tensor:
+def _pad(site: Site) -> Formula:
     x, pads, mode = site[0], ops.paddings(site.node), site.node.attribute("mode", b"constant")
     for size, (before, after) in zip(x.shape, pads, strict=True):
         fits = size + before + after >= 0
@@ -142,7 +142,7 @@ def _pad(site: Site) -> Tensor:
         value = x.at(tuple(i for i, _, _ in shifted), guard & within)
         return sc.where(within, value, fill.at((), sc.TRUE))
 
-    return Tensor(site.program, x.dtype, site.shape, element)
+    return Formula(site.program, x.dtype, site.shape, element)
 
 
 def _looked_up(site: Site, axis: int, chosen: Expr, index: Index, guard: Expr) -> Expr:
@@ -161,7 +161,7 @@ def _looked_up(site: Site, axis: int, chosen: Expr, index: Index, guard: Expr) -
 
 
 @rule("Gather")
-def _gather(site: Site) -> Tensor:
+def _gather(site: Site) -> Formula:
     axis = ops.axis_of(site.node)
     end = axis + len(site[1].shape)
 
@@ -169,11 +169,11 @@ def _gather(site: Site) -> Tensor:
         chosen = site[1].at(index[axis:end], guard)
         return _looked_up(site, axis, chosen, (*index[:axis], sc.ZERO, *index[end:]), guard)
 
-    return Tensor(site.program, site[0].dtype, site.shape, element)
+    return Formula(site.program, site[0].dtype, site.shape, element)
 
 
 @rule("GatherElements")
-def _gather_elements(site: Site) -> Tensor:
+def _gather_elements(site: Site) -> Formula:
     axis = ops.axis_of(site.node)
     if len(site.shape) != len(site[0].shape):
         raise Refusal("the indices of a GatherElements differ in rank from its data")
@@ -183,27 +183,27 @@ def _gather_elements(site: Site) -> Tensor:
     def element(index: Index, guard: Expr) -> Expr:
         return _looked_up(site, axis, site[1].at(index, guard), index, guard)
 
-    return Tensor(site.program, site[0].dtype, site.shape, element)
+    return Formula(site.program, site[0].dtype, site.shape, element)
 
 
 @rule("Range")
-def _range(site: Site) -> Tensor:
+def _range(site: Site) -> Formula:
     dtype = site.node.out.dtype
     start, _, delta = (sc.cast(known(v.type.values)[0], dtype) for v in site.node.operands)
-    return Tensor(
+    return Formula(
         site.program, dtype, site.shape, lambda i, _: start + sc.cast(i[0], dtype) * delta
     )
 
 
 @rule("ConstantOfShape")
-def _constant_of_shape(site: Site) -> Tensor:
+def _constant_of_shape(site: Site) -> Formula:
     fill, dtype = site.node.attribute("value"), site.node.out.dtype
     number = 0 if fill is None else fill.array().astype(dtype.computed_as.numpy).item()
     return site.program.full(dtype, site.shape, sc.const(number, dtype))
 
 
 @rule("Trilu")
-def _trilu(site: Site) -> Tensor:
+def _trilu(site: Site) -> Formula:
     x, shift = site[0], site.optional(1)
 
     def element(index: Index, guard: Expr) -> Expr:
@@ -212,4 +212,4 @@ def _trilu(site: Site) -> Tensor:
         kept = diagonal >= limit if site.node.attribute("upper", 1) else diagonal <= limit
         return sc.where(kept, x.at(index, guard), 0)
 
-    return Tensor(site.program, x.dtype, x.shape, element)
+    return Formula(site.program, x.dtype, x.shape, element)

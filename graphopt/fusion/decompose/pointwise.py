@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable
 from functools import partial, reduce
 
+from graphopt.fusion.decompose.primitives import Formula, Refusal, check
 from graphopt.fusion.decompose.registry import DECOMPOSITIONS, Site
-from graphopt.fusion.primitives import Refusal, Tensor, check
 from graphopt.ir import dtypes
 from graphopt.ir import scalar as sc
 from graphopt.ir.node import Node, Value
@@ -148,18 +148,18 @@ _CONFIGURED: dict[str, Callable[..., Expr]] = {
 
 
 @rule(*_PLAIN)
-def _plain(site: Site) -> Tensor:
+def _plain(site: Site) -> Formula:
     return site.program.pointwise(_PLAIN[site.node.kind], *site.operands, dtype=site.node.out.dtype)
 
 
 @rule(*_CONFIGURED)
-def _configured(site: Site) -> Tensor:
+def _configured(site: Site) -> Formula:
     function = partial(_CONFIGURED[site.node.kind], node=site.node)
     return site.program.pointwise(function, *site.operands, dtype=site.node.out.dtype)
 
 
 @rule(*_COMPARISONS)
-def _comparison(site: Site) -> Tensor:
+def _comparison(site: Site) -> Formula:
     def compare(*sides: Expr) -> Expr:
         if any(side.is_const and math.isinf(side.number) for side in sides):
             sides = tuple(map(_overflowed, sides, site.node.operands))
@@ -168,7 +168,7 @@ def _comparison(site: Site) -> Tensor:
     return site.program.pointwise(compare, *site.operands, dtype=dtypes.BOOL)
 
 
-def converted(tensor: Tensor, dtype: dtypes.DType) -> Tensor:
+def converted(tensor: Formula, dtype: dtypes.DType) -> Formula:
     """A cast to a 16-bit float does round, although arithmetic on one does not."""
     if tensor.dtype is dtype:
         return tensor
@@ -176,12 +176,12 @@ def converted(tensor: Tensor, dtype: dtypes.DType) -> Tensor:
 
 
 @rule(*_CASTS)
-def _cast(site: Site) -> Tensor:
+def _cast(site: Site) -> Formula:
     return converted(site[0], site.node.out.dtype)
 
 
 @rule("Div", "Mod")
-def _divide(site: Site) -> Tensor:
+def _divide(site: Site) -> Formula:
     def divide(a: Expr, b: Expr, guard: Expr) -> Expr:
         if site.node.kind == "Div":
             result = a / b
@@ -207,12 +207,12 @@ def _power(x: Expr, y: Expr) -> Expr:
 
 
 @rule("Pow")
-def _pow(site: Site) -> Tensor:
+def _pow(site: Site) -> Formula:
     return site.program.pointwise(_power, *site.operands)
 
 
 @rule("Clip")
-def _clip(site: Site) -> Tensor:
+def _clip(site: Site) -> Formula:
     x = site[0]
     defaults = (-x.dtype.largest, x.dtype.largest) if x.dtype.is_float else x.dtype.limits
     bounds = [

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from graphopt.fusion import reducers
+from graphopt.fusion.decompose import reducers
+from graphopt.fusion.decompose.primitives import Formula, Refusal
 from graphopt.fusion.decompose.registry import DECOMPOSITIONS, Site
-from graphopt.fusion.primitives import Refusal, Tensor
 from graphopt.ir import dtypes
 from graphopt.ir import operators as ops
 from graphopt.ir import scalar as sc
@@ -17,46 +17,46 @@ rule = DECOMPOSITIONS.on
 Axes = Sequence[int]
 
 
-def _each(function: Callable[..., Expr], *operands: Tensor) -> Tensor:
+def _each(function: Callable[..., Expr], *operands: Formula) -> Formula:
     return operands[0].program.pointwise(function, *operands)
 
 
-def _as(x: Tensor, dtype: dtypes.DType) -> Tensor:
+def _as(x: Formula, dtype: dtypes.DType) -> Formula:
     return x.map(lambda item: sc.cast(item, dtype.computed_as), dtype)
 
 
-def _sum(x: Tensor, axes: Axes) -> Tensor:
+def _sum(x: Formula, axes: Axes) -> Formula:
     return x.reduce(reducers.SUM, axes)
 
 
-def _sum_of_squares(x: Tensor, axes: Axes) -> Tensor:
+def _sum_of_squares(x: Formula, axes: Axes) -> Formula:
     return _sum(x.map(lambda item: item * item), axes)
 
 
-def _averaged(total: Tensor, x: Tensor, axes: Axes) -> Tensor:
+def _averaged(total: Formula, x: Formula, axes: Axes) -> Formula:
     count = sc.maximum(sc.product(x.shape[axis] for axis in axes), 1)  # nothing averages to 0
     return total.map(lambda item: item / sc.cast(count, item.dtype))
 
 
-def _mean(x: Tensor, axes: Axes) -> Tensor:
+def _mean(x: Formula, axes: Axes) -> Formula:
     return _averaged(_sum(x, axes), x, axes)
 
 
-def _mean_square(x: Tensor, axes: Axes) -> Tensor:
+def _mean_square(x: Formula, axes: Axes) -> Formula:
     return _averaged(_sum_of_squares(x, axes), x, axes)
 
 
-def _apply(function: str, x: Tensor) -> Tensor:
+def _apply(function: str, x: Formula) -> Formula:
     return x.map(lambda item: call(function, item))
 
 
-def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
+def _log_sum_exp(x: Formula, axes: Axes) -> Formula:
     top = x.reduce(reducers.MAX, axes).map(lambda m: sc.where(call("abs", m) < math.inf, m, 0))
     total = _sum(_each(lambda item, m: call("exp", item - m), x, top), axes)
     return _each(lambda s, m: call("log", s) + m, total, top)
 
 
-_REDUCE: dict[str, Callable[[Tensor, Axes], Tensor]] = {
+_REDUCE: dict[str, Callable[[Formula, Axes], Formula]] = {
     "ReduceL1": lambda x, axes: _sum(_apply("abs", x), axes),
     "ReduceL2": lambda x, axes: _apply("sqrt", _sum_of_squares(x, axes)),
     "ReduceLogSum": lambda x, axes: _apply("log", _sum(x, axes)),
@@ -72,20 +72,20 @@ _REAL_VALUED = ("ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMean")
 
 
 @rule(*_REDUCE)
-def _reduce(site: Site) -> Tensor:
+def _reduce(site: Site) -> Formula:
     x, kind = site[0], site.node.kind
     wide = _as(x, dtypes.FLOAT64) if kind in _REAL_VALUED and not x.dtype.is_float else x
     return _as(_REDUCE[kind](wide, ops.reduced_axes(site.node)), x.dtype)
 
 
 @rule("GlobalAveragePool", "GlobalMaxPool")
-def _global_pool(site: Site) -> Tensor:
+def _global_pool(site: Site) -> Formula:
     kind = "ReduceMean" if site.node.kind == "GlobalAveragePool" else "ReduceMax"
     return _REDUCE[kind](site[0], range(2, len(site[0].shape)))
 
 
 @rule("Softmax", "LogSoftmax")
-def _softmax(site: Site) -> Tensor:
+def _softmax(site: Site) -> Formula:
     axes = ops.softmax_axes(site.node)
     shifted = _each(Expr.__sub__, site[0], site[0].reduce(reducers.MAX, axes))
     powers = shifted.map(reducers.softmax_exp)
@@ -95,12 +95,12 @@ def _softmax(site: Site) -> Tensor:
     return _each(lambda item, s: item - call("log", s), shifted, total)
 
 
-def _inverse_root(square: Tensor, site: Site) -> Tensor:
+def _inverse_root(square: Formula, site: Site) -> Formula:
     epsilon = site.node.attribute("epsilon", 1e-5)
     return square.map(lambda item: 1 / call("sqrt", item + epsilon))
 
 
-def _standardised(x: Tensor, axes: Axes, site: Site) -> tuple[Tensor, Tensor, Tensor]:
+def _standardised(x: Formula, axes: Axes, site: Site) -> tuple[Formula, Formula, Formula]:
     """(x - mean) / deviation, the mean, and 1 / deviation."""
     mean = _mean(x, axes)
     centred = _each(Expr.__sub__, x, mean)
@@ -108,12 +108,12 @@ def _standardised(x: Tensor, axes: Axes, site: Site) -> tuple[Tensor, Tensor, Te
     return _each(sc.mul, centred, inverse), mean, inverse
 
 
-def _affine(x: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
+def _affine(x: Formula, scale: Formula, bias: Formula | None) -> Formula:
     scaled = _each(sc.mul, _as(x, scale.dtype), scale.broadcast(x.shape))
     return scaled if bias is None else _each(sc.add, scaled, bias.broadcast(x.shape))
 
 
-def _by_channel(vector: Tensor, x: Tensor) -> Tensor:
+def _by_channel(vector: Formula, x: Formula) -> Formula:
     if len(x.shape) < 2:
         raise Refusal("a normalisation by channel has no channels")
     shape = (x.shape[1], *[sc.ONE] * (len(x.shape) - 2))
@@ -125,27 +125,27 @@ def _trailing_axes(site: Site) -> Axes:
 
 
 @rule("LayerNormalization")
-def _layer_norm(site: Site) -> Sequence[Tensor]:
+def _layer_norm(site: Site) -> Sequence[Formula]:
     normal, *statistics = _standardised(site[0], _trailing_axes(site), site)
     stash = dtypes.from_code(site.node.attribute("stash_type", 1))
     return _affine(normal, site[1], site.optional(2)), *(_as(s, stash) for s in statistics)
 
 
 @rule("RMSNormalization")
-def _rms_norm(site: Site) -> Tensor:
+def _rms_norm(site: Site) -> Formula:
     inverse = _inverse_root(_mean_square(site[0], _trailing_axes(site)), site)
     return _affine(_each(sc.mul, site[0], inverse), site[1], None)
 
 
 @rule("InstanceNormalization")
-def _instance_norm(site: Site) -> Tensor:
+def _instance_norm(site: Site) -> Formula:
     x = site[0]
     normal = _standardised(x, range(2, len(x.shape)), site)[0]
     return _affine(normal, _by_channel(site[1], x), _by_channel(site[2], x))
 
 
 @rule("GroupNormalization")
-def _group_norm(site: Site) -> Tensor:
+def _group_norm(site: Site) -> Formula:
     x, groups = site[0], site.node.attribute("num_groups")
     if groups < 1 or len(x.shape) < 2:
         raise Refusal("a GroupNormalization has no groups")
@@ -157,7 +157,7 @@ def _group_norm(site: Site) -> Tensor:
 
 
 @rule("BatchNormalization")
-def _batch_norm(site: Site) -> Tensor:
+def _batch_norm(site: Site) -> Formula:
     node = site.node
     if node.output_count > 1 or node.attribute("training_mode") or not node.attribute("spatial", 1):
         raise Refusal("a BatchNormalization is training")
@@ -168,14 +168,14 @@ def _batch_norm(site: Site) -> Tensor:
 
 
 @rule("LpNormalization")
-def _lp_norm(site: Site) -> Tensor:
+def _lp_norm(site: Site) -> Formula:
     kind = "ReduceL1" if site.node.attribute("p", 2) == 1 else "ReduceL2"
     norm = _REDUCE[kind](site[0], [ops.axis_of(site.node, -1)])
     return _each(lambda item, n: sc.where(sc.eq(n, 0), 0, item / n), site[0], norm)
 
 
 @rule("MeanVarianceNormalization")
-def _mean_variance_norm(site: Site) -> Tensor:
+def _mean_variance_norm(site: Site) -> Formula:
     x, epsilon = site[0], site.node.attribute("epsilon", 1e-9)
     if x.dtype is not dtypes.FLOAT32:  # onnx infers its type from a body with float32 constants
         raise Refusal("in a function, a MeanVarianceNormalization loads in float32 only")

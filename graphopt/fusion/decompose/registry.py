@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from graphopt.fusion.primitives import Program, Tensor
+from graphopt.fusion.decompose.primitives import Formula, Program
 from graphopt.ir.infer.registry import Table
 from graphopt.ir.node import Node, Value
 from graphopt.ir.operators import REDUCTIONS, known
@@ -29,16 +29,16 @@ class Site:
 
     node: Node
     program: Program
-    tensor: Callable[[Value], Tensor]
+    tensor: Callable[[Value], Formula]
 
-    def __getitem__(self, index: int) -> Tensor:
+    def __getitem__(self, index: int) -> Formula:
         return self.tensor(self.node.operands[index])
 
-    def optional(self, index: int) -> Tensor | None:
+    def optional(self, index: int) -> Formula | None:
         return self[index] if self.node.operand(index).present else None
 
     @property
-    def operands(self) -> list[Tensor]:
+    def operands(self) -> list[Formula]:
         return [self.tensor(value) for value in self.node.operands]
 
     @property
@@ -46,4 +46,4 @@ class Site:
         return known(self.node.out.shape)
 
 
-DECOMPOSITIONS: Table[Callable[[Site], Tensor | Sequence[Tensor]]] = Table()
+DECOMPOSITIONS: Table[Callable[[Site], Formula | Sequence[Formula]]] = Table()

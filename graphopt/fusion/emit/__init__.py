@@ -1,1 +1,1 @@
-"""Printing the loop IR as C++: all that the CPU and CUDA emitters have in common."""
+"""PassStep 6: the loop IR as C++, in all that the CPU and CUDA emitters have in common."""

@@ -6,11 +6,11 @@ import abc
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from graphopt.fusion import loops
 from graphopt.fusion.emit.scopes import indented
 from graphopt.fusion.emit.syntax import HostCode, c_type, tight
 from graphopt.fusion.emit.values import ValuePrinter
-from graphopt.fusion.loops import Function, Statement
+from graphopt.fusion.loops import statements
+from graphopt.fusion.loops.statements import Function, Statement
 from graphopt.ir import scalar as sc
 from graphopt.ir.dtypes import INDEX
 from graphopt.ir.scalar import Expr
@@ -33,7 +33,9 @@ class Printer(ValuePrinter):
     index_type: str
 
     def __init__(self, name: str, function: Function) -> None:
-        roots = [e for line in loops.flatten(function.body) for e in loops.expressions(line)]
+        roots = [
+            e for line in statements.flatten(function.body) for e in statements.expressions(line)
+        ]
         super().__init__(function.lane, roots)
         self.name, self.function = name, function
 
@@ -42,7 +44,7 @@ class Printer(ValuePrinter):
         """The lines before the function's opening brace, and the first lines after it."""
 
     def body(self) -> None:
-        self.statements(self.function.body)
+        self.block(self.function.body)
 
     def printed(self) -> Printed:
         self.body()
@@ -71,45 +73,45 @@ class Printer(ValuePrinter):
     def line(self, code: str) -> None:
         self.scopes.current.lines.append(code)
 
-    def statements(self, body: Sequence[Statement]) -> None:
+    def block(self, body: Sequence[Statement]) -> None:
         for statement in body:
             match statement:
-                case loops.Loop():
+                case statements.Loop():
                     self._loop(statement)
-                case loops.When(condition, inner):
+                case statements.When(condition, inner):
                     with self.scopes.block(
-                        [f"if ({self.scalar(condition)})"], set(loops.written(inner))
+                        [f"if ({self.scalar(condition)})"], set(statements.written(inner))
                     ):
-                        self.statements(inner)
-                case loops.Declare(local, slots):
+                        self.block(inner)
+                case statements.Declare(local, slots):
                     self.line(
                         f"{self.vector_type(local)} {local.name}{f'[{slots}]' * (slots > 1)};"
                     )
                     self.arrays |= {local} if slots > 1 else set()
                     self.scopes.current.changing.add(local)
-                case loops.Assign():
+                case statements.Assign():
                     self._assign(statement)
-                case loops.Store():
+                case statements.Store():
                     self._store(statement)
-                case loops.Turn(source, target, shape, used):
+                case statements.Turn(source, target, shape, used):
                     sizes, counts = (", ".join(map(self.scalar, pair)) for pair in (shape, used))
                     self.line(f"turn<{sizes}>({source.name}, {target.name}, {counts});")
                     self.scopes.forget(target)
-                case loops.Barrier(cluster):
+                case statements.Barrier(cluster):
                     self.line("cluster_barrier();" if cluster else "__syncthreads();")
-                case loops.Note(note):
+                case statements.Note(note):
                     self.line(f"// {note}")
 
-    def _loop(self, loop: loops.Loop) -> None:
+    def _loop(self, loop: statements.Loop) -> None:
         if loop.stop is loop.start:
             return
         index, start, stop = loop.index.name, self.scalar(loop.start), self.scalar(loop.stop)
         header = [self.unroll] * loop.unrolled
         header.append(f"for (Index {index} = {start}; {index} < {tight(stop)}; ++{index})")
-        with self.scopes.block(header, {loop.index, *loops.written(loop.body)}):
-            self.statements(loop.body)
+        with self.scopes.block(header, {loop.index, *statements.written(loop.body)}):
+            self.block(loop.body)
 
-    def _assign(self, assign: loops.Assign) -> None:
+    def _assign(self, assign: statements.Assign) -> None:
         codes = [self.vector(value) for value in assign.values]
         if len(codes) > 1 and not all(value.is_const for value in assign.values):
             for index, (value, code) in enumerate(zip(assign.values, codes, strict=True)):
@@ -120,7 +122,7 @@ class Printer(ValuePrinter):
             self.line(f"{self.local(local, assign.slot)} = {code};")
             self.scopes.forget(local)
 
-    def _store(self, store: loops.Store) -> None:
+    def _store(self, store: statements.Store) -> None:
         buffer, offset, guard = store.buffer, store.offset, store.guard
         by_lane = self.varies(offset) or self.varies(guard)
         if self.varies(offset) and (place := self.place(buffer, offset, guard)):

@@ -12,9 +12,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from graphopt.fusion.decompose.primitives import extent
 from graphopt.fusion.emit.scopes import Scope, Scopes
 from graphopt.fusion.emit.syntax import c_type, distinct, spelled, tight
-from graphopt.fusion.primitives import extent
 from graphopt.ir import scalar as sc
 from graphopt.ir.dtypes import BOOL, INDEX
 from graphopt.ir.scalar import Expr, text
@@ -22,7 +22,7 @@ from graphopt.ir.scalar import Expr, text
 _LONGEST_INLINE = 72
 
 
-class Span(NamedTuple):
+class LaneSpan(NamedTuple):
     """A guard that holds for the lanes `first <= lane < last`, provided that `uniform` does."""
 
     uniform: Expr
@@ -51,7 +51,7 @@ class ValuePrinter(abc.ABC):
         """A vector like `expr`, from code for one element in terms of `lane`."""
 
     @abc.abstractmethod
-    def vector_access(self, buffer: Expr, base: Expr, span: Span, stride: Expr) -> str | None:
+    def vector_access(self, buffer: Expr, base: Expr, span: LaneSpan, stride: Expr) -> str | None:
         """What follows the name `load_lanes` or `store_lanes`, up to the value, if they apply."""
 
     def whole_vector(self, expr: Expr) -> str | None:
@@ -180,7 +180,7 @@ class ValuePrinter(abc.ABC):
         place = self.place(buffer, offset, guard)
         return place and f"load_lanes{place})"
 
-    def span(self, guard: Expr) -> Span | None:
+    def span(self, guard: Expr) -> LaneSpan | None:
         uniform, first, last = sc.TRUE, sc.ZERO, self.width
         for part in sc.conjuncts(guard):
             step = sc.coefficient_of(part.args[0], self.lane) if part.op == "negative" else None
@@ -192,7 +192,7 @@ class ValuePrinter(abc.ABC):
                 first = sc.maximum(first, part.args[0] + self.lane + 1)
             else:
                 return None
-        return Span(uniform, first, last)
+        return LaneSpan(uniform, first, last)
 
     def place(self, buffer: Expr, offset: Expr, guard: Expr) -> str | None:
         stride, span = sc.coefficient_of(offset, self.lane), self.span(guard)
@@ -201,7 +201,7 @@ class ValuePrinter(abc.ABC):
         base = offset - stride * self.lane
         return self.vector_access(buffer, base, span, stride)
 
-    def lanes(self, span: Span) -> str:
+    def lanes(self, span: LaneSpan) -> str:
         """A span as a value of the support code's."""
         bounds = sc.call("span", span.first, span.last)
         home = self.scopes.home(bounds)

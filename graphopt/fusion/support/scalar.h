@@ -24,6 +24,11 @@ using uint64 = unsigned long long;
 struct Half { uint16 bits; };
 struct BFloat16 { uint16 bits; };
 
+// A CPU kernel's way to report a value that onnxruntime's own operator would have refused.
+struct Fault {
+  bool raised;
+};
+
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
 template <class T> constexpr bool is_real = is_same<T, float> || is_same<T, double>;

@@ -24,6 +24,7 @@ from graphopt.ir.scalar.expr import (
     const,
     intern,
 )
+from graphopt.ir.scalar.functions import FUNCTIONS
 
 
 def _alike(what: str, a: Operand, b: Operand) -> tuple[Expr, Expr]:
@@ -242,9 +243,11 @@ def cast(a: Expr, dtype: DType) -> Expr:
     return intern("cast", dtype, (a,))
 
 
-def call(function: str, *args: Expr, dtype: DType | None = None) -> Expr:
-    """A function of the kernels' support code, which the builder does not look into."""
-    return intern(function, dtype or args[0].dtype, args)
+def call(function: str, *args: Expr) -> Expr:
+    """One of `FUNCTIONS`, which the builder does not look into."""
+    if not FUNCTIONS[function].accepts(types := [arg.dtype for arg in args]):
+        raise TypeError(f"{function} of {', '.join(map(str, types))}")
+    return intern(function, args[0].dtype, args)
 
 
 def wrap_index(index: Expr, size: Expr) -> Expr:

@@ -27,11 +27,6 @@ struct Limits {
   int64 shared, cluster;
 };
 
-// A CPU kernel's way to report a value that onnxruntime's own operator would have refused.
-struct Fault {
-  bool raised;
-};
-
 // After the first failure, every member does nothing and `failed` says so.
 class Call {
  public:

@@ -3,9 +3,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#ifdef __x86_64__
-#include <cpuid.h>
-#endif
 
 #include "kernel.h"
 
@@ -19,21 +16,15 @@ struct CustomOp : OrtCustomOp {
 
 const CustomOp& self(const OrtCustomOp* op) { return *static_cast<const CustomOp*>(op); }
 
-// GRAPHOPT_MAX_ISA=baseline or avx2 caps the choice, for machines that must agree to the bit.
-InstructionSet instruction_set() {
-#ifdef __x86_64__
+// GRAPHOPT_MAX_ISA names the best that may be chosen, for machines that must agree to the bit.
+int best_target() {
   const char* cap = getenv("GRAPHOPT_MAX_ISA");
-  __builtin_cpu_init();
-  unsigned a, b, c, d;  // not every compiler's __builtin_cpu_supports knows F16C
-  const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
-  const bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (!avx2 || (cap && !strcmp(cap, "baseline"))) return kBaseline;
-  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
-                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
-  return !avx512 || (cap && !strcmp(cap, "avx2")) ? kAvx2 : kAvx512;
-#else
-  return kBaseline;
-#endif
+  int best = 0;
+  for (int index = 0; index < kTargets.count; ++index) {
+    if (kTargets.items[index].runs_here()) best = index;
+    if (cap && !strcmp(cap, kTargets.items[index].name)) break;
+  }
+  return best;
 }
 
 void destroy_kernel(void* state) {
@@ -62,7 +53,7 @@ OrtStatus* create_kernel(const OrtCustomOp* custom, const OrtApi* api, const Ort
   const bool on_gpu = self(custom).on_gpu;
   Kernel* kernel = static_cast<Kernel*>(malloc(sizeof(Kernel)));
   if (!kernel) return error_status(api, ort::kFail, op.name, "out of memory");
-  *kernel = {api, &op, on_gpu ? op.cuda : op.cpu[instruction_set()], nullptr, nullptr};
+  *kernel = {api, &op, on_gpu ? op.cuda : op.cpu[best_target()], nullptr, nullptr};
   OrtStatus* status = prepare(*kernel, info, on_gpu);
   if (status) destroy_kernel(kernel);
   *state = status ? nullptr : kernel;

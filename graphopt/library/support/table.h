@@ -7,7 +7,10 @@ namespace graphopt {
 
 using Launcher = void (*)(Call&);
 
-enum InstructionSet { kBaseline, kAvx2, kAvx512, kInstructionSets };
+struct Target {
+  const char* name;
+  bool (*runs_here)();
+};
 
 struct Operand {
   int type, element_bytes;
@@ -30,8 +33,8 @@ template <class T> struct List {
 struct Operator {
   const char* name;
   List<Operand> inputs, outputs;
-  Launcher cpu[kInstructionSets];  // null where the library was built for another architecture
-  Launcher cuda;                   // null if the library has no CUDA kernels
+  const Launcher* cpu;  // for each target
+  Launcher cuda;        // null if the library has no CUDA kernels
   List<const char*> functions;
   List<Image> images;
 };
@@ -43,6 +46,7 @@ struct Operator {
   extern "C" __attribute__((visibility("hidden"))) const char symbol[]
 
 extern const char kDomain[];
+extern const List<Target> kTargets;  // the best is last
 extern const List<Operator> kOperators;
 
 }  // namespace graphopt

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
-from graphopt.fusion.loops import Function, rewritten
-from graphopt.fusion.primitives import Program
+from graphopt.fusion.decompose.primitives import Program
+from graphopt.fusion.loops.statements import Function, rewritten
 from graphopt.ir import scalar as sc
 from graphopt.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from graphopt.ir.scalar import Expr

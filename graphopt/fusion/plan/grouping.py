@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import permutations, product
 
-from graphopt.fusion.nest import Nest, refined, with_exports
-from graphopt.fusion.primitives import (
+from graphopt.fusion.decompose.primitives import (
     Index,
     Program,
     Stage,
@@ -17,6 +16,7 @@ from graphopt.fusion.primitives import (
     unravel,
     volume,
 )
+from graphopt.fusion.plan.nest import Nest, connected, refined
 from graphopt.ir import scalar as sc
 from graphopt.ir.operators import known
 from graphopt.ir.scalar import Expr
@@ -36,7 +36,7 @@ def plan_nests(program: Program) -> list[Nest]:
                 break
         else:
             nests.append(_begun(stage))
-    return with_exports([refined(nest) for nest in nests])
+    return connected([refined(nest) for nest in nests], "stored")
 
 
 def _needed(stages: Sequence[Stage]) -> list[Stage]:

@@ -10,7 +10,7 @@ import enum
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from graphopt.fusion.primitives import GUARDED, extent
+from graphopt.fusion.decompose.primitives import GUARDED, extent
 from graphopt.ir import scalar as sc
 from graphopt.ir.scalar import Expr
 from graphopt.ir.scalar.rewrite import rebuild
@@ -109,7 +109,8 @@ class Domain:
     ) -> tuple[Axis, Axis]:
         """`factor` is the extent of the inner axis, or with `outer`, of the outer one."""
         given = sc.add(factor, None)
-        sizes = [sc.ceil_div(axis.extent, given), given][:: -1 if outer else 1]
+        other = sc.ceil_div(axis.extent, given)
+        sizes = (given, other) if outer else (other, given)
         even = sc.product(sizes) is axis.extent
         high, low = (
             self._new(name, size, self.kinds[axis], abbreviated=not even)
@@ -125,8 +126,9 @@ class Domain:
     def merge(self, axes: Sequence[Axis], name: str = "merged") -> Axis:
         """The first axis is the slowest."""
         if not axes:
-            self.leaves.insert(0, self._new(name, sc.ONE, Kind.BROADCAST))
-            return self.leaves[0]
+            stand_in = self._new(name, sc.ONE, Kind.BROADCAST)
+            self.root, self.leaves = (stand_in, *self.root), [stand_in, *self.leaves]
+            return stand_in
         merged = axes[-1]
         for slower in reversed(axes[:-1]):
             if self.is_reduced(slower) != self.is_reduced(merged):
@@ -151,6 +153,10 @@ class Domain:
         """Put these leaves last, in this order."""
         self.leaves = [leaf for leaf in self.leaves if leaf not in order] + list(order)
 
+    def index_of(self, binding: Binding) -> Expr:
+        """Of the one leaf with this binding, or zero if there is none."""
+        return next((leaf.index for leaf in self.bound_to(binding)), sc.ZERO)
+
     def bind(self, binding: Binding, *axes: Axis) -> None:
         self.bindings.update(dict.fromkeys(axes, binding))
 
@@ -173,8 +179,8 @@ class Domain:
     def rfactor(self, positions: Iterable[int]) -> tuple[Domain, Domain]:
         """Factor the reduction in two, at these leaves.
 
-        The producer reduces them and iterates over the other reduction leaves. Its rfactor domain
-        is the shape of its partial results, and the consumer's root is that less what was reduced.
+        The producer reduces them and iterates over the other reduction leaves. Its rfactor domain,
+        less what it reduced, is the shape of its partial results and the consumer's root.
         """
         count, chosen = len(self.leaves), set[Axis]()
         for position in positions:
@@ -193,12 +199,17 @@ class Domain:
         rows = [axis for axis in self.root if not self.is_reduced(axis)]
         producer.rfactor_domain = (*rows, *self.reduced)
 
-        consumer = self.clone()
-        consumer.rfactor_domain = None
-        consumer.root = tuple(axis for axis in producer.rfactor_domain if axis not in chosen)
-        consumer.history = [step for step in self.history if not self.is_reduced(step.sources[0])]
-        consumer.leaves = [leaf for leaf in self.leaves if leaf not in chosen]
-        return producer, consumer
+        return producer, self._replayed_on([a for a in producer.rfactor_domain if a not in chosen])
+
+    def _replayed_on(self, root: Sequence[Axis]) -> Domain:
+        """A domain with this root, and each step of the history that applies to its axes."""
+        domain = self.clone()
+        domain.root, domain.leaves, domain.history = tuple(root), list(root), []
+        for transform in self.history:
+            if set(transform.sources) <= set(domain.leaves):
+                domain._apply(transform)
+        domain.reorder(*(leaf for leaf in self.leaves if leaf in domain.leaves))
+        return domain
 
     def _show(self, axes: Iterable[Axis]) -> str:
         def show(axis: Axis) -> str:

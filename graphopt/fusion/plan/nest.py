@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from graphopt.fusion import reducers
-from graphopt.fusion.primitives import Index, Stage, extent, volume
+from graphopt.fusion.decompose import reducers
+from graphopt.fusion.decompose.primitives import Buffer, Index, Stage, extent, load, volume
 from graphopt.ir import scalar as sc
 from graphopt.ir.scalar import Expr
 
@@ -26,17 +26,20 @@ class Nest:
     """Rows are independent. Within one, reductions sweep the columns and later stages use them.
 
     A stage whose axes include the columns runs at each; the others run once per row. A
-    reduction reaches memory only if it is `exported` to another nest.
+    reduction's result stays with its row, and reaches memory only if a later stage stores it.
     """
 
     rows: Index
     columns: Index
     stages: tuple[Stage, ...]
-    exported: frozenset[Expr] = frozenset()
 
     @property
     def reductions(self) -> list[Stage]:
         return [stage for stage in self.stages if stage.reducer is not None]
+
+    @property
+    def stores(self) -> list[Stage]:
+        return [stage for stage in self.stages if stage.reducer is None]
 
     def sweeps_columns(self, stage: Stage) -> bool:
         return bool(self.columns) and self.columns[0] in stage.axes
@@ -55,8 +58,8 @@ class Nest:
     def accesses(self) -> list[Access]:
         """What the nest reads from memory and writes to it, writes first."""
         own = {stage.target.symbol for stage in self.reductions}
-        stores = [Access(s.target.symbol, s.offset) for s in self.stages if s.reducer is None]
-        loads = [Access(*load.args[:2]) for stage in self.stages for load in stage.loads()]
+        stores = [Access(s.target.symbol, s.offset) for s in self.stores]
+        loads = [Access(*each.args[:2]) for stage in self.stages for each in stage.loads()]
         return list(dict.fromkeys(access for access in stores + loads if access.buffer not in own))
 
     def expressions(self) -> Iterator[Expr]:
@@ -92,7 +95,7 @@ def _split(nest: Nest, axis: Expr, factor: Expr) -> Nest:
 
     stages = nest.rewritten(sc.Rewrite({axis: outer * factor + inner})).stages
     stages = tuple(replace(s, axes=spliced(s.axes), reduced=spliced(s.reduced)) for s in stages)
-    return Nest(spliced(nest.rows), spliced(nest.columns), stages, nest.exported)
+    return Nest(spliced(nest.rows), spliced(nest.columns), stages)
 
 
 def in_fewer_sweeps(nest: Nest) -> Nest:
@@ -126,7 +129,7 @@ def _one_sweep(stage: Stage, nest: Nest) -> Stage | None:
     for first in nest.reductions:
         if first.values != (x,):
             continue
-        for result in (load for load in stage.loads() if load.args[0] is first.target.symbol):
+        for result in (each for each in stage.loads() if each.args[0] is first.target.symbol):
             if is_square and first.reducer is reducers.SUM and centre is result / count:
                 return replace(stage, reducer=reducers.WELFORD, values=(x,))
             if not is_square and first.reducer is reducers.MAX and centre is result:
@@ -134,26 +137,33 @@ def _one_sweep(stage: Stage, nest: Nest) -> Stage | None:
     return None
 
 
-def with_exports(nests: Sequence[Nest], wanted: frozenset[Expr] = frozenset()) -> list[Nest]:
-    """Mark each reduction that another of the nests reads, or that is `wanted` after them."""
-
-    def exported(nest: Nest) -> frozenset[Expr]:
-        others = [stage for other in nests if other is not nest for stage in other.stages]
-        targets = (stage.target for stage in nest.reductions)
-        return frozenset(
-            t.symbol for t in targets if t.symbol in wanted or any(s.reads(t) for s in others)
-        )
-
-    return [replace(nest, exported=exported(nest)) for nest in nests]
+def connected(nests: Sequence[Nest], suffix: str) -> list[Nest]:
+    """The nests, with a store to scratch memory for each reduction that a later one reads."""
+    linked: list[Nest] = []
+    stored: dict[Expr, Expr] = {}
+    for number, nest in enumerate(nests):
+        nest = nest.rewritten(sc.Rewrite(stored))
+        later = [stage for other in nests[number + 1 :] for stage in other.stages]
+        stores = []
+        for stage in nest.reductions:
+            if any(reader.reads(stage.target) for reader in later):
+                result = stage.target.symbol
+                stored[result] = sc.symbol(f"{result.name}_{suffix}", result.dtype)
+                target, value = (
+                    Buffer(stored[result], stage.target.size),
+                    load(result, stage.offset),
+                )
+                stores.append(Stage(target, stage.offset, (value,), nest.rows))
+        linked.append(replace(nest, stages=(*nest.stages, *stores)))
+    return linked
 
 
 def cut_between_sweeps(nest: Nest) -> list[Nest]:
     """A nest for each sweep, so that the blocks which share a row can meet in between."""
     groups = [[stage for stage in sweep if stage.reducer] for sweep in nest.sweeps]
     groups = [group for group in groups if group]
-    stores = [stage for stage in nest.stages if stage.reducer is None]
-    groups[-1] += [stage for stage in stores if not nest.sweeps_columns(stage)]
+    groups[-1] += [stage for stage in nest.stores if not nest.sweeps_columns(stage)]
     nests = [Nest(nest.rows, nest.columns, tuple(group)) for group in groups]
-    if wide := tuple(filter(nest.sweeps_columns, stores)):
+    if wide := tuple(filter(nest.sweeps_columns, nest.stores)):
         nests.append(Nest(wide[0].axes, (), wide))
-    return with_exports(nests, nest.exported)
+    return connected(nests, "joined")

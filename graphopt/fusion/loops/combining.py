@@ -4,10 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from graphopt.fusion.domain import Axis, Binding, Domain
-from graphopt.fusion.loops import Assign, Barrier, Declare, Loop, Note, Statement, Store, When, read
-from graphopt.fusion.primitives import Buffer, Stage, extents, linear, load, volume
-from graphopt.fusion.reducers import State
+from graphopt.fusion.decompose.primitives import Buffer, Stage, extents, linear, load, volume
+from graphopt.fusion.decompose.reducers import State
+from graphopt.fusion.loops.statements import (
+    Assign,
+    Barrier,
+    Declare,
+    Loop,
+    Note,
+    Statement,
+    Store,
+    When,
+    read,
+)
+from graphopt.fusion.schedule.domain import Axis, Binding, Domain
+from graphopt.fusion.schedule.staging import Layout
 from graphopt.ir import scalar as sc
 from graphopt.ir.scalar import Expr
 
@@ -15,15 +26,16 @@ from graphopt.ir.scalar import Expr
 class Accumulator:
     """A reduction's state, with a value per lane until the lanes are combined into the first."""
 
-    def __init__(self, stage: Stage, slot: Expr, lane: Expr) -> None:
+    def __init__(self, stage: Stage, layout: Layout, lane: Expr) -> None:
         assert stage.reducer is not None
-        self.reducer, self.slot, self.lane = stage.reducer, slot, lane
+        self.reducer, self.lane = stage.reducer, lane
+        self.slot, self.slots = layout.offset(), layout.size.hi
         name, dtype = stage.target.symbol.name, stage.target.symbol.dtype
         self.identity = self.reducer.identity(dtype)
         self.parts = [sc.symbol(f"{name}_part{k}", dtype) for k in range(len(self.identity))]
 
-    def declare(self, slots: int) -> list[Statement]:
-        return [Declare(part, slots) for part in self.parts]
+    def declare(self) -> list[Statement]:
+        return [Declare(part, self.slots) for part in self.parts]
 
     def at(self, lane: Expr) -> State:
         return tuple(read(part, self.slot, lane) for part in self.parts)

@@ -17,9 +17,9 @@ from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
 from graphopt.io.runtime import blaming_invalid_models
 from graphopt.io.shapes import with_fixed_shapes
-from graphopt.passes.context import Target
+from graphopt.optimization import Fuse, Optimization, Options, Progress
+from graphopt.passes.context import TargetOption
 from graphopt.result import Result
-from graphopt.run import Fuse, Options, Progress, Run
 from graphopt.verify import feeds, measures, worker
 from graphopt.verify.feeds import FeedSource
 from graphopt.verify.measures import Bounds
@@ -34,7 +34,7 @@ def _names(given: str | Iterable[str]) -> tuple[str, ...]:
 def optimize(
     model: onnx.ModelProto | str | os.PathLike[str],
     *,
-    target: Target = "all",
+    target: TargetOption = "all",
     fuse: Fuse = "auto",
     keep: str | Sequence[str] = (),
     arch: str | Sequence[str] = (),
@@ -85,7 +85,7 @@ def optimize(
     given = feeds.samples(original, inputs)
     measures.limits_by_output(limits, [info.name for info in original.graph.shell.output])
 
-    run = Run(source, original, options, given, progress, started)
+    run = Optimization(source, original, options, given, progress, started)
     steps = run.keep_steps() if verify else []
     explainer = None
     if dump_dir is not None or report is not None:

@@ -15,7 +15,7 @@ import onnx
 from graphopt import figures
 from graphopt.errors import InputError
 from graphopt.fusion.kernel import Kernel
-from graphopt.fusion.segmenter import Segmenter
+from graphopt.fusion.segment.segmenter import Segmenter
 from graphopt.io.lowering import Lowered, lower
 from graphopt.io.reading import Source
 from graphopt.io.runtime import installation_warnings
@@ -24,8 +24,8 @@ from graphopt.ir.graph import Graph
 from graphopt.ir.model import Model
 from graphopt.ir.node import Node
 from graphopt.library.build import Build, build_library, library_id
-from graphopt.passes.context import Context, Pass, Target
-from graphopt.passes.manager import FINAL, REPEATED, PassManager, Step
+from graphopt.passes.context import Context, Pass, TargetOption
+from graphopt.passes.manager import FINAL, REPEATED, PassManager, PassStep
 from graphopt.verify.feeds import Sample
 from graphopt.verify.measures import Limit
 from graphopt.verify.models import Subject, verify
@@ -50,7 +50,7 @@ def all_passes() -> list[Pass]:
 class Options:
     """Those that decide the result and the verdict."""
 
-    target: Target = "all"
+    target: TargetOption = "all"
     fuse: Fuse = "auto"
     keep: tuple[str, ...] = ()
     arch: tuple[str, ...] = ()
@@ -63,7 +63,10 @@ class Options:
     custom_ops: tuple[Path, ...] = ()
 
     def __post_init__(self) -> None:
-        for option, value, choices in (("target", self.target, Target), ("fuse", self.fuse, Fuse)):
+        for option, value, choices in (
+            ("target", self.target, TargetOption),
+            ("fuse", self.fuse, Fuse),
+        ):
             if value not in get_args(choices):
                 known = ", ".join(get_args(choices))
                 raise InputError(f"{option} is one of {known}, not {value!r}")
@@ -102,7 +105,7 @@ def _stamped(model: Model) -> Model:
     return replace(model, shell=shell)
 
 
-class Run:
+class Optimization:
     """`plan`, `compile` and `verify` are called in that order."""
 
     def __init__(
@@ -126,15 +129,15 @@ class Run:
             original, options.target, options.enabled, self._record, options.keep
         )
         self._tuned: dict[str, Any] = {}
-        self.observers: list[Callable[[Step], None]] = []
+        self.observers: list[Callable[[PassStep], None]] = []
 
-    def _record(self, step: Step) -> None:
+    def _record(self, step: PassStep) -> None:
         self.history.record(step)
         for observer in self.observers:
             observer(step)
 
     def plan(self) -> None:
-        self._record(Step("import", time.perf_counter() - self._started, self.original.graph))
+        self._record(PassStep("import", time.perf_counter() - self._started, self.original.graph))
         self.progress("Simplifying", None)
         try:
             self._manager.simplify()
@@ -154,9 +157,9 @@ class Run:
         self._tuned = {"tuning": tuner.choices}
         return tuner.run(self.model_of(graph))
 
-    def keep_steps(self) -> list[Step]:
+    def keep_steps(self) -> list[PassStep]:
         """A list that gets each step. Graphs share most of their nodes, so this is cheap."""
-        steps: list[Step] = []
+        steps: list[PassStep] = []
         self.observers.append(steps.append)
         return steps
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
-from graphopt.fusion.domain import Axis, Binding, Domain
-from graphopt.fusion.loops import Loop, Statement
-from graphopt.fusion.primitives import extent
+from graphopt.fusion.decompose.primitives import extent
+from graphopt.fusion.loops.statements import Loop, Statement
+from graphopt.fusion.schedule.domain import Axis, Binding, Domain
 from graphopt.ir import scalar as sc
 from graphopt.ir.scalar import Expr
 

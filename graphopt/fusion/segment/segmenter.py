@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from graphopt.fusion import cost
 from graphopt.fusion.decompose import DECOMPOSITIONS
-from graphopt.fusion.groups import Group, Grouping
+from graphopt.fusion.decompose.primitives import Refusal
 from graphopt.fusion.kernel import Kernel, cut_out
-from graphopt.fusion.placement import LANDS_ON_HOST, Placement
-from graphopt.fusion.primitives import Refusal
-from graphopt.fusion.protected import is_free, left_to_runtime
+from graphopt.fusion.segment import cost
+from graphopt.fusion.segment.groups import Group, Grouping
+from graphopt.fusion.segment.placement import LANDS_ON_HOST, Placement
+from graphopt.fusion.segment.protected import is_free, left_to_runtime
 from graphopt.ir.graph import Graph
 from graphopt.ir.model import Call
 from graphopt.ir.node import Node, Origin, Value

@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 
-from graphopt.fusion import loops
+from graphopt.fusion.decompose.primitives import extent
 from graphopt.fusion.emit.scopes import indented
-from graphopt.fusion.primitives import extent
-from graphopt.fusion.schedule import Schedule
+from graphopt.fusion.loops import statements
+from graphopt.fusion.schedule.schedule import Schedule
 from graphopt.ir import scalar as sc
 from graphopt.ir.dtypes import INDEX
 from graphopt.ir.scalar import Expr
@@ -29,7 +29,7 @@ def domain_lines(schedule: Schedule) -> list[str]:
     return lines
 
 
-def loop_lines(function: loops.Function) -> list[str]:
+def loop_lines(function: statements.Function) -> list[str]:
     indices = zip(
         ("grid", "cluster", "thread.x", "thread.y", "thread.z", "vector"),
         (function.task, function.peer, *function.threads, function.lane),
@@ -40,7 +40,7 @@ def loop_lines(function: loops.Function) -> list[str]:
     return [*head, *_statements(function.body, itertools.count())]
 
 
-def _statements(body: Sequence[loops.Statement], serial: Iterator[int]) -> list[str]:
+def _statements(body: Sequence[statements.Statement], serial: Iterator[int]) -> list[str]:
     lines: list[str] = []
 
     def named(expr: Expr) -> Expr:
@@ -53,23 +53,23 @@ def _statements(body: Sequence[loops.Statement], serial: Iterator[int]) -> list[
     for statement in body:
         short = sc.Rewrite({}, named)  # afresh, since the statement before may have changed a local
         match statement:
-            case loops.Loop(index, start, stop, inner, unrolled):
+            case statements.Loop(index, start, stop, inner, unrolled):
                 lines.append(f"{'unrolled ' * unrolled}for {index} in {start} .. {stop}:")
                 lines += indented(_statements(inner, serial))
-            case loops.When(condition, inner):
+            case statements.When(condition, inner):
                 lines += [f"if {condition}:", *indented(_statements(inner, serial))]
-            case loops.Declare(local, slots):
+            case statements.Declare(local, slots):
                 lines.append(f"local {local}: {local.dtype}[{slots}]")
-            case loops.Assign(targets, slot, values):
+            case statements.Assign(targets, slot, values):
                 right = ", ".join(str(short(value)) for value in values)
                 lines.append(f"{', '.join(f'{local}[{slot}]' for local in targets)} = {right}")
-            case loops.Store(buffer, offset, value, guard):
+            case statements.Store(buffer, offset, value, guard):
                 stored = f"{buffer}[{offset}] = {short(value)}"
                 lines.append(stored if guard is sc.TRUE else f"{stored} if {guard}")
-            case loops.Turn(source, target, _, (rows, columns)):
+            case statements.Turn(source, target, _, (rows, columns)):
                 lines.append(f"{target} = transpose({source}, {rows} by {columns})")
-            case loops.Barrier(cluster):
+            case statements.Barrier(cluster):
                 lines.append("cluster barrier" if cluster else "barrier")
-            case loops.Note(note):
+            case statements.Note(note):
                 lines.append(f"# {note}")
     return lines

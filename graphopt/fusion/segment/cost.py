@@ -4,46 +4,39 @@ from __future__ import annotations
 
 from collections import Counter
 
+from graphopt.fusion.decompose.primitives import volume
 from graphopt.fusion.kernel import Plan
-from graphopt.fusion.nest import Nest
-from graphopt.fusion.primitives import volume
-from graphopt.fusion.schedule import reduces_outer_axis
+from graphopt.fusion.plan.nest import Nest
+from graphopt.fusion.plan.strides import reduces_outer_axis
 from graphopt.ir import scalar as sc
 from graphopt.ir.dtypes import FLOAT32, INDEX
 from graphopt.ir.scalar import Expr
+from graphopt.ir.scalar.functions import SPEEDS, Speed
 
 NODE = 20_000  # onnxruntime's own work for a node: a microsecond or two of a CPU's bandwidth
 LAUNCH = 20_000
 _NOMINAL_DIM = 32
-_FREE = frozenset({"const", "symbol", "load", "check"})
-# On floats, both devices do these a vector at a time. The rest call the maths library per lane.
-CHEAP = frozenset("abs add and eq le lt max min mul neg not or sub where".split())
-VECTORISED = frozenset(
-    """ceil cos div erf exp expm1 floor log log1p quick_div quick_exp quick_reciprocal round sin
-    sqrt tanh""".split()
-)
+_BYTES = {Speed.FREE: 0, Speed.CHEAP: 0.25, Speed.SLOW: 3, Speed.VECTOR: 3, Speed.LIBRARY: 60}
 
 
 def _nominal(size: Expr) -> int:
     return max(1, sc.evaluate(size, dict.fromkeys(size.free, _NOMINAL_DIM)))
 
 
-def _calls_libm(expr: Expr) -> bool:
-    if expr.op in _FREE or expr.op in CHEAP or not expr.dtype.is_float:
-        return False
-    by_instruction = expr.op in ("cast", "ceil", "div", "floor", "round", "sqrt")
-    return not by_instruction and (expr.op not in VECTORISED or expr.dtype is not FLOAT32)
+def _speed(expr: Expr) -> Speed:
+    speed = Speed.FREE if expr.dtype is INDEX else SPEEDS.get(expr.op, Speed.CHEAP)
+    if not expr.dtype.is_float and speed is not Speed.FREE:
+        return Speed.SLOW if speed is Speed.SLOW else Speed.CHEAP
+    return Speed.LIBRARY if speed is Speed.VECTOR and expr.dtype is not FLOAT32 else speed
 
 
 def is_scalar_on_cpu(plan: Plan) -> bool:
-    return any(_calls_libm(expr) for nest in plan.nests for expr in nest.expressions())
+    return any(_speed(expr) is Speed.LIBRARY for nest in plan.nests for expr in nest.expressions())
 
 
 def _arithmetic(expr: Expr) -> float:
     """The bytes that move in the time of one evaluation."""
-    if expr.op in _FREE or expr.dtype is INDEX:
-        return 0
-    return 60 if _calls_libm(expr) else 3 if expr.op in VECTORISED else 0.25
+    return _BYTES[_speed(expr)]
 
 
 def _nest_cost(nest: Nest, sizes: dict[Expr, int]) -> float:
@@ -59,7 +52,6 @@ def _nest_cost(nest: Nest, sizes: dict[Expr, int]) -> float:
     touched = Counter[Expr]()
     for access in nest.accesses:
         touched[access.buffer] += reach(access.offset)
-    touched.update({symbol: sizes[symbol] for symbol in nest.exported})
     traffic = sum(
         min(count, sizes[buffer]) * buffer.dtype.size for buffer, count in touched.items()
     )
@@ -75,11 +67,10 @@ def _nest_cost(nest: Nest, sizes: dict[Expr, int]) -> float:
 
 def work_per_point(nest: Nest) -> int:
     """In elements copied, which decides how many threads a CPU kernel is worth."""
-    stores = sum(stage.reducer is None for stage in nest.stages)
-    return max(stores, 1) + int(sum(map(_arithmetic, nest.expressions())) / 4)
+    return max(len(nest.stores), 1) + int(sum(map(_arithmetic, nest.expressions())) / 4)
 
 
 def plan_cost(plan: Plan) -> float:
-    buffers = (*plan.program.inputs, *(stage.target for stage in plan.program.stages))
+    buffers = (*plan.program.inputs, *(s.target for nest in plan.nests for s in nest.stores))
     sizes = {buffer.symbol: _nominal(buffer.size) for buffer in buffers}
     return NODE + sum(_nest_cost(nest, sizes) for nest in plan.nests)

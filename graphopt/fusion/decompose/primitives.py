@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from graphopt.fusion.reducers import Reducer
+from graphopt.fusion.decompose.reducers import Reducer
 from graphopt.ir import scalar as sc
-from graphopt.ir.dtypes import BOOL, DType
+from graphopt.ir.dtypes import DType
 from graphopt.ir.scalar import Expr
 from graphopt.ir.types import Shape, broadcast_shapes
 
@@ -61,7 +61,7 @@ def load(buffer: Expr, offset: Expr, guard: Expr = sc.TRUE) -> Expr:
 
 def check(holds: Expr, guard: Expr) -> Expr:
     """`holds`; where it does not, although the guard does, a CPU kernel reports an error."""
-    return holds if holds is sc.TRUE else sc.call("check", holds, guard, dtype=BOOL)
+    return holds if holds is sc.TRUE else sc.call("check", holds, guard)
 
 
 def extent(axis: Expr) -> Expr:
@@ -94,8 +94,8 @@ def unravel(offset: Expr, shape: Sequence[Expr]) -> Index:
     return tuple(index)
 
 
-class Tensor:
-    """`at(index, guard)` is an element, in the type that `dtype` is computed in."""
+class Formula:
+    """A tensor by the formula of its elements: `at(index, guard)` is one, as `dtype` computes."""
 
     def __init__(
         self, program: Program, dtype: DType, shape: Shape, element: Callable[[Index, Expr], Expr]
@@ -115,11 +115,11 @@ class Tensor:
             self._known[index, guard] = self._element(index, guard)
         return self._known[index, guard]
 
-    def moved(self, shape: Shape, source: Callable[[Index], Iterable[Expr]]) -> Tensor:
+    def moved(self, shape: Shape, source: Callable[[Index], Iterable[Expr]]) -> Formula:
         """An index map: a transpose, a slice, a broadcast or a view."""
-        return Tensor(self.program, self.dtype, shape, lambda i, g: self.at(tuple(source(i)), g))
+        return Formula(self.program, self.dtype, shape, lambda i, g: self.at(tuple(source(i)), g))
 
-    def view(self, shape: Shape) -> Tensor:
+    def view(self, shape: Shape) -> Formula:
         self.program.require(
             sc.eq(sc.product(shape), sc.product(self.shape)), "a Reshape changes the element count"
         )
@@ -131,7 +131,7 @@ class Tensor:
         old, new = self.shape[kept:], shape[kept:]
         return self.moved(shape, lambda i: (*i[:kept], *unravel(linear(i[kept:], new), old)))
 
-    def broadcast(self, shape: Shape) -> Tensor:
+    def broadcast(self, shape: Shape) -> Formula:
         if shape == self.shape:
             return self
         if len(shape) < len(self.shape):
@@ -140,10 +140,10 @@ class Tensor:
         steps = [self.program.step(*sizes) for sizes in zip(self.shape, shape[lead:], strict=True)]
         return self.moved(shape, lambda index: map(sc.mul, index[lead:], steps))
 
-    def map(self, function: Callable[[Expr], Expr], dtype: DType | None = None) -> Tensor:
+    def map(self, function: Callable[[Expr], Expr], dtype: DType | None = None) -> Formula:
         return self.program.pointwise(function, self, dtype=dtype)
 
-    def reduce(self, reducer: Reducer, axes: Sequence[int]) -> Tensor:
+    def reduce(self, reducer: Reducer, axes: Sequence[int]) -> Formula:
         """The reduced axes stay, with size 1."""
         shape = tuple(sc.ONE if axis in axes else size for axis, size in enumerate(self.shape))
         if shape == self.shape:
@@ -159,7 +159,7 @@ class Tensor:
             offset = linear(index, shape)
             return load(symbol, offset, _bearing_on(offset, guard))
 
-        return Tensor(self.program, self.dtype, shape, element)
+        return Formula(self.program, self.dtype, shape, element)
 
 
 def _bearing_on(offset: Expr, guard: Expr) -> Expr:
@@ -182,6 +182,10 @@ class Program:
         self.stretched: list[tuple[Expr, Expr]] = []  # (size, result): equal, or size is 1
         self.evaluations = 0
 
+    @property
+    def outputs(self) -> set[Expr]:
+        return {stage.target.symbol for stage in self.stages if stage.reducer is None}
+
     def require(self, condition: Expr, complaint: str) -> None:
         if condition is sc.FALSE:
             raise Refusal(complaint)
@@ -196,25 +200,25 @@ class Program:
         self.stretched.append((size, result))
         return sc.where(sc.eq(size, 1), 0, 1)
 
-    def input(self, name: str, dtype: DType, shape: Shape) -> Tensor:
+    def input(self, name: str, dtype: DType, shape: Shape) -> Formula:
         symbol = sc.symbol(name, dtype)
         self.inputs.append(Buffer(symbol, sc.product(shape)))
 
         def element(index: Index, guard: Expr) -> Expr:
             return sc.cast(load(symbol, linear(index, shape), guard), dtype.computed_as)
 
-        return Tensor(self, dtype, shape, element)
+        return Formula(self, dtype, shape, element)
 
-    def full(self, dtype: DType, shape: Shape, value: Expr) -> Tensor:
-        return Tensor(self, dtype, shape, lambda *_: sc.cast(value, dtype.computed_as))
+    def full(self, dtype: DType, shape: Shape, value: Expr) -> Formula:
+        return Formula(self, dtype, shape, lambda *_: sc.cast(value, dtype.computed_as))
 
     def pointwise(
         self,
         function: Callable[..., Expr],
-        *operands: Tensor,
+        *operands: Formula,
         dtype: DType | None = None,
         guarded: bool = False,
-    ) -> Tensor:
+    ) -> Formula:
         """A `guarded` function takes the guard too, as its last argument."""
         shape = broadcast_shapes([operand.shape for operand in operands])
         spread = [operand.broadcast(shape) for operand in operands]
@@ -222,9 +226,9 @@ class Program:
         def element(index: Index, guard: Expr) -> Expr:
             return function(*(operand.at(index, guard) for operand in spread), *[guard] * guarded)
 
-        return Tensor(self, dtype or operands[0].dtype, shape, element)
+        return Formula(self, dtype or operands[0].dtype, shape, element)
 
-    def output(self, name: str, tensor: Tensor) -> None:
+    def output(self, name: str, tensor: Formula) -> None:
         index = positions("i", tensor.shape)
         target = Buffer(sc.symbol(name, tensor.dtype), sc.product(tensor.shape))
         value = sc.cast(tensor.at(index, sc.TRUE), tensor.dtype)

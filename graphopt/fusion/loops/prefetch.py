@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
-from graphopt.fusion import loops
-from graphopt.fusion.loops import Assign, Declare, Loop, Statement
-from graphopt.fusion.primitives import extent
+from graphopt.fusion.decompose.primitives import extent
+from graphopt.fusion.loops import statements
+from graphopt.fusion.loops.statements import Assign, Declare, Loop, Statement
 from graphopt.ir import scalar as sc
 from graphopt.ir.scalar import Expr
 
@@ -38,11 +38,11 @@ def with_loads_ahead(
 def _fetched_first(
     loop: Loop, lane: Expr, buffers: Collection[Expr], serial: Iterator[int]
 ) -> list[Statement]:
-    steps, room, changing = int(loop.stop), _MOST_BYTES, loops.written(loop.body)
+    steps, room, changing = int(loop.stop), _MOST_BYTES, statements.written(loop.body)
     declarations: list[Statement] = []
     fetches: list[Statement] = []
     at_hand: dict[Expr, Expr] = {}
-    for expr in sc.walk(value for line in loop.body for value in loops.expressions(line)):
+    for expr in sc.walk(value for line in loop.body for value in statements.expressions(line)):
         is_stream = (
             expr.op == "load" and expr.args[0] in buffers and {loop.index, lane} <= expr.free
         )
@@ -53,8 +53,8 @@ def _fetched_first(
             local = sc.symbol(f"fetched{next(serial)}", expr.dtype)
             declarations.append(Declare(local, steps))
             fetches.append(Assign([local], loop.index, [expr]))
-            at_hand[expr] = loops.read(local, loop.index, lane)
+            at_hand[expr] = statements.read(local, loop.index, lane)
     if not at_hand:
         return [loop]
-    rest = loops.rewritten(loop.body, sc.Rewrite(at_hand))
+    rest = statements.rewritten(loop.body, sc.Rewrite(at_hand))
     return [*declarations, replace(loop, body=fetches), replace(loop, body=rest)]

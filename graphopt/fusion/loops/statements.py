@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from graphopt.fusion.primitives import Buffer
+from graphopt.fusion.decompose.primitives import Buffer
 from graphopt.ir import scalar as sc
 from graphopt.ir.scalar import Expr
 

@@ -1,0 +1,52 @@
+// What AVX2 and AVX-512 spell alike.
+#pragma once
+
+#define GRAPHOPT_BULKY GRAPHOPT_INLINE
+#include "registers.h"
+
+namespace graphopt {
+namespace {
+
+constexpr bool kHasMaskedLoad = true;
+
+// Hides where a mask came from: GCC would turn an `and` with it into a slower blend.
+GRAPHOPT_INLINE Ints opaque(Ints mask) {
+  asm("" : "+v"(mask));
+  return mask;
+}
+
+// These two give `x` if either operand is NaN.
+GRAPHOPT_INLINE Floats at_least(Floats x, Floats limit) {
+  asm("vmaxps %1, %2, %0" : "=v"(x) : "v"(x), "v"(limit));
+  return x;
+}
+
+GRAPHOPT_INLINE Floats at_most(Floats x, Floats limit) {
+  asm("vminps %1, %2, %0" : "=v"(x) : "v"(x), "v"(limit));
+  return x;
+}
+
+GRAPHOPT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+  asm("vfmadd213ps %2, %1, %0" : "+v"(a) : "v"(b), "vm"(c));
+  return a;
+}
+
+GRAPHOPT_INLINE Floats square_root(Floats x) {
+  asm("vsqrtps %1, %0" : "=v"(x) : "v"(x));
+  return x;
+}
+
+GRAPHOPT_INLINE Floats from_halves(Shorts halves) {
+  Floats x;
+  asm("vcvtph2ps %1, %0" : "=v"(x) : "v"(halves));
+  return x;
+}
+
+GRAPHOPT_INLINE Shorts to_halves(Floats x) {
+  Shorts halves;
+  asm("vcvtps2ph $0, %1, %0" : "=v"(halves) : "v"(x));
+  return halves;
+}
+
+}  // namespace
+}  // namespace graphopt

@@ -1,0 +1,1 @@
+"""PassStep 5: the loop IR, and building it from a schedule."""

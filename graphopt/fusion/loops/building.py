@@ -1,0 +1,179 @@
+"""From a schedule to the loop IR. Nothing here knows one scheduler from another."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Sequence
+
+from graphopt.fusion.decompose.primitives import Buffer, Stage, extents, unravel, volume
+from graphopt.fusion.loops.combining import Accumulator, combine_level
+from graphopt.fusion.loops.limits import Body, Known, Loops
+from graphopt.fusion.loops.precision import quickened
+from graphopt.fusion.loops.prefetch import with_loads_ahead
+from graphopt.fusion.loops.statements import Function, Statement, Store
+from graphopt.fusion.loops.storage import Storage
+from graphopt.fusion.plan.nest import ignoring_minus_infinity
+from graphopt.fusion.plan.strides import streams
+from graphopt.fusion.schedule.domain import Axis, Binding, Domain
+from graphopt.fusion.schedule.schedule import Schedule
+from graphopt.fusion.schedule.splitting import shares_of
+from graphopt.fusion.schedule.staging import Staged
+from graphopt.ir import scalar as sc
+from graphopt.ir.scalar import Expr
+
+_THREADS = (Binding.THREAD_X, Binding.THREAD_Y, Binding.THREAD_Z)
+
+
+def build_loops(schedule: Schedule, *, peel: bool = False, quick: Collection[str] = ()) -> Function:
+    """With `peel`, full vectors get a loop of their own. `quick` are operations that may be so."""
+    function = _LoopBuilder(schedule, peel).function()
+    return quickened(function, quick) if quick else function
+
+
+class _LoopBuilder:
+    """A sweep runs in the first domain of the rfactor chain, and what follows it in the last."""
+
+    def __init__(self, schedule: Schedule, peel: bool) -> None:
+        self.schedule, self.nest, domain = schedule, schedule.nest, schedule.domain
+        self.producer, self.consumer = schedule.chain[0], schedule.chain[-1]
+        self.lane = domain.index_of(Binding.VECTOR)
+        grid = [leaf.index for leaf in domain.bound_to(Binding.GRID) if leaf.index is not sc.ZERO]
+        self.task = sc.position("task", volume(grid))
+        self.on_grid = sc.Rewrite(dict(zip(grid, unravel(self.task, extents(grid)), strict=True)))
+        self.row_bounds = self.on_grid(self.consumer.bounds(reduction=False))
+        self.column_bounds = self.on_grid(domain.bounds(reduction=True))
+        self.storage = Storage(schedule, self.on_grid, peel)
+        self.loops = Loops(domain, self.row_bounds & self.column_bounds, self.lane, peel)
+        places = {staged.value: staged for staged in schedule.staged}
+        self.accumulators = {
+            stage.target.symbol: Accumulator(stage, places[stage.target.symbol].layout, self.lane)
+            for stage in self.nest.reductions
+        }
+        padded = {staged.value for staged in schedule.staged if staged.padding is not None}
+        softmaxes = ignoring_minus_infinity(self.nest) if padded else {}
+        self.unguarded = {stage for stage, value in softmaxes.items() if value in padded}
+        self.streams = {access.buffer for access in streams(self.nest)}
+        self.serial = itertools.count()
+        self.writes: dict[Expr, Buffer] = {}
+
+    def function(self) -> Function:
+        body = self.storage.fetch(None, frozenset())
+        body += self.loops.around(self.schedule.outer, {}, self._row)
+        reads = {access.buffer for access in self.nest.accesses}
+        reads -= {stage.target.symbol for stage in self.nest.stages}
+        domain = self.schedule.domain
+        x, y, z = map(domain.index_of, _THREADS)
+        return Function(
+            self.schedule.name,
+            str(self.schedule),
+            body,
+            self.task,
+            domain.index_of(Binding.CLUSTER),
+            (x, y, z),
+            self.lane,
+            sorted(reads, key=sc.by_rank),
+            list(self.writes.values()),
+            list(self.storage.shared.values()),
+        )
+
+    def _placed(self, expr: Expr, domain: Domain, at_hand: Known) -> Expr:
+        """An expression of the nest in terms of a domain's loops, and of the staged values."""
+
+        def resident(new: Expr) -> Expr:
+            if new.op == "load" and new.args[0] in self.accumulators:
+                return self.accumulators[new.args[0]].result(self.schedule.has_rows_in_lanes)
+            return new
+
+        expr = self.on_grid(domain.express(sc.substitute(expr, at_hand)))
+        return sc.Rewrite({}, resident, frozenset(self.accumulators))(expr)
+
+    def _looped(self, leaves: Sequence[Axis], known: Known, body: Body) -> Sequence[Statement]:
+        enclosing = frozenset(leaf.index for leaf in self.schedule.outer)
+        return self.loops.around(leaves, known, body, enclosing)
+
+    def _store(self, target: Buffer, offset: Expr, value: Expr, guard: Expr) -> Store:
+        self.writes[target.symbol] = target
+        return Store(target.symbol, offset, value, guard)
+
+    def _row(self, known: Known) -> list[Statement]:
+        body: list[Statement] = []
+        at_hand = dict(self.storage.fetched)
+        waiting = [s for s in self.schedule.staged if s.loops is None and s.value.op != "symbol"]
+        for stages in self.nest.sweeps:
+            computed = set(sc.walk(value for stage in stages for value in stage.values))
+            kept = [s for s in waiting if s.value in computed and s.value not in at_hand]
+            body += [line for staged in kept for line in self.storage.declared(staged)]
+            body += self._sweep(stages, kept, at_hand, known)
+            at_hand |= {staged.value: self.storage.reading(staged) for staged in kept}
+        return [*body, *self._looped(self.schedule.inner_rows, known, self._finish_row)]
+
+    def _sweep(
+        self, stages: Sequence[Stage], kept: Sequence[Staged], at_hand: Known, known: Known
+    ) -> list[Statement]:
+        """One pass over the columns, and the levels of rfactor that finish its reductions."""
+        sums = [self.accumulators[stage.target.symbol] for stage in stages if stage.reducer]
+        inner_rows = self.schedule.inner_rows
+        body: list[Statement] = [line for each in sums for line in each.declare()]
+        body += self._looped(inner_rows, known, lambda _: [each.reset() for each in sums])
+        sweep = self._looped(self.schedule.sweep, known, self._point(stages, kept, at_hand))
+        body += with_loads_ahead(sweep, self.lane, self.streams, self.serial)
+        levels, shared = self.schedule.chain if sums else (), self.storage.shared
+        if joins := [
+            line for each in levels for line in combine_level(each, sums, self.lane, shared)
+        ]:
+            body += self._looped(inner_rows, known, lambda _: joins)
+        return body
+
+    def _point(self, stages: Sequence[Stage], kept: Sequence[Staged], at_hand: Known) -> Body:
+        def placed(value: Expr) -> Expr:
+            return self._placed(value, self.producer, at_hand)
+
+        padded = sc.Rewrite(
+            {
+                placed(s.value): sc.where(self.column_bounds, placed(s.value), s.padding)
+                for s in kept
+                if s.padding is not None
+            }
+        )
+        keeping = {staged: padded(placed(staged.value)) for staged in kept}
+        values = {stage: [padded(placed(value)) for value in stage.values] for stage in stages}
+
+        def point(sure: Known) -> list[Statement]:
+            given = sc.Rewrite(sure)
+            lines = [self.storage.writing(staged, given(v)) for staged, v in keeping.items()]
+            for stage in stages:
+                elements = tuple(map(given, values[stage]))
+                if stage.reducer is not None:
+                    real = sc.TRUE if stage in self.unguarded else given(self.column_bounds)
+                    lines.append(self.accumulators[stage.target.symbol].absorb(elements, real))
+                else:
+                    guard = given(self.row_bounds & self.column_bounds)
+                    lines.append(
+                        self._store(stage.target, placed(stage.offset), elements[0], guard)
+                    )
+            return lines
+
+        return point
+
+    def _finish_row(self, known: Known) -> list[Statement]:
+        """What is stored once per row. Of the threads that share the row, the first does it."""
+        schedule, given = self.schedule, sc.Rewrite(known)
+        meeting = schedule.domain.bound_to(*_THREADS, Binding.CLUSTER)
+        is_first = (leaf.index < 1 for leaf in meeting if schedule.domain.is_reduced(leaf))
+        guard = sc.and_(given(self.row_bounds), *is_first)
+
+        def placed(expr: Expr) -> Expr:
+            return given(self._placed(expr, self.consumer, self.storage.fetched))
+
+        if not schedule.spans_grid:
+            stores = (stage for stage in self.nest.stores if not self.nest.sweeps_columns(stage))
+            return [
+                self._store(s.target, placed(s.offset), placed(s.values[0]), guard) for s in stores
+            ]
+        lines: list[Statement] = []
+        for stage in self.nest.reductions:
+            buffers, offset = shares_of(schedule, stage)
+            state = self.accumulators[stage.target.symbol].state(schedule.has_rows_in_lanes)
+            for buffer, part in zip(buffers, state, strict=True):
+                lines.append(self._store(buffer, placed(offset), part, guard))
+        return lines

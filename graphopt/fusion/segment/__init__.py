@@ -1,0 +1,1 @@
+"""PassStep 1: which nodes become one kernel."""

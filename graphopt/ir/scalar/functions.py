@@ -1,0 +1,80 @@
+"""The scalar functions that kernels may call, with their operands' kinds and their speed on a CPU.
+
+Each is defined in the support headers under the same name.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from graphopt.ir.dtypes import BOOL, FLOAT32, INDEX, INT64, DType
+
+
+class Speed(enum.Enum):
+    FREE = enum.auto()  # memory traffic, which is counted apart
+    CHEAP = enum.auto()  # an instruction for a whole vector of floats
+    SLOW = enum.auto()  # a slow instruction, which every float type has
+    VECTOR = enum.auto()  # some dozens for a vector of float32; the maths library for float64
+    LIBRARY = enum.auto()  # a call of the maths library for each lane
+
+
+_KINDS: dict[str, Callable[[DType], bool]] = {
+    "any": lambda _: True,
+    "bool": lambda dtype: dtype is BOOL,
+    "float": lambda dtype: dtype.is_float,
+    "float32": lambda dtype: dtype is FLOAT32,
+    "index": lambda dtype: dtype is INDEX,
+    "int64": lambda dtype: dtype is INT64,
+    "integer": lambda dtype: dtype.is_integer,
+    "number": lambda dtype: dtype is not BOOL,
+}
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The result has the type of the first operand, and so has an operand of the kind "same"."""
+
+    operands: Sequence[str]
+    speed: Speed
+
+    def accepts(self, types: Sequence[DType]) -> bool:
+        pairs = zip(self.operands, types, strict=False)
+        fits = (
+            dtype is types[0] if kind == "same" else _KINDS[kind](dtype) for kind, dtype in pairs
+        )
+        return len(types) == len(self.operands) and all(fits)
+
+
+def _alike(names: str, operands: str, speed: Speed) -> dict[str, Signature]:
+    return dict.fromkeys(names.split(), Signature(operands.split(), speed))
+
+
+FUNCTIONS = {
+    **_alike("load", "any index bool", Speed.FREE),
+    **_alike("read load_from_peer", "any index index", Speed.FREE),
+    **_alike("shuffle", "any index", Speed.FREE),
+    **_alike("check", "bool bool", Speed.FREE),
+    **_alike("span", "index index", Speed.FREE),
+    **_alike("abs", "number", Speed.CHEAP),
+    **_alike("bit_not", "integer", Speed.CHEAP),
+    **_alike("bit_and bit_or bit_xor shift_left shift_right", "integer same", Speed.CHEAP),
+    **_alike("multiply_add", "float32 same same", Speed.CHEAP),
+    **_alike("ceil floor round sqrt", "float", Speed.SLOW),
+    **_alike("cos erf exp expm1 log log1p sin tanh", "float", Speed.VECTOR),
+    **_alike("quick_exp quick_reciprocal", "float32", Speed.VECTOR),
+    **_alike("quick_cos quick_erf quick_sin quick_tanh", "float32", Speed.VECTOR),
+    **_alike("quick_div", "float32 same", Speed.VECTOR),
+    **_alike("acos acosh asin asinh atan atanh cosh sinh tan", "float", Speed.LIBRARY),
+    **_alike("pow", "float same", Speed.LIBRARY),
+    **_alike("integer_power", "integer int64", Speed.LIBRARY),
+    **_alike("floored_mod truncated_mod", "number same", Speed.LIBRARY),
+}
+# With the operations that the builder knows by heart. All others are arithmetic on indices.
+SPEEDS = {
+    **{name: signature.speed for name, signature in FUNCTIONS.items()},
+    **dict.fromkeys(("const", "symbol"), Speed.FREE),
+    **dict.fromkeys("add and cast eq le lt max min mul neg not or sub where".split(), Speed.CHEAP),
+    "div": Speed.SLOW,
+}
