@@ -130,8 +130,8 @@ def test_simplified_indices_keep_their_values_and_ranges(tree, n_size, m_size, r
 
 
 def test_a_function_takes_only_the_operands_of_its_signature():
-    x, n = sc.symbol("x", dtypes.FLOAT32), sc.symbol("n", dtypes.INT32)
-    assert sc.call("pow", x, x).dtype is dtypes.FLOAT32
+    x, n = sc.symbol("x", FLOAT32), sc.symbol("n", INT32)
+    assert sc.call("pow", x, x).dtype is FLOAT32
     for name, operands in (("exp", [n]), ("pow", [x, n]), ("abs", [x, x])):
         with pytest.raises(TypeError, match=name):
             sc.call(name, *operands)
