@@ -13,6 +13,7 @@ from typing import Any, Literal, get_args
 import onnx
 
 from graphopt import figures
+from graphopt.cpu.takeover import take_over
 from graphopt.errors import InputError
 from graphopt.fusion.kernel import Kernel
 from graphopt.fusion.segment.segmenter import Segmenter
@@ -42,8 +43,12 @@ def _fusion(run: Callable[[Graph, Context], Graph]) -> Pass:
     return Pass("fuse", "group memory-bound operators into kernels", run)
 
 
+def _takeover(run: Callable[[Graph, Context], Graph]) -> Pass:
+    return Pass("fuse-products", "pack weights, and give products kernels on the CPU", run)
+
+
 def all_passes() -> list[Pass]:
-    return [*REPEATED, *FINAL, _fusion(lambda graph, _: graph)]
+    return [*REPEATED, *FINAL, _fusion(lambda graph, _: graph), _takeover(lambda graph, _: graph)]
 
 
 @dataclass(frozen=True)
@@ -84,7 +89,10 @@ class Options:
     def enabled(self) -> set[str]:
         wanted = [each.name for each in all_passes()] if self.passes is None else self.passes
         unfused = self.target == "onnx" or self.fuse == "never"
-        return set(wanted).difference(self.skip, ["fuse"] * unfused)
+        enabled = set(wanted).difference(self.skip, ["fuse"] * unfused)
+        return (
+            enabled if "fuse" in enabled and self.target != "cuda" else enabled - {"fuse-products"}
+        )
 
     def flags(self) -> list[str]:
         """As they are given to `graphopt optimize`, less the defaults."""
@@ -143,6 +151,7 @@ class Optimization:
             self._manager.simplify()
             self.progress("Fusing", None)
             self._manager.run(_fusion(self._fuse))
+            self._manager.run(_takeover(self._take_over))
         finally:
             self.optimised = _stamped(self.model_of(self._manager.graph))
 
@@ -156,6 +165,10 @@ class Optimization:
         tuner = Tuner(self._segmenter, options.target, self.feeds, options.arch, progress)
         self._tuned = {"tuning": tuner.choices}
         return tuner.run(self.model_of(graph))
+
+    def _take_over(self, graph: Graph, _: Context) -> Graph:
+        is_main = graph.shell is self.original.graph.shell
+        return take_over(self.model_of(graph), self._segmenter) if is_main else graph
 
     def keep_steps(self) -> list[PassStep]:
         """A list that gets each step. Graphs share most of their nodes, so this is cheap."""

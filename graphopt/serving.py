@@ -131,6 +131,9 @@ def load(
     import onnxruntime as ort
 
     options, complaints = sess_options or ort.SessionOptions(), list[str]()
+    chosen = runtime.providers() if providers is None else providers
+    names = {each[0] if isinstance(each, tuple) else each for each in chosen}
+    runtime.declare_providers(options, names if providers is not None or runtime.has_gpu() else ())
     proto = Source(Path(path)).proto
     domain, registered = _domain_of(proto), _domains_in.setdefault(options, set())
     # onnxruntime refuses a domain a second time, and older libraries do not see to that.
@@ -145,7 +148,6 @@ def load(
     for complaint in complaints:
         warnings.warn(complaint, stacklevel=2)
     model = runtime.openable(Path(path), options)
-    chosen = runtime.providers() if providers is None else providers
     if (apart := arguments.pop("provider_options", None)) is not None:
         chosen = list(zip(chosen, apart, strict=True))
     chosen = [_with_options(provider, cuda_options(proto)) for provider in chosen]

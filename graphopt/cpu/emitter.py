@@ -77,7 +77,7 @@ class _CpuPrinter(Printer):
     def body(self) -> None:
         for buffer in self.function.shared:
             type = c_type(buffer.symbol.dtype)
-            self.line(f"alignas(64) {type} {buffer.symbol.name}[{buffer.size}];")
+            self.line(f"alignas(64) {type} {buffer.symbol.name}[{buffer.size.hi}];")
         task = self.function.task
         with self.scopes.block(
             ["for (Index task = begin; task < end; ++task)"], {task, *written(self.function.body)}

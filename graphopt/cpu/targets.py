@@ -5,58 +5,77 @@ from __future__ import annotations
 import platform
 from dataclasses import dataclass
 
+from graphopt.fusion.schedule.tensorizing import Instruction
+from graphopt.ir.dtypes import FLOAT32
+
 LANES = 16  # of a vector, whatever its registers, so that all targets sum in the same order
 
 
 @dataclass(frozen=True)
 class Target:
-    """The caches are the smallest that a core with this instruction set is likely to have."""
+    """The caches are the smallest that a core with this instruction set is likely to have.
+
+    `runs_here` and `outruns_runtime` are tests in C++. The second fails on a CPU that has wider
+    registers, which onnxruntime's products would use.
+    """
 
     name: str
-    flags: tuple[str, ...]  # for the compiler
-    runs_here: str  # a test in C++
     register_lanes: int  # of float32
     registers: int
+    flags: tuple[str, ...] = ()
+    runs_here: str = "true"
+    outruns_runtime: str = "true"
+    matrix_instructions: tuple[Instruction, ...] = ()
     first_cache_bytes: int = 32 << 10
-    second_cache_bytes: int = 512 << 10
-
-    @property
-    def vectors(self) -> int:
-        """How many the registers hold."""
-        return self.registers * self.register_lanes // LANES
+    second_cache_bytes: int = 256 << 10
 
     @property
     def compiler_flags(self) -> tuple[str, ...]:
-        return (
-            *self.flags,
-            f"-DGRAPHOPT_ISA={self.name}",
-            f"-DGRAPHOPT_TARGET=<target_{self.name}.h>",
-        )
+        header = f"-DGRAPHOPT_TARGET=<target_{self.name}.h>"
+        return (*self.flags, f"-DGRAPHOPT_ISA={self.name}", header)
 
 
-def _x86(name: str, features: str, **machine: int) -> Target:
-    flags = tuple(f"-m{feature}" for feature in features.split())
-    tests = " && ".join(f"x86::has_{feature}()" for feature in features.split())
-    return Target(name, flags, tests or "true", **machine)
+def _flags(features: str) -> tuple[str, ...]:
+    return tuple(f"-m{feature}" for feature in features.split())
+
+
+def _has(features: str) -> str:
+    return " && ".join(f"x86::has_{feature}()" for feature in features.split())
 
 
 _AVX2 = "avx2 fma f16c"
-_BY_MACHINE = {
-    "x86_64": (
-        _x86("baseline", "", register_lanes=4, registers=16),
-        _x86("avx2", _AVX2, register_lanes=8, registers=16),
-        _x86(
-            "avx512",
-            f"{_AVX2} avx512f avx512vl avx512bw avx512dq",
-            register_lanes=16,
-            registers=32,
-            second_cache_bytes=1 << 20,
-        ),
-    )
-}
-_PORTABLE = Target("baseline", (), "true", register_lanes=4, registers=16)
+_AVX512 = f"{_AVX2} avx512f avx512vl avx512bw avx512dq"
+_FUSED = Instruction("mma_floats", FLOAT32, spare_registers=1)
+_X86 = (
+    Target(
+        "baseline",
+        register_lanes=4,
+        registers=16,
+        outruns_runtime=f"!{_has('avx')}",
+        matrix_instructions=(Instruction("mma_floats", FLOAT32, spare_registers=2),),
+    ),
+    Target(
+        "avx2",
+        register_lanes=8,
+        registers=16,
+        flags=_flags(_AVX2),
+        runs_here=_has(_AVX2),
+        outruns_runtime=f"!{_has('avx512f')}",
+        matrix_instructions=(_FUSED,),
+    ),
+    Target(
+        "avx512",
+        register_lanes=16,
+        registers=32,
+        flags=_flags(_AVX512),
+        runs_here=_has(_AVX512),
+        matrix_instructions=(_FUSED,),
+        second_cache_bytes=1 << 20,
+    ),
+)
+_PORTABLE = (Target("baseline", register_lanes=4, registers=16, outruns_runtime="false"),)
 
 
 def targets() -> tuple[Target, ...]:
     """Every one that the library may be served on, whatever this machine has. The best is last."""
-    return _BY_MACHINE.get(platform.machine(), (_PORTABLE,))
+    return _X86 if platform.machine() == "x86_64" else _PORTABLE

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from graphopt.cpu.targets import targets
 from graphopt.fusion.emit.listing import domain_lines, loop_lines
 from graphopt.fusion.emit.scopes import indented
 from graphopt.fusion.kernel import Kernel
@@ -37,8 +38,8 @@ def kernel_texts(
     """By file name. The sources and the registers are there once the kernel is compiled."""
     uses = "".join(f"# used for {' '.join(map(quoted, call.origin.names))}\n" for call in calls)
     texts = {"nodes.ir": f"{listing(calls[0].function, hashes=False)}\n{uses}"}
-    for device in ("cuda", "cpu") if with_cuda else ("cpu",):
-        launcher = (CudaLauncher if device == "cuda" else CpuLauncher)(kernel)
+    for device in ("cuda", "cpu") if with_cuda and not kernel.is_cpu_only else ("cpu",):
+        launcher = CudaLauncher(kernel) if device == "cuda" else CpuLauncher(kernel, targets()[-1])
         schedules = launcher.schedules
         for suffix in ("cu", "launch.cc") if device == "cuda" else ("cc",):
             if source := build.sources.get(f"{kernel.name}.{suffix}"):

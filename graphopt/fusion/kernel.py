@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from graphopt.fusion.decompose import SHAPE_OPERANDS, decompose
+from graphopt.fusion.decompose import CPU_DECOMPOSITIONS, SHAPE_OPERANDS, decompose, reducers
 from graphopt.fusion.decompose.primitives import Program, Refusal
 from graphopt.fusion.plan.grouping import plan_nests
 from graphopt.fusion.plan.nest import Nest
@@ -16,7 +16,8 @@ from graphopt.ir import dtypes
 from graphopt.ir import scalar as sc
 from graphopt.ir.graph import Graph
 from graphopt.ir.hashing import digest, graph_hashes
-from graphopt.ir.node import DeviceData, Node, Value
+from graphopt.ir.model import CPU_PREFIX, UNPACKING, Call, members
+from graphopt.ir.node import DeviceData, Node, Origin, Value
 from graphopt.ir.operators import VIEWS, known, with_defaults
 from graphopt.ir.scalar import Expr
 from graphopt.ir.types import Type, likely
@@ -53,12 +54,22 @@ class Kernel:
 
     @cached_property
     def operators(self) -> list[str]:
-        return [node.op.name for node in self.body.operators()]
+        return [node.op.name for node in members(self.body)]
 
     @cached_property
     def name(self) -> str:
         telling = dict.fromkeys(name for name in self.operators if name not in VIEWS)
-        return f"{''.join(list(telling or self.operators)[:_NAMED_OPERATORS])}_{self.key}"
+        stem = "".join(list(telling or self.operators)[:_NAMED_OPERATORS])
+        return f"{CPU_PREFIX if self.is_cpu_only else ''}{stem}_{self.key}"
+
+    @cached_property
+    def is_cpu_only(self) -> bool:
+        """Anywhere else, onnxruntime inlines its function."""
+        return any(n.kind in CPU_DECOMPOSITIONS or n.origin is UNPACKING for n in self.body.nodes)
+
+    @property
+    def has_products(self) -> bool:
+        return any(stage.reducer is reducers.MMA for stage in self.general.program.stages)
 
     @cached_property
     def general(self) -> Plan:
@@ -109,6 +120,17 @@ def is_on_host(value: Value) -> bool:
     return value.type.values is not None and value.dtype is not dtypes.BOOL and value.tensor is None
 
 
+def call_of(
+    kernel: Kernel, nodes: Sequence[Node], operands: Sequence[Value], outputs: Sequence[Value]
+) -> Call:
+    """The node that takes the place of those that the kernel was cut from."""
+    sources = dict.fromkeys(name for node in nodes for name in node.origin.names)
+    origin = Origin(nodes[-1].origin.name, tuple(value.name for value in outputs), tuple(sources))
+    call = Call(kernel.name, kernel.body, operands, origin)
+    call.known_types = tuple(value.type for value in outputs)
+    return call
+
+
 def cut_out(nodes: Sequence[Node], outputs: Sequence[Value]) -> tuple[Kernel, list[Value]]:
     """The kernel for some nodes, given in order, and the values that it takes."""
     dims: dict[Expr, Expr] = {}
@@ -134,7 +156,7 @@ def cut_out(nodes: Sequence[Node], outputs: Sequence[Value]) -> tuple[Kernel, li
     for node in nodes:
         on_host = SHAPE_OPERANDS.get(node.kind, ())
         operands = [operand(value, i in on_host) for i, value in enumerate(node.operands)]
-        copy = with_defaults(node).with_operands(operands)
+        copy = (node if isinstance(node, Call) else with_defaults(node)).with_operands(operands)
         inner.update(zip(node.outputs, copy.outputs, strict=True))
     body = graph_of(parameters.values(), [inner[value] for value in outputs])
     return Kernel(body, {dim: likely(size) for size, dim in dims.items()}), list(parameters)

@@ -1,4 +1,7 @@
-"""Importing a model that graphopt wrote, with its fusions as calls and not inlined."""
+"""Importing a model that graphopt wrote, with its fusions as calls and not inlined.
+
+The functions that are for the CPU alone are inlined, which leaves plain products and plain weights.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
 from graphopt.io.validity import check_text
 from graphopt.ir.graph import Graph
-from graphopt.ir.model import CALL_DOMAIN, Call, Model
+from graphopt.ir.model import CALL_DOMAIN, CPU_PREFIX, Call, Model
 from graphopt.ir.node import Node, Value
 
 
@@ -31,11 +34,16 @@ def _imported(source: Source) -> Model:
     domain = next((f.domain for f in proto.functions if f.domain.startswith(f"{CALL_DOMAIN}.")), "")
     if not domain:
         return import_model(source)
-    bodies = {f.name: _body(f, proto.ir_version) for f in proto.functions if f.domain == domain}
+    shared = (
+        f for f in proto.functions if f.domain == domain and not f.name.startswith(CPU_PREFIX)
+    )
+    bodies = {function.name: _body(function, proto.ir_version) for function in shared}
     bare = copy.copy(source)  # without their functions, the calls are imported as they stand
     bare.proto = copy.deepcopy(proto)
     bare.proto.ClearField("functions")
-    bare.proto.functions.extend(f for f in proto.functions if f.domain != domain)
+    bare.proto.functions.extend(
+        f for f in proto.functions if f.domain != domain or f.name not in bodies
+    )
     model = import_model(bare)
 
     def visit(_: Node, node: Node) -> Sequence[Value] | None:

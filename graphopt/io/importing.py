@@ -25,6 +25,7 @@ from graphopt.ir.infer.schemas import from_type_proto
 from graphopt.ir.model import CALL_DOMAIN, Model
 from graphopt.ir.node import ABSENT, DeviceData, Node, Origin, Value, constant, tensor_list
 from graphopt.ir.operators import is_understood, operator
+from graphopt.ir.packing import with_plain_weights
 from graphopt.ir.tensor import Tensor
 from graphopt.ir.types import Type, input_dim
 
@@ -83,6 +84,7 @@ class _Importer:
         if self.functions:
             validity.check_expansion(self.proto.graph, self.functions)
         graph = self._graph(self.proto.graph, Namespace())
+        graph = with_plain_weights(graph) if self.inlined_fusions else graph
         return Model(graph, shell, self.opsets, self.defaults)
 
     def _graph(self, proto: onnx.GraphProto, scope: Namespace) -> Graph:

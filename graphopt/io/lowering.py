@@ -248,6 +248,7 @@ class _Context:
             for name, tensor in inner.weights.items()
         ]
         self.domains |= inner.domains
+        self.functions |= {k: f for k, f in inner.functions.items() if k not in self.functions}
         return helper.make_function(
             self.model.call_domain,
             call.op.name,

@@ -12,7 +12,7 @@ import importlib.metadata
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
@@ -22,6 +22,7 @@ import numpy as np
 from graphopt.errors import GraphoptError, InputError
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+CPU_ONLY_KEY = "graphopt.cpu_only"
 PATIENCE_SECONDS = 300  # a made-up input can keep a Loop going for ever
 _INVALID = re.compile("INVALID_GRAPH|InferenceError|Type Error")
 
@@ -89,6 +90,14 @@ def openable(model: bytes | Path, options: Any) -> bytes | Path:
     return parse_text(model).SerializeToString() if is_text(model) else model.read_bytes()
 
 
+def declare_providers(options: Any, names: Collection[str]) -> None:
+    """Tell a library whether to register the kernels that only the CPU has, unless it is told."""
+    try:
+        options.get_session_config_entry(CPU_ONLY_KEY)
+    except RuntimeError:
+        options.add_session_config_entry(CPU_ONLY_KEY, str(int(set(names) <= {CPU})))
+
+
 def open_session(
     model: bytes | Path,
     options: Any,
@@ -99,6 +108,7 @@ def open_session(
     import onnxruntime as ort
 
     options.log_severity_level = 4
+    declare_providers(options, [provider[0]])
     model = openable(model, options)
     try:
         for path in filter(None, libraries):

@@ -13,6 +13,8 @@ from graphopt.ir.operators import operator
 from graphopt.ir.tensor import Tensor
 
 CALL_DOMAIN = "graphopt"
+CPU_PREFIX = "Cpu"  # of a function that only the CPU has a kernel for
+UNPACKING = Origin(doc="unpacks a weight")
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,3 +43,23 @@ class Call(Node):
         op = Op(name, CALL_DOMAIN, 1, "Call")
         super().__init__(op, operands, outputs=len(function.outputs), origin=origin)
         self.function = function
+
+
+def flattened(function: Graph) -> Graph:
+    """With the calls inside it inlined: the CPU's functions hold those that all devices share."""
+    if not any(isinstance(node, Call) for node in function.nodes):
+        return function
+
+    def visit(_: Node, node: Node) -> Sequence[Value] | None:
+        return flattened(node.function).apply(node.operands) if isinstance(node, Call) else None
+
+    return function.transform(visit, equivalent=False)
+
+
+def members(function: Graph) -> list[Node]:
+    """The model's own nodes that a function stands for."""
+    found: list[Node] = []
+    for node in function.operators():
+        if node.origin is not UNPACKING:
+            found += members(node.function) if isinstance(node, Call) else [node]
+    return found

@@ -47,6 +47,7 @@ def build_library(
     on_progress: Callable[[float], None] = lambda fraction: None,
 ) -> Build:
     compiler, missing = Compiler.find(), []
+    with_cuda = with_cuda and not all(kernel.is_cpu_only for kernel in kernels)
     if compiler is None:
         missing.append("no C++ compiler was found, so no library was built: on Linux, install g++")
     elif with_cuda and not nvrtc.version():
@@ -62,7 +63,7 @@ def build_library(
         try:
             futures = [pool.submit(job) for job in builder.runtime_jobs()]
             for kernel in kernels:  # its jobs start while the next one is generated
-                paths = _generated(kernel, with_cuda)
+                paths = _generated(kernel, with_cuda and not kernel.is_cpu_only)
                 texts |= {path.name: path.read_text() for path in paths}
                 futures += [pool.submit(job) for job in builder.kernel_jobs(kernel, paths)]
             for done, future in enumerate(as_completed(futures)):
@@ -100,7 +101,8 @@ class _Builder:
     def __init__(
         self, kernels: Sequence[Kernel], compiler: Compiler | None, architectures: tuple[int, ...]
     ) -> None:
-        self.kernels, self.compiler, self.architectures = kernels, compiler, architectures
+        self.compiler, self.architectures = compiler, architectures
+        self.on_gpu = [kernel for kernel in kernels if not kernel.is_cpu_only]
         self.tag = digest(compiler and compiler.identity, generator_digest())[:12]
         # PTX for the oldest architecture runs on every newer one.
         self.images = {f"sm_{number}.cubin": number for number in architectures}
@@ -112,7 +114,7 @@ class _Builder:
             yield self._object(sources.SUPPORT_FOLDERS[-1] / name, target)
 
     def kernel_jobs(self, kernel: Kernel, paths: Sequence[Path]) -> Iterator[Job]:
-        for number in self.architectures:
+        for number in () if kernel.is_cpu_only else self.architectures:
             yield partial(self._device_code, kernel, paths[1], number)
         for target in targets() if self.compiler else ():
             made = _folder(kernel) / self.tag / f"{target.name}.o"
@@ -143,7 +145,7 @@ class _Builder:
                 f"sm_{n}": json.loads(self._image(kernel, f"sm_{n}.json").read_text())
                 for n in self.architectures
             }
-            for kernel in self.kernels
+            for kernel in self.on_gpu
         }
 
     def link(self, texts: dict[str, str], objects: Sequence[Path]) -> Path:
@@ -153,7 +155,7 @@ class _Builder:
                 folder = Path(name)
                 for file, text in texts.items():
                     (folder / file).write_text(text)
-                for kernel in self.kernels:
+                for kernel in self.on_gpu:
                     for suffix in self.images:
                         (folder / f"{kernel.name}.{suffix}").symlink_to(self._image(kernel, suffix))
                 self.compiler.compile(folder / "library.cc", folder / "library.o", ["-O1"])

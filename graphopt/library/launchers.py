@@ -6,7 +6,10 @@ import abc
 from collections.abc import Iterable, Iterator, Sequence
 
 from graphopt.cpu import emitter as cpu_emitter
+from graphopt.cpu import products
 from graphopt.cpu import schedules as cpu_schedules
+from graphopt.cpu.products import Product
+from graphopt.cpu.targets import Target
 from graphopt.fusion.decompose.primitives import Buffer, extent
 from graphopt.fusion.emit.printer import Printed
 from graphopt.fusion.emit.scopes import indented
@@ -15,7 +18,7 @@ from graphopt.fusion.kernel import Kernel, Plan
 from graphopt.fusion.loops.precision import contraction, quick_operations
 from graphopt.fusion.schedule.choice import Choice
 from graphopt.fusion.schedule.schedule import Schedule
-from graphopt.fusion.segment.cost import work_per_point
+from graphopt.fusion.segment.cost import work_of
 from graphopt.gpu import emitter as gpu_emitter
 from graphopt.gpu.choices import choose_all
 from graphopt.ir import scalar as sc
@@ -128,19 +131,29 @@ class Launcher(abc.ABC):
 
 
 class CpuLauncher(Launcher):
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        self.target = target
+        super().__init__(kernel)
+
     def usual_condition(self) -> str:
         return on_host(self.kernel.usual.condition)
 
     def choices(self, plan: Plan, usual: bool) -> Iterable[Choice]:
-        tuning = self.kernel.tuning.on("cpu")
-        return (cpu_schedules.choose(nest, usual, tuning) for nest in plan.nests)
+        for nest in plan.nests:
+            product = (
+                Product.of(nest, plan.program.sizes) if self.target.matrix_instructions else None
+            )
+            if product is not None:
+                yield products.choose(product, self.target, usual)
+            else:
+                yield cpu_schedules.choose(nest, usual, self.kernel.tuning.on("cpu"))
 
     def start(self, name: str, schedule: Schedule, plan: Plan, usual: bool) -> list[str]:
         printed = cpu_emitter.emit(name, schedule, self.quick)
         self.functions.append(printed)
         tasks = printed.host(extent(printed.function.task))
         # The runtime cuts the work into pieces of one size, so less work means a coarser grain.
-        total = schedule.nest.points * (work_per_point(schedule.nest) * _GRAIN_STEPS)
+        total = work_of(schedule.nest) * _GRAIN_STEPS
         work = on_host(total // self.kernel.tuning.on("cpu").scaled(_GRAIN_STEPS))
         arguments = [f"const auto a{i} = {code};" for i, code in enumerate(printed.arguments)]
         names = "".join(f", a{i}" for i in range(len(arguments)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from graphopt.cpu.targets import Target
+from graphopt.cpu.targets import Target, targets
 from graphopt.fusion.emit.printer import Printed
 from graphopt.fusion.emit.scopes import indented
 from graphopt.fusion.kernel import Kernel
@@ -28,12 +28,19 @@ def _launcher(space: str, name: str, lines: list[str]) -> str:
     return f"namespace {space} {{\nvoid {name}(Call& call) {{\n{body}\n}}\n}}  // namespace {space}"
 
 
-def cpu_source(kernel: Kernel) -> str:
-    """It is compiled once for each target, which GRAPHOPT_ISA names."""
-    launcher = CpuLauncher(kernel)
+def _cpu_code(kernel: Kernel, target: Target) -> list[str]:
+    launcher = CpuLauncher(kernel, target)
     functions = (printed.source for printed in launcher.functions)
     entry = _launcher("GRAPHOPT_ISA", kernel.name, launcher.lines)
-    return _file(["call.h", "cpu.h"], "namespace {\n", *functions, "}  // namespace\n", entry)
+    return ["namespace {\n", *functions, "}  // namespace\n", entry]
+
+
+def cpu_source(kernel: Kernel) -> str:
+    """It is compiled once for each target. Only products are scheduled for each in its own way."""
+    parts: list[str] = []
+    for target in targets() if kernel.has_products else ():
+        parts += [f"#ifdef GRAPHOPT_FOR_{target.name}", *_cpu_code(kernel, target), "#endif"]
+    return _file(["call.h", "cpu.h"], *(parts or _cpu_code(kernel, targets()[-1])))
 
 
 def device_source(functions: Sequence[Printed]) -> str:
@@ -61,20 +68,21 @@ def _operands(name: str, values: Sequence[Value]) -> str:
 def library_source(
     domain: str,
     kernels: Sequence[Kernel],
-    targets: Sequence[Target],
+    built_for: Sequence[Target],
     images: Mapping[str, int],
 ) -> str:
     """The table of ops. `images` gives the architecture of each kernel's device code by suffix."""
     head, lines, entries = ["table.h", "x86.h"], [], []
     for kernel in kernels:
         name = kernel.name
-        lines += [f"namespace {target.name} {{ void {name}(Call&); }}" for target in targets]
+        lines += [f"namespace {target.name} {{ void {name}(Call&); }}" for target in built_for]
         lines += [_operands(f"{name}_inputs", kernel.body.inputs)]
         lines += [_operands(f"{name}_outputs", kernel.body.outputs)]
-        cpu = ", ".join(f"{target.name}::{name}" for target in targets)
+        cpu = ", ".join(f"{target.name}::{name}" for target in built_for)
         lines += [f"const Launcher {name}_launchers[] = {{{cpu}}};"]
         entry = f'"{name}", LIST({name}_inputs), LIST({name}_outputs), {name}_launchers'
-        if images:
+        entry += f", {str(kernel.is_cpu_only).lower()}"
+        if images and not kernel.is_cpu_only:
             head.append(f"{name}.launch.cc")
             found = []
             for suffix, architecture in images.items():
@@ -85,7 +93,10 @@ def library_source(
             entry += f", cuda::{name}, LIST({name}_functions), LIST({name}_images)"
         entries.append(f"    {{{entry}}},")
         lines.append("")
-    tests = (f'    {{"{t.name}", [] {{ return {t.runs_here}; }}}},' for t in targets)
+    tests = (
+        f'    {{"{t.name}", [] {{ return {t.runs_here}; }}, [] {{ return {t.outruns_runtime}; }}}},'
+        for t in built_for
+    )
     tail = [
         *("const Target targets[] = {", *tests, "};"),
         "const List<Target> kTargets = LIST(targets);",

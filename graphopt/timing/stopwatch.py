@@ -78,11 +78,11 @@ class Stopwatch:
         if self.session.get_providers()[0] != provider:
             raise InputError(f"onnxruntime could not start its {provider}")
         try:
-            self._warm_up(feeds)
+            self.warm_up(feeds)
         except Exception as error:
             raise RuntimeFailure(error) from None
 
-    def _warm_up(self, feeds: Feeds) -> None:
+    def warm_up(self, feeds: Feeds) -> None:
         self._outputs = [output.name for output in self.session.get_outputs()]
         self._is_steady = True
         self.bind(feeds)

@@ -3,6 +3,7 @@
 import ctypes
 import random
 
+from graphopt.cpu.targets import targets
 from graphopt.fusion.segment.segmenter import Segmenter
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
@@ -21,7 +22,9 @@ extern "C" __attribute__((visibility("default"))) int64 divide(int bits, int64 n
 
 def test_division_by_multiplication_is_exact(tmp_path):
     (tmp_path / "divide.cc").write_text(DIVIDE)
-    Compiler.find().compile(tmp_path / "divide.cc", tmp_path / "divide.o")
+    Compiler.find().compile(
+        tmp_path / "divide.cc", tmp_path / "divide.o", targets()[0].compiler_flags
+    )
     Compiler.find().link([tmp_path / "divide.o"], tmp_path / "divide.so")
     divide = ctypes.CDLL(tmp_path / "divide.so").divide
     divide.restype, divide.argtypes = ctypes.c_int64, [ctypes.c_int, ctypes.c_int64, ctypes.c_int64]

@@ -5,6 +5,7 @@ import pytest
 
 import graphopt
 from benchmarks.planning import kernel_sizes, planned_kernels
+from graphopt.cpu.targets import targets
 from graphopt.library.launchers import CpuLauncher
 from tests.devices import CUDA_DEVICES, DEVICES, run_on
 from tests.emulator import Gpu, emulate
@@ -33,7 +34,7 @@ def test_a_fusion_is_right_at_every_size(name, dtype, device, compiled):
 def test_the_sizes_reach_the_cpus_schedules(name):
     case = CASES[name]
     (kernel,) = planned_kernels(case.model("float"), fuse="always")
-    choices = list(CpuLauncher(kernel).choices(kernel.usual, usual=True))
+    choices = list(CpuLauncher(kernel, targets()[-1]).choices(kernel.usual, usual=True))
     reached = {
         schedule.name.replace(" ", "_")
         for dims in case.sizes

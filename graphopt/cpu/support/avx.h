@@ -31,6 +31,10 @@ GRAPHOPT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return a;
 }
 
+GRAPHOPT_INLINE void add_product(Floats& sum, Floats a, Floats b) {
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+}
+
 GRAPHOPT_INLINE Floats square_root(Floats x) {
   asm("vsqrtps %1, %0" : "=v"(x) : "v"(x));
   return x;

@@ -1,5 +1,6 @@
 // All that a CPU kernel uses.
 #pragma once
 
+#include "mma.h"
 #include "tile.h"
 #include "vector_math.h"

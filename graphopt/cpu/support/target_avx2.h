@@ -1,6 +1,7 @@
 // AVX2, with fused multiply-add and conversions of float16.
 #pragma once
 
+#define GRAPHOPT_FOR_avx2
 #define GRAPHOPT_WIDTH 8
 #include "avx.h"
 

@@ -1,6 +1,7 @@
 // AVX-512, as every server since Skylake has it.
 #pragma once
 
+#define GRAPHOPT_FOR_avx512
 #define GRAPHOPT_WIDTH 16
 #include "avx.h"
 

@@ -1,6 +1,7 @@
 // Any CPU, by the compiler's vector extensions alone.
 #pragma once
 
+#define GRAPHOPT_FOR_baseline
 #define GRAPHOPT_WIDTH 4
 // With four registers to a vector, inlining the longer functions would triple the compile time.
 #define GRAPHOPT_BULKY __attribute__((noinline))
@@ -18,6 +19,7 @@ GRAPHOPT_INLINE bool any(Ints mask) { return any_bit(mask); }
 GRAPHOPT_INLINE Floats at_least(Floats x, Floats limit) { return limit > x ? limit : x; }
 GRAPHOPT_INLINE Floats at_most(Floats x, Floats limit) { return limit < x ? limit : x; }
 GRAPHOPT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+GRAPHOPT_INLINE void add_product(Floats& sum, Floats a, Floats b) { sum += a * b; }
 
 GRAPHOPT_INLINE Floats square_root(Floats x) {
   for (int i = 0; i < kWidth; ++i) x[i] = __builtin_sqrtf(x[i]);

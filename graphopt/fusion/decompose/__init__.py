@@ -2,22 +2,37 @@
 
 from __future__ import annotations
 
-from graphopt.fusion.decompose import movement, pointwise, reductions
+from graphopt.fusion.decompose import movement, pointwise, products, reductions
 from graphopt.fusion.decompose.primitives import Formula, Program, Refusal
-from graphopt.fusion.decompose.registry import DECOMPOSITIONS, SHAPE_OPERANDS, Site
+from graphopt.fusion.decompose.registry import (
+    CPU_DECOMPOSITIONS,
+    DECOMPOSITIONS,
+    SHAPE_OPERANDS,
+    Site,
+)
 from graphopt.ir import scalar as sc
 from graphopt.ir.graph import Graph
+from graphopt.ir.model import flattened
 from graphopt.ir.node import Value
 from graphopt.ir.operators import VIEWS, NotKnown, known
 
-__all__ = ["DECOMPOSITIONS", "SHAPE_OPERANDS", "decompose", "movement", "pointwise", "reductions"]
+__all__ = [
+    "CPU_DECOMPOSITIONS",
+    "DECOMPOSITIONS",
+    "SHAPE_OPERANDS",
+    "decompose",
+    "movement",
+    "pointwise",
+    "products",
+    "reductions",
+]
 
 _TYPED_CONSTANTS = 9  # the opset from which a Constant node holds any type
 
 
 def decompose(body: Graph) -> Program:
     """The program of a fusion. Its inputs are x0, x1, ... and its outputs y0, y1, ..."""
-    program, tensors = Program(), dict[Value, Formula]()
+    body, program, tensors = flattened(body), Program(), dict[Value, Formula]()
     given = [(*known(value.shape), *(value.type.values or ())) for value in body.inputs]
     sizes = frozenset[sc.Expr]().union(*(size.free for dims in given for size in dims))
 
@@ -40,7 +55,9 @@ def decompose(body: Graph) -> Program:
         ):
             raise Refusal(f"before opset {_TYPED_CONSTANTS}, a function's constants are floats")
         try:
-            made = DECOMPOSITIONS[node.kind](Site(node, program, tensor))
+            made = (DECOMPOSITIONS.get(node.kind) or CPU_DECOMPOSITIONS[node.kind])(
+                Site(node, program, tensor)
+            )
             results = [made] if isinstance(made, Formula) else made
             for value, result in zip(node.outputs, results, strict=False):
                 if not all(size.free <= sizes for size in known(value.shape)):

@@ -183,6 +183,11 @@ class Program:
         self.evaluations = 0
 
     @property
+    def sizes(self) -> dict[Expr, Expr]:
+        """Of the inputs."""
+        return {buffer.symbol: buffer.size for buffer in self.inputs}
+
+    @property
     def outputs(self) -> set[Expr]:
         return {stage.target.symbol for stage in self.stages if stage.reducer is None}
 

@@ -39,6 +39,7 @@ def _plain(
 
 
 SUM = _plain("sum", lambda _: 0, sc.add)
+MMA = _plain("mma", lambda _: 0, sc.add)  # the sum of a matrix product, whose terms are a * b
 PRODUCT = _plain("product", lambda _: 1, sc.mul)
 MAX = _plain("max", lambda t: -math.inf if t.is_float else t.limits[0], sc.maximum)
 MIN = _plain("min", lambda t: math.inf if t.is_float else t.limits[1], sc.minimum)

@@ -47,3 +47,5 @@ class Site:
 
 
 DECOMPOSITIONS: Table[Callable[[Site], Formula | Sequence[Formula]]] = Table()
+# On a GPU these stay with onnxruntime, which has cuBLAS.
+CPU_DECOMPOSITIONS: Table[Callable[[Site], Formula | Sequence[Formula]]] = Table()

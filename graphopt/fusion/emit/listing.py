@@ -68,6 +68,11 @@ def _statements(body: Sequence[statements.Statement], serial: Iterator[int]) -> 
                 lines.append(stored if guard is sc.TRUE else f"{stored} if {guard}")
             case statements.Turn(source, target, _, (rows, columns)):
                 lines.append(f"{target} = transpose({source}, {rows} by {columns})")
+            case statements.Mma(instruction, sums, numbers, vectors):
+                factors = (", ".join(str(short(x)) for x in side) for side in (numbers, vectors))
+                lines.append(f"{sums} += {instruction}([{'], ['.join(factors)}])")
+            case statements.Prefetch(buffer, offset):
+                lines.append(f"prefetch {buffer}[{offset}]")
             case statements.Barrier(cluster):
                 lines.append("cluster barrier" if cluster else "barrier")
             case statements.Note(note):

@@ -87,7 +87,7 @@ class Printer(ValuePrinter):
                     self.line(
                         f"{self.vector_type(local)} {local.name}{f'[{slots}]' * (slots > 1)};"
                     )
-                    self.arrays |= {local} if slots > 1 else set()
+                    self.arrays = self.arrays | {local} if slots > 1 else self.arrays - {local}
                     self.scopes.current.changing.add(local)
                 case statements.Assign():
                     self._assign(statement)
@@ -97,6 +97,10 @@ class Printer(ValuePrinter):
                     sizes, counts = (", ".join(map(self.scalar, pair)) for pair in (shape, used))
                     self.line(f"turn<{sizes}>({source.name}, {target.name}, {counts});")
                     self.scopes.forget(target)
+                case statements.Mma():
+                    self._mma(statement)
+                case statements.Prefetch(buffer, offset):
+                    self.line(f"prefetch({buffer.name}, {self.scalar(offset)});")
                 case statements.Barrier(cluster):
                     self.line("cluster_barrier();" if cluster else "__syncthreads();")
                 case statements.Note(note):
@@ -121,6 +125,14 @@ class Printer(ValuePrinter):
         for local, code in zip(assign.locals, codes, strict=True):
             self.line(f"{self.local(local, assign.slot)} = {code};")
             self.scopes.forget(local)
+
+    def _mma(self, mma: statements.Mma) -> None:
+        vectors = [self.vector(value) for value in mma.right]
+        for row, number in enumerate(map(self.scalar, mma.left)):
+            for column, vector in enumerate(vectors):
+                sums = self.local(mma.sums, sc.const(row * len(vectors) + column))
+                self.line(f"{mma.instruction}({sums}, {number}, {vector});")
+        self.scopes.forget(mma.sums)
 
     def _store(self, store: statements.Store) -> None:
         buffer, offset, guard = store.buffer, store.offset, store.guard

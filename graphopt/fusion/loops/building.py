@@ -10,14 +10,16 @@ from graphopt.fusion.loops.combining import Accumulator, combine_level
 from graphopt.fusion.loops.limits import Body, Known, Loops
 from graphopt.fusion.loops.precision import quickened
 from graphopt.fusion.loops.prefetch import with_loads_ahead
-from graphopt.fusion.loops.statements import Function, Statement, Store
+from graphopt.fusion.loops.statements import Function, Prefetch, Statement, Store
 from graphopt.fusion.loops.storage import Storage
+from graphopt.fusion.loops.tiles import Tiles
 from graphopt.fusion.plan.nest import ignoring_minus_infinity
 from graphopt.fusion.plan.strides import streams
 from graphopt.fusion.schedule.domain import Axis, Binding, Domain
 from graphopt.fusion.schedule.schedule import Schedule
 from graphopt.fusion.schedule.splitting import shares_of
 from graphopt.fusion.schedule.staging import Staged
+from graphopt.fusion.schedule.tensorizing import Tensorized
 from graphopt.ir import scalar as sc
 from graphopt.ir.scalar import Expr
 
@@ -43,7 +45,8 @@ class _LoopBuilder:
         self.row_bounds = self.on_grid(self.consumer.bounds(reduction=False))
         self.column_bounds = self.on_grid(domain.bounds(reduction=True))
         self.storage = Storage(schedule, self.on_grid, peel)
-        self.loops = Loops(domain, self.row_bounds & self.column_bounds, self.lane, peel)
+        bounds = self.row_bounds & self.column_bounds
+        self.loops = Loops(domain, bounds, self.lane, peel, self.storage.fetch)
         places = {staged.value: staged for staged in schedule.staged}
         self.accumulators = {
             stage.target.symbol: Accumulator(stage, places[stage.target.symbol].layout, self.lane)
@@ -114,6 +117,8 @@ class _LoopBuilder:
         sums = [self.accumulators[stage.target.symbol] for stage in stages if stage.reducer]
         inner_rows = self.schedule.inner_rows
         body: list[Statement] = [line for each in sums for line in each.declare()]
+        if self.schedule.tensorized is not None:
+            return [*body, *self._products(self.schedule.tensorized, stages, at_hand, known)]
         body += self._looped(inner_rows, known, lambda _: [each.reset() for each in sums])
         sweep = self._looped(self.schedule.sweep, known, self._point(stages, kept, at_hand))
         body += with_loads_ahead(sweep, self.lane, self.streams, self.serial)
@@ -123,6 +128,25 @@ class _LoopBuilder:
         ]:
             body += self._looped(inner_rows, known, lambda _: joins)
         return body
+
+    def _products(
+        self, tile: Tensorized, stages: Sequence[Stage], at_hand: Known, known: Known
+    ) -> list[Statement]:
+        """A sweep in which each tile is rfactor's producer, and the accumulators its consumer."""
+        sums = [self.accumulators[stage.target.symbol] for stage in stages]
+        is_first = sc.and_(*(leaf.index < 1 for leaf in self.consumer.reduced if leaf != tile.depth))
+        bounds = sc.conjuncts(self.row_bounds & self.column_bounds)
+        unguarded = sc.Rewrite(dict.fromkeys(bounds, sc.TRUE))
+        tiles, lines = Tiles(tile, self.loops, self.lane), list[Statement]()
+        for stage, total in zip(stages, sums, strict=True):
+            term = unguarded(self._placed(stage.values[0], self.producer, at_hand))
+            wanted = tile.ahead.get(stage.target.symbol, ())
+            ahead = [Prefetch(load.args[0], self.on_grid(load.args[1])) for load in wanted]
+            lines += tiles.product(term, total, ahead, is_first)
+        resets = [each.reset() for each in sums] if volume(self.nest.columns).lo == 0 else []
+        before = self._looped(self.schedule.inner_rows, known, lambda _: resets) if resets else []
+        around = self.schedule.sweep[: self.schedule.sweep.index(tile.depth)]
+        return [*before, *self._looped(around, known, lambda _: lines)]
 
     def _point(self, stages: Sequence[Stage], kept: Sequence[Staged], at_hand: Known) -> Body:
         def placed(value: Expr) -> Expr:

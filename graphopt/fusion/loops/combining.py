@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 
 from graphopt.fusion.decompose.primitives import Buffer, Stage, extents, linear, load, volume
@@ -33,6 +34,11 @@ class Accumulator:
         name, dtype = stage.target.symbol.name, stage.target.symbol.dtype
         self.identity = self.reducer.identity(dtype)
         self.parts = [sc.symbol(f"{name}_part{k}", dtype) for k in range(len(self.identity))]
+
+    def in_slot(self, slot: Expr) -> Accumulator:
+        other = copy.copy(self)
+        other.slot = slot
+        return other
 
     def declare(self) -> list[Statement]:
         return [Declare(part, self.slots) for part in self.parts]

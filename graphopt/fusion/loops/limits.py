@@ -12,15 +12,21 @@ from graphopt.ir.scalar import Expr
 
 Known = Mapping[Expr, Expr]  # the predicates that are sure to hold, each mapped to true
 Body = Callable[[Known], Sequence[Statement]]
+Entry = Callable[[Axis, frozenset[Expr]], Sequence[Statement]]
 
 
 class Loops:
-    """With `peel`, full vectors get a loop of their own, free of predicates, before the rest."""
+    """With `peel`, full vectors get a loop of their own, free of predicates, before the rest.
 
-    def __init__(self, domain: Domain, bounds: Expr, lane: Expr, peel: bool) -> None:
-        self._domain, self._lane, self._peel = domain, lane, peel
+    `entering` gives the statements that each iteration of a loop starts with.
+    """
+
+    def __init__(
+        self, domain: Domain, bounds: Expr, lane: Expr, peel: bool, entering: Entry = lambda *_: ()
+    ) -> None:
+        self._domain, self._lane, self._peel, self._entering = domain, lane, peel, entering
         self._bounds = [bound for bound in sc.conjuncts(bounds) if bound.op == "negative"]
-        serial = domain.bound_to(Binding.SERIAL, Binding.UNROLLED)
+        serial = domain.bound_to(Binding.SERIAL, Binding.UNROLLED, Binding.MMA)
         self._serial = {leaf.index for leaf in serial} - {sc.ZERO}
 
     def around(
@@ -33,7 +39,8 @@ class Loops:
 
         def inside(bounds: Sequence[Expr]) -> Sequence[Statement]:
             sure = {**known, **dict.fromkeys(bounds, sc.TRUE)}
-            return self.around(leaves[1:], sure, body, open_ | {index})
+            first = self._entering(leaves[0], open_ | {index})
+            return [*first, *self.around(leaves[1:], sure, body, open_ | {index})]
 
         if index is sc.ZERO:
             return inside([])
@@ -49,6 +56,11 @@ class Loops:
             Loop(index, sc.ZERO, full, inside(limiting)),
             Loop(index, full, stop, inside(uniform)),
         ]
+
+    def real_trips(self, axis: Axis) -> Expr:
+        """How many iterations of an innermost loop stand for a real point in their first lane."""
+        bounds = [bound for bound in self._bounds if axis.index in bound.free]
+        return self._trips(bounds, axis.index, sc.ZERO)
 
     def _decided(self, known: Known, open_: frozenset[Expr]) -> list[Expr]:
         return [b for b in self._bounds if b not in known and b.free & self._serial <= open_]

@@ -64,6 +64,24 @@ class Turn:
 
 
 @dataclass(frozen=True)
+class Mma:
+    """An outer product: `sums[i * len(right) + j] += left[i] * right[j]`, numbers by vectors."""
+
+    instruction: str
+    sums: Expr
+    left: Sequence[Expr]
+    right: Sequence[Expr]
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """A hint, so the offset may lie beyond the buffer."""
+
+    buffer: Expr
+    offset: Expr
+
+
+@dataclass(frozen=True)
 class Barrier:
     """For the threads of a block, or for those of all the blocks in its cluster."""
 
@@ -75,7 +93,9 @@ class Note:
     text: str
 
 
-Statement: TypeAlias = Loop | When | Declare | Assign | Store | Turn | Barrier | Note
+Statement: TypeAlias = (
+    Loop | When | Declare | Assign | Store | Turn | Mma | Prefetch | Barrier | Note
+)
 
 
 def read(local: Expr, slot: Expr, lane: Expr) -> Expr:
@@ -99,6 +119,10 @@ def expressions(statement: Statement) -> Sequence[Expr]:
             return slot, *values
         case Store(_, offset, value, guard):
             return offset, value, guard
+        case Mma(_, _, left, right):
+            return *left, *(vector for vector in right for _ in left)
+        case Prefetch(_, offset):
+            return (offset,)
     return ()
 
 
@@ -127,6 +151,8 @@ def written(body: Sequence[Statement]) -> frozenset[Expr]:
             symbols.add(statement.buffer)
         elif isinstance(statement, Turn):
             symbols.add(statement.target)
+        elif isinstance(statement, Mma):
+            symbols.add(statement.sums)
     return frozenset(symbols)
 
 

@@ -16,6 +16,7 @@ from graphopt.fusion.decompose.primitives import (
     unravel,
     volume,
 )
+from graphopt.fusion.plan.epilogues import with_epilogues
 from graphopt.fusion.plan.nest import Nest, connected, refined
 from graphopt.ir import scalar as sc
 from graphopt.ir.operators import known
@@ -27,7 +28,7 @@ _MAX_REDUCTIONS = 6  # in a nest: each takes shared memory, of which some GPUs h
 
 def plan_nests(program: Program) -> list[Nest]:
     nests: list[Nest] = []
-    for stage in _needed(program.stages):
+    for stage in with_epilogues(_needed(program.stages)):
         stage = replace(stage, axes=tuple(axis for axis in stage.axes if axis is not sc.ZERO))
         feeding = [i for i, n in enumerate(nests) if any(stage.reads(s.target) for s in n.stages)]
         for index in reversed(range(max(feeding, default=0), len(nests))):

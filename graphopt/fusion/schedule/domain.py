@@ -25,6 +25,7 @@ class Kind(enum.Enum):
 class Binding(enum.Enum):
     SERIAL = "serial"
     UNROLLED = "unrolled"
+    MMA = "mma"  # the depth of a product, along which a matrix instruction is repeated
     VECTOR = "vector"
     THREAD_X = "thread.x"
     THREAD_Y = "thread.y"

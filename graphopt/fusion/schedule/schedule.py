@@ -8,11 +8,13 @@ from functools import cached_property
 from graphopt.fusion.plan.nest import Nest
 from graphopt.fusion.schedule.domain import Axis, Binding, Domain
 from graphopt.fusion.schedule.staging import Layout, Memory, Staged
+from graphopt.fusion.schedule.tensorizing import Tensorized
 from graphopt.ir import scalar as sc
 from graphopt.ir.scalar import Expr
 
 # A reduction is factored by where its leaves run, from the cheapest meeting place to the dearest.
 _LEVELS = (
+    (Binding.MMA,),
     (Binding.SERIAL, Binding.UNROLLED),
     (Binding.VECTOR,),
     (Binding.THREAD_X,),
@@ -32,6 +34,7 @@ class Schedule:
     def __init__(self, name: str, nest: Nest, domain: Domain) -> None:
         self.name, self.nest, self.domain = name, nest, domain
         self.staged: list[Staged] = []
+        self.tensorized: Tensorized | None = None
         loops = domain.bound_to(Binding.SERIAL, Binding.UNROLLED)
         first = next((i for i, leaf in enumerate(loops) if domain.is_reduced(leaf)), len(loops))
         self.outer, self.sweep = tuple(loops[:first]), tuple(loops[first:])
@@ -56,6 +59,19 @@ class Schedule:
         buffer = value if is_result else sc.symbol(f"{name}{len(self.staged)}", value.dtype)
         self.staged.append(Staged(value, buffer, at, memory, layout, loops, padding))
 
+    def tensorize(self, tile: Tensorized) -> None:
+        """Replace the innermost leaves by a matrix instruction.
+
+        That factors the reduction: the tile sums along its depth, and the loops outside it join
+        those sums in the accumulators.
+        """
+        if self.domain.bound_to(Binding.SERIAL)[-3:] != [tile.depth, tile.rows, tile.vectors]:
+            raise ValueError("tensorize takes the innermost loops: a depth, rows and vectors")
+        if not self.domain.is_reduced(tile.depth) or not self.has_rows_in_lanes:
+            raise ValueError("a matrix instruction reduces its depth, and none of its lanes")
+        self.domain.bind(Binding.MMA, tile.depth)
+        self.tensorized = tile
+
     @cached_property
     def chain(self) -> Sequence[Domain]:
         """The producers of successive rfactors, and the last consumer."""
@@ -78,6 +94,7 @@ class Schedule:
 
     def __str__(self) -> str:
         lines = [str(self.domain), *(f"stage    {staged}" for staged in self.staged)]
+        lines += [f"mma      {self.tensorized}"] if self.tensorized else []
         for level in self.chain if len(self.chain) > 1 else ():
             names = ", ".join(f"{a.name} ({level.binding(a).value})" for a in level.reduced)
             lines.append(f"{'then' if level.rfactor_domain is None else 'rfactor':9}reduce {names}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
+from graphopt.fusion.decompose import reducers
 from graphopt.fusion.decompose.primitives import volume
 from graphopt.fusion.kernel import Plan
 from graphopt.fusion.plan.nest import Nest
@@ -16,6 +17,7 @@ from graphopt.ir.scalar.functions import SPEEDS, Speed
 NODE = 20_000  # onnxruntime's own work for a node: a microsecond or two of a CPU's bandwidth
 LAUNCH = 20_000
 _NOMINAL_DIM = 32
+_TERMS_PER_COPY = 8  # multiply-adds of a product in the time that an element is copied
 _BYTES = {Speed.FREE: 0, Speed.CHEAP: 0.25, Speed.SLOW: 3, Speed.VECTOR: 3, Speed.LIBRARY: 60}
 
 
@@ -65,9 +67,14 @@ def _nest_cost(nest: Nest, sizes: dict[Expr, int]) -> float:
     return LAUNCH + traffic + work
 
 
-def work_per_point(nest: Nest) -> int:
+def work_of(nest: Nest) -> Expr:
     """In elements copied, which decides how many threads a CPU kernel is worth."""
-    return max(len(nest.stores), 1) + int(sum(map(_arithmetic, nest.expressions())) / 4)
+    if products := [stage for stage in nest.reductions if stage.reducer is reducers.MMA]:
+        axes = {*nest.rows, *nest.columns}
+        read = (volume(axes & factor.free) for stage in products for factor in stage.values[0].args)
+        return nest.points * len(products) // _TERMS_PER_COPY + sc.add_all(read)
+    per_point = max(len(nest.stores), 1) + int(sum(map(_arithmetic, nest.expressions())) / 4)
+    return nest.points * per_point
 
 
 def plan_cost(plan: Plan) -> float:

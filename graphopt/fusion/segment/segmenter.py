@@ -7,14 +7,13 @@ from dataclasses import dataclass, field, replace
 
 from graphopt.fusion.decompose import DECOMPOSITIONS
 from graphopt.fusion.decompose.primitives import Refusal
-from graphopt.fusion.kernel import Kernel, cut_out
+from graphopt.fusion.kernel import Kernel, call_of, cut_out
 from graphopt.fusion.segment import cost
 from graphopt.fusion.segment.groups import Group, Grouping
 from graphopt.fusion.segment.placement import LANDS_ON_HOST, Placement
 from graphopt.fusion.segment.protected import is_free, left_to_runtime
 from graphopt.ir.graph import Graph
-from graphopt.ir.model import Call
-from graphopt.ir.node import Node, Origin, Value
+from graphopt.ir.node import Node, Value
 
 MAX_FUSED_NODES = 48
 MAX_RANK = 12
@@ -199,11 +198,7 @@ class _Segmentation:
                 outputs = self.grouping.outputs(group.nodes)
                 kernel, operands = cut_out(group.nodes, outputs)
                 self.segmenter.kernels[kernel.name] = self.estimates[group].kernel
-                sources = dict.fromkeys(name for node in group.nodes for name in node.origin.names)
-                name = group.nodes[-1].origin.name
-                origin = Origin(name, tuple(value.name for value in outputs), tuple(sources))
-                call = Call(kernel.name, kernel.body, [moved.get(v, v) for v in operands], origin)
-                call.known_types = tuple(value.type for value in outputs)
+                call = call_of(kernel, group.nodes, [moved.get(v, v) for v in operands], outputs)
                 moved.update(zip(outputs, call.outputs, strict=True))
                 continue
             if len(group.nodes) > 1:

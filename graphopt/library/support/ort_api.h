@@ -86,10 +86,14 @@ constexpr Slot<91, Status, Context, size_t, const int64_t*, size_t, OrtValue**>
     KernelContext_GetOutput;
 constexpr Slot<99, void, Shape> ReleaseTensorTypeAndShapeInfo;
 constexpr Slot<101, void, OrtCustomOpDomain*> ReleaseCustomOpDomain;
+constexpr Slot<125, Status, char***, int*> GetAvailableProviders;
+constexpr Slot<126, Status, char**, int> ReleaseAvailableProviders;
 constexpr Slot<130, Status, OrtSessionOptions*, const char*, const char*> AddSessionConfigEntry;
 constexpr Slot<132, void, OrtAllocator*> ReleaseAllocator;
 constexpr Slot<193, Status, Context, void**> KernelContext_GetGPUComputeStream;
 constexpr Slot<237, Status, const OrtSessionOptions*, const char*, int*> HasSessionConfigEntry;
+constexpr Slot<238, Status, const OrtSessionOptions*, const char*, char*, size_t*>
+    GetSessionConfigEntry;
 constexpr Slot<274, Status, Context, void (*)(void*, size_t), size_t, size_t, void*>
     KernelContext_ParallelFor;
 constexpr Slot<277, Status, Context, const OrtMemoryInfo*, size_t, void**>

@@ -1,4 +1,5 @@
 // The library's entry point: each operator becomes a custom op for the CPU, and one for CUDA.
+#include <dlfcn.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -94,10 +95,10 @@ CustomOp custom_op(const Operator& op, bool on_gpu) {
   return made;
 }
 
-// Sessions keep pointers to the domain and its ops, so there is one of each, and it is never
-// freed. The library is linked so that it is never unloaded.
+// Sessions keep pointers to a domain and its ops, so those are never freed, and the library is
+// linked so that it is never unloaded. The second domain also has the ops for the CPU alone.
 pthread_mutex_t registering = PTHREAD_MUTEX_INITIALIZER;
-OrtCustomOpDomain* domain;
+OrtCustomOpDomain* domains[2];
 
 // By its version string: asking onnxruntime for an API that it lacks prints an error.
 bool is_at_least(const OrtApiBase* base, int release) {
@@ -106,12 +107,44 @@ bool is_at_least(const OrtApiBase* base, int release) {
          (major > 1 || minor >= release);
 }
 
-OrtStatus* create_domain(const OrtApi* api) {
+bool has_gpu_driver() {
+  void* driver = dlopen("libcuda.so.1", RTLD_LAZY);
+  if (driver) dlclose(driver);
+  return driver;
+}
+
+// An op with no kernel for a session's device would run on the CPU, between two copies. Left out,
+// it is inlined. The providers are not chosen yet, so the options say, or else what is installed.
+OrtStatus* runs_on_cpu_alone(const OrtApi* api, const OrtSessionOptions* options, bool* alone) {
+  constexpr char key[] = "graphopt.cpu_only";
+  int count;
+  if (OrtStatus* status = ort::HasSessionConfigEntry(api, options, key, &count)) return status;
+  if (count) {
+    char value[64];
+    size_t size = sizeof value;
+    if (OrtStatus* status = ort::GetSessionConfigEntry(api, options, key, value, &size))
+      return status;
+    *alone = !strcmp(value, "1");
+    const bool is_known = *alone || !strcmp(value, "0");
+    return is_known ? nullptr : error_status(api, ort::kInvalidArgument, key, "it is 0 or 1");
+  }
+  char** names;
+  if (OrtStatus* status = ort::GetAvailableProviders(api, &names, &count)) return status;
+  *alone = true;
+  for (int i = 0; i < count; ++i) {
+    const auto is = [&](const char* prefix) { return !strncmp(names[i], prefix, strlen(prefix)); };
+    *alone &= is("CUDA") || is("Tensorrt") ? !has_gpu_driver() : is("CPU") || is("Azure");
+  }
+  return ort::ReleaseAvailableProviders(api, names, count);
+}
+
+OrtStatus* create_domain(const OrtApi* api, bool with_cpu_only) {
   auto* next = static_cast<CustomOp*>(malloc(2 * kOperators.count * sizeof(CustomOp)));
   if (!next) return error_status(api, ort::kFail, kDomain, "out of memory");
   OrtCustomOpDomain* made;
   if (OrtStatus* status = ort::CreateCustomOpDomain(api, kDomain, &made)) return status;
   for (const Operator& op : kOperators) {
+    if (op.is_cpu_only && !with_cpu_only) continue;
     for (int on_gpu = 0; on_gpu < (op.cuda ? 2 : 1); ++on_gpu) {
       *next = custom_op(op, on_gpu);
       if (OrtStatus* status = ort::CustomOpDomain_Add(api, made, next++)) {
@@ -120,13 +153,13 @@ OrtStatus* create_domain(const OrtApi* api) {
       }
     }
   }
-  domain = made;
+  domains[with_cpu_only] = made;
   return nullptr;
 }
 
 // Models of one architecture have one domain, which onnxruntime refuses to meet twice. Their
 // libraries are different files, so it is the options that remember.
-OrtStatus* add_domain_once(const OrtApi* api, OrtSessionOptions* options) {
+OrtStatus* add_once(const OrtApi* api, OrtSessionOptions* options, OrtCustomOpDomain* domain) {
   int is_added;
   if (OrtStatus* status = ort::HasSessionConfigEntry(api, options, kDomain, &is_added))
     return status;
@@ -143,9 +176,13 @@ extern "C" __attribute__((visibility("default"))) OrtStatus* RegisterCustomOps(
   using namespace graphopt;
   const OrtApi* api = base->GetApi(ort::kVersion);
   if (!api) return error_status(base->GetApi(1), ort::kFail, kDomain, "needs onnxruntime 1.18");
+  bool with_cpu_only;
+  if (OrtStatus* status = runs_on_cpu_alone(api, options, &with_cpu_only)) return status;
+  with_cpu_only &= getenv("GRAPHOPT_MAX_ISA") || kTargets.items[best_target()].outruns_runtime();
   pthread_mutex_lock(&registering);
-  if (!domain) has_shape_reference = is_at_least(base, ort::kShapeReferenceRelease);
-  OrtStatus* status = domain ? nullptr : create_domain(api);
+  if (!domains[0] && !domains[1])
+    has_shape_reference = is_at_least(base, ort::kShapeReferenceRelease);
+  OrtStatus* status = domains[with_cpu_only] ? nullptr : create_domain(api, with_cpu_only);
   pthread_mutex_unlock(&registering);
-  return status ? status : add_domain_once(api, options);
+  return status ? status : add_once(api, options, domains[with_cpu_only]);
 }

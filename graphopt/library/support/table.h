@@ -10,6 +10,7 @@ using Launcher = void (*)(Call&);
 struct Target {
   const char* name;
   bool (*runs_here)();
+  bool (*outruns_runtime)();  // in products
 };
 
 struct Operand {
@@ -34,6 +35,7 @@ struct Operator {
   const char* name;
   List<Operand> inputs, outputs;
   const Launcher* cpu;  // for each target
+  bool is_cpu_only;     // it is registered only for sessions that have no other device
   Launcher cuda;        // null if the library has no CUDA kernels
   List<const char*> functions;
   List<Image> images;

@@ -1,0 +1,21 @@
+// The matrix instructions, a vector at a time.
+#pragma once
+
+#include "simd.h"
+
+namespace graphopt {
+namespace {
+
+GRAPHOPT_INLINE void mma_floats(Real& sums, float number, const Real& vector) {
+  const Floats spread = splat(number);
+  EACH_PART(add_product(sums.part[p], spread, vector.part[p]))
+}
+
+// Into the second-level cache. The address need not be that of anything.
+template <class T> GRAPHOPT_INLINE void prefetch(const T* data, Index offset) {
+  const uint64 address = reinterpret_cast<uint64>(data) + offset * sizeof(T);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
+}  // namespace
+}  // namespace graphopt

@@ -1,0 +1,64 @@
+"""Computing a product where its readers need it, which makes them its epilogue."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from graphopt.fusion.decompose import reducers
+from graphopt.fusion.decompose.primitives import (
+    Buffer,
+    Index,
+    Stage,
+    extent,
+    extents,
+    linear,
+    load,
+    unravel,
+    volume,
+)
+from graphopt.ir import scalar as sc
+from graphopt.ir.scalar import Expr
+
+
+def with_epilogues(stages: Sequence[Stage]) -> list[Stage]:
+    """Each product in a piece for each way that it is read, if no element is then computed twice.
+
+    A gate reads two halves of a product, and a split into heads three thirds, in other orders.
+    """
+    result = list(stages)
+    for product in stages:
+        if product.reducer is reducers.MMA and (replaced := _in_pieces(product, result)):
+            result = replaced
+    return result
+
+
+def _in_pieces(product: Stage, stages: Sequence[Stage]) -> list[Stage] | None:
+    pieces: dict[tuple[Index, Expr], Stage] = {}
+    result: list[Stage] = []
+    for stage in (each for each in stages if each is not product):
+        reads: dict[Expr, Expr] = {}
+        for read in (each for each in stage.loads() if each.args[0] is product.target.symbol):
+            _, offset, guard = read.args
+            if stage.reducer is not None or guard is not sc.TRUE:
+                return None
+            if (key := (stage.axes, offset)) not in pieces:
+                pieces[key] = _piece(product, *key, len(pieces))
+                result.append(pieces[key])
+            reads[read] = load(pieces[key].target.symbol, pieces[key].offset)
+        result.append(stage.rewritten(sc.Rewrite(reads)) if reads else stage)
+    computed = sc.add_all(piece.target.size for piece in pieces.values())
+    return result if pieces and sc.is_nonnegative(product.target.size - computed) else None
+
+
+def _piece(product: Stage, axes: Index, offset: Expr, number: int) -> Stage:
+    """The product at `offset` for each point of a reader's axes, those in the product's order."""
+    strides = {axis: sc.coefficient_of(offset, axis) for axis in axes if axis is not sc.ZERO}
+    known = {axis: stride.hi for axis, stride in strides.items() if stride is not None}
+    rows = tuple(sorted(known, key=lambda a: -known[a]) if len(known) == len(strides) else strides)
+    *kept, depth = product.axes
+    step = sc.position("k", extent(depth))
+    places = zip(kept, unravel(offset, extents(kept)), strict=True)
+    moved = sc.Rewrite({depth: step, **{axis: at for axis, at in places if axis is not sc.ZERO}})
+    symbol = sc.symbol(f"{product.target.symbol.name}_{number}", product.target.symbol.dtype)
+    target, values = Buffer(symbol, volume(rows)), tuple(map(moved, product.values))
+    return Stage(target, linear(rows, extents(rows)), values, (*rows, step), reducers.MMA, (step,))

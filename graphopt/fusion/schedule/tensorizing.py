@@ -1,0 +1,39 @@
+"""Matrix instructions, and the leaves of a schedule that one stands for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from graphopt.fusion.schedule.domain import Axis
+from graphopt.ir.dtypes import DType
+from graphopt.ir.scalar import Expr
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """`name(sums, a, b)`, in a target's header, adds a number times a vector to a vector."""
+
+    name: str
+    operands: DType
+    spare_registers: int  # that it needs, beside the sums and one step's vectors
+
+
+@dataclass(frozen=True)
+class Tensorized:
+    """A tile of `rows` by `vectors` stays in registers while the instruction goes along `depth`.
+
+    The last tile of a matrix takes the least of the `heights` that covers it. Each step also asks
+    the cache for some elements `ahead`: loads in terms of the leaves, for each product.
+    """
+
+    instruction: Instruction
+    depth: Axis
+    rows: Axis
+    vectors: Axis
+    heights: Sequence[int]
+    ahead: Mapping[Expr, Sequence[Expr]]
+
+    def __str__(self) -> str:
+        tile = f"{self.rows.name} x {self.vectors.name}"
+        return f"{tile} along {self.depth.name}, by {self.instruction.name}"
