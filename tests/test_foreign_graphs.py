@@ -2,12 +2,13 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import helper
 
 import graphopt
 from graphopt.io import writing
-from graphopt.io.runtime import Session
+from graphopt.io.runtime import CPU
 from tests.helpers import assert_same, operators, parse, run
 from tests.search_models import SEARCHES, search
 
@@ -37,8 +38,8 @@ def test_a_search_finds_the_same_tokens(name, shared):
     assert result.stats["verification"]["status"] == "passed"
     assert operators(result.model).total() < operators(model).total()
     assert boundaries(result.model) == boundaries(model)
-    served = Session(result.model.SerializeToString(), optimised=True)
-    assert_same(served.run(PROMPTS), run(model, PROMPTS))
+    served = onnxruntime.InferenceSession(result.model.SerializeToString(), providers=[CPU])
+    assert_same(served.run(None, PROMPTS), run(model, PROMPTS))
 
 
 def test_a_search_runs_kernels(compiled):

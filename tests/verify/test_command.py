@@ -140,10 +140,10 @@ def test_a_path_that_is_not_utf8_is_verified(cli):
 
 
 @pytest.mark.parametrize("command", ["inspect m.onnx", "diff m.onnx m.onnx"])
-@pytest.mark.parametrize("name", [b"inner", b"width"])
-def test_a_string_that_is_not_utf8_is_refused(cli, command, name):
+@pytest.mark.parametrize(("name", "code"), [(b"inner", 0), (b"width", 2)])
+def test_a_string_that_is_not_utf8_is_refused_only_in_the_interface(cli, command, name, code):
     model = parse("""(float[4] x, bool on) => (float[width] y) { y = If(on) <
         then_branch = inner () => (float[4] a) { a = Sin(x) },
         else_branch = e () => (float[4] b) { b = Cos(x) }> }""")
     Path("m.onnx").write_bytes(model.SerializeToString().replace(name, b"caf\xe9s"))
-    assert "is not UTF-8" in cli(command, 2).stderr
+    assert ("is not UTF-8" in cli(command, code).stderr) == bool(code)
