@@ -75,7 +75,8 @@ def test_there_must_be_kernels_and_a_model_that_runs():
     with pytest.raises(graphopt.InputError, match="--tune needs kernels"):
         tuned(target="onnx")
     text = """(int64[N] i) => (float[N] y) <float[2] table = {3, 4}, int64 base = {1000}> {
-        j = Sub(i, base) g = Gather(table, j) m = MatMul(g, g) a = Mul(g, m) y = Exp(a) }"""
+        square = Mul(i, i) j = Sub(square, base) g = Gather(table, j)
+        m = MatMul(g, g) a = Mul(g, m) y = Exp(a) }"""
     with pytest.raises(graphopt.InputError, match="--tune must run the model"):
         graphopt.optimize(parse(text), target="cpu", tune=True)
 
@@ -94,7 +95,9 @@ def test_the_gpus_own_shared_memory_decides_which_schedule_is_challenged():
         rivals = tuning.candidates(only_kernel(model), gpu, draw(model, N=600))
         return {rival.tuning.avoided for rival in rivals}
 
-    assert challenged(HOPPER) != challenged(replace(HOPPER, shared_bytes=48 << 10))
+    # Without clusters, one block must keep the whole row.
+    ampere = replace(HOPPER, architecture=80, shared_bytes=163 << 10)
+    assert challenged(ampere) != challenged(replace(ampere, shared_bytes=48 << 10))
 
 
 @pytest.mark.parametrize("run_bytes", [1 << 20, 16 << 20, 40 << 20, 1 << 30])
