@@ -371,18 +371,20 @@ def _branches(g):
     x = g.take(ranks=range(1, 6))
     by_size = g.add("Greater", length(g, x, g.axis(x.rank)), g.constant([4])) if g.opset > 8 else x
     test = by_size if by_size is not x and g.odds(0.4) else g.leaf([], "bool")
-    outer, pool, branches = g.nodes, g.pool, {}
+    outer, pool, branches, shapes = g.nodes, g.pool, {}, set()
     try:
         for side in ("then_branch", "else_branch"):
             g.nodes, g.pool, y = [], [*pool, x], x
             for _ in range(g.randint(1, 2)):
                 op = g.choice("Add Mul Abs Tanh Slice Transpose Concat Pad Softmax Where".split())
                 y = MOVES[op](g, y)
+            shapes.add(tuple(array.shape for array in y.arrays))
             results = [y, g.add("Identity", x)]
             infos = [steps.declared(each.name, each.arrays[0]) for each in results]
             branches[side] = helper.make_graph(g.nodes, side, [], infos)
     finally:
         g.nodes, g.pool = outer, pool
+    need(g.opset >= 11 or len(shapes) == 1)  # an older If's branches must give one shape
     return g.sample(g.add("If", test, outputs=2, **branches), g.randint(1, 2))
 
 
