@@ -46,7 +46,9 @@ def measure(depth, width, options):
     result = graphopt.optimize(model, target="cpu", skip="merge-products", verify=False)
     sides = ((model, None), (result.model, result.library))
     setup, feeds = Setup(threads=options.threads), {"x": np.zeros((1, depth), np.float32)}
-    watches = [Stopwatch(each.SerializeToString(), library, feeds, setup) for each, library in sides]
+    watches = [
+        Stopwatch(each.SerializeToString(), library, feeds, setup) for each, library in sides
+    ]
     for rows in options.rows:
         x = np.random.default_rng(rows).standard_normal((rows, depth), np.float32)
         for watch in watches:

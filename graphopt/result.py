@@ -115,9 +115,10 @@ class Result:
             raise InputError("a ModelProto cannot hold 2 GB: use `save`")
         return self._lowered.whole()
 
-    def save(self, path: str | os.PathLike[str]) -> dict[str, Path]:
+    def save(self, path: str | os.PathLike[str], external_data: bool = False) -> dict[str, Path]:
         """Write the model, and beside it its weights, library and kernel sources, if it has them.
 
+        The weights get a file of their own with `external_data`, or if the original's had one.
         Returns the paths written, by role. Nothing is replaced until all is written. Of several
         saves to one path at once, the last to finish is left whole.
         """
@@ -126,7 +127,7 @@ class Result:
         final = paths_of(target)
         with staging_beside(target) as folder:
             draft = {role: folder / each.name for role, each in final.items()}
-            write_model(self._lowered, draft["model"], self._external)
+            write_model(self._lowered, draft["model"], external_data or self._external)
             if self.library is not None:
                 shutil.copyfile(self.library, draft["library"])
                 draft["library"].chmod(0o755)

@@ -25,6 +25,11 @@ from graphopt.errors import InputError, VerificationError
 @click.argument("model", type=FILE)
 @click.option("-o", "--output", type=FILE, help="The optimised model.  [default: MODEL.opt.onnx]")
 @click.option(
+    "--external-data",
+    is_flag=True,
+    help="Put the weights in OUTPUT.data, which onnxruntime maps and does not copy.",
+)
+@click.option(
     "--target",
     type=TARGETS,
     default="all",
@@ -63,7 +68,9 @@ from graphopt.errors import InputError, VerificationError
 @click.option("--dump-onnx", is_flag=True, help="With --dump-dir, write each step as a model too.")
 @click.option("--report", type=FILE, metavar="FILE.html", help="Write a page about the run.")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
-def optimize(model: Path, output: Path | None, as_json: bool, **options: Any) -> None:
+def optimize(
+    model: Path, output: Path | None, as_json: bool, external_data: bool, **options: Any
+) -> None:
     """Write a smaller model, and a library of fused kernels beside it.
 
     Exits 0 on success, 1 if the result fails verification, and 2 on bad usage or input. An
@@ -91,7 +98,7 @@ def optimize(model: Path, output: Path | None, as_json: bool, **options: Any) ->
         with terminal.progress_display() as progress:
             optimised = api.optimize(model, progress=progress, **options)
             progress("Writing", None)
-            files = explained | optimised.save(output)
+            files = explained | optimised.save(output, external_data)
     except VerificationError as error:
         is_wrong = error.stats["verification"]["status"] == "failed"
         rows = _reproduced(error, output.with_suffix(".repro"), explained) if is_wrong else []

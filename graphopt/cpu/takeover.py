@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from graphopt.cpu.products import Product
+from graphopt.cpu.operands import Product
 from graphopt.cpu.targets import targets
 from graphopt.fusion.decompose import DECOMPOSITIONS
 from graphopt.fusion.decompose.primitives import Refusal
@@ -163,7 +163,9 @@ class _Takeover:
             self._screen(use.node)
         packed = Packed.of(weight, transposed, self.opset)
         for use in uses:
-            nodes = packed.unpacking(transposed != use.transposed, self.model)
+            nodes = packed.unpacking(transposed, self.model)
+            if use.transposed:
+                nodes.append(use.node.operands[use.slot].node.with_operands([nodes[-1].out]))
             self.unpacking.setdefault(use.node, {})[use.slot] = nodes
         try:
             for use in uses:
@@ -249,7 +251,9 @@ def _is_all_epilogue(kernel: Kernel) -> bool:
             return False
         if any(stage.target.symbol not in plan.program.outputs for stage in nest.stores):
             return False
-        wide = [access for access in nest.accesses if product.wide[-1] in access.offset.free]
+        wide = [
+            access for access in product.nest.accesses if product.wide[-1] in access.offset.free
+        ]
         if not all(product.is_along_lanes(access.offset) for access in wide):
             return False
     return True

@@ -14,7 +14,7 @@ from graphopt.explain.record import Mention
 from graphopt.explain.recorder import identity
 from graphopt.explain.reproducer import Reproducer, cuts, storable
 from graphopt.figures import calls_by_kernel
-from graphopt.ir.model import Call, Model
+from graphopt.ir.model import CPU_PREFIX, Call, Model, members
 from graphopt.ir.node import Node
 from graphopt.optimization import Optimization, Options
 from graphopt.passes.manager import PassStep
@@ -31,7 +31,7 @@ _DEPTHS: Sequence[int] = (0, 1, 2, 4, 8, 16)
 
 @dataclass(frozen=True)
 class _Culprit:
-    """A pass, or some kernels of the pass `fuse`. `model` is what a reproducer is cut from.
+    """A pass, or some kernels that it made. `model` is what a reproducer is cut from.
 
     `suspects` are nodes of its main graph, each with the rewrite that it is suspected of, if any.
     """
@@ -65,7 +65,7 @@ def blame(
             for rule, node in filter(None, likeliest)
         ],
         "kernels": [
-            {"name": name, "nodes": [asdict(Mention.of(n)) for n in body.operators()]}
+            {"name": name, "nodes": [asdict(Mention.of(n)) for n in members(body)]}
             for name, body in bodies.items()
         ],
         "tensor": culprit.tensor,
@@ -76,7 +76,8 @@ def blame(
 
 
 def _with_nested(node: Node) -> list[Node]:
-    return [node, *(inner for body in node.bodies.values() for inner in body.operators())]
+    graphs = [*node.bodies.values(), *([node.function] if isinstance(node, Call) else [])]
+    return [node, *(inner for graph in graphs for inner in graph.operators())]
 
 
 def _locate(run: Optimization, steps: Sequence[PassStep], reference: Reference) -> _Culprit | None:
@@ -86,7 +87,9 @@ def _locate(run: Optimization, steps: Sequence[PassStep], reference: Reference) 
             for node in run.optimised.graph.nodes
             if any(inner.op.name == kernels[0] for inner in _with_nested(node))
         )
-        return _Culprit("fuse", len(steps) - 1, run.optimised, {next(holders): None}, kernels)
+        name = "fuse-products" if kernels[0].startswith(CPU_PREFIX) else "fuse"
+        step = [step.name for step in steps].index(name)
+        return _Culprit(name, step, run.optimised, {next(holders): None}, kernels)
 
     def fails(model: Model, served_on: str | None = None) -> bool:
         if served_on is None:
@@ -101,7 +104,7 @@ def _locate(run: Optimization, steps: Sequence[PassStep], reference: Reference) 
         divergence = first_divergence(reference, Side(before), Side(after))
         if divergence is None:
             return _Culprit(steps[index].name, index, before)
-        if steps[index].name == "fuse" and isinstance(divergence.b.node, Call):
+        if steps[index].name.startswith("fuse") and isinstance(divergence.b.node, Call):
             return replace(fusion([divergence.b.node.op.name]), tensor=divergence.name)
         suspects = _rewritten(divergence.suspects, steps[index])
         return _Culprit(steps[index].name, index, before, suspects, tensor=divergence.name)
@@ -139,7 +142,8 @@ def _reproduce(
     """A piece that fails with the guilty pass alone, and the suspect that it ends in."""
     if culprit.name == "import":
         return None, None
-    whole = replace(run.options, passes=(culprit.name,), skip=(), tune=False)
+    passes = ("fuse", culprit.name) if culprit.name == "fuse-products" else (culprit.name,)
+    whole = replace(run.options, passes=passes, skip=(), tune=False)
     alone, depths = replace(whole, keep=(), limits=()), _DEPTHS
     if culprit.kernels:  # each try is a build
         target = run.options.target if len(run.subject.providers) > 1 else "cpu"
@@ -183,7 +187,7 @@ def _globs(run: Optimization, kernels: Iterable[str]) -> list[str]:
     """Patterns for `--keep` that cover the nodes of these kernels; none if a node has no name."""
     calls = calls_by_kernel(run.optimised.graph)
     nodes = [
-        node for kernel in kernels for call in calls[kernel] for node in call.function.operators()
+        node for kernel in kernels for call in calls[kernel] for node in members(call.function)
     ]
     if not all(any(node.origin.names) for node in nodes):
         return []
@@ -195,7 +199,7 @@ def _globs(run: Optimization, kernels: Iterable[str]) -> list[str]:
         exact = "".join(c if c.isprintable() else "?" for c in glob.escape(name))
         families.setdefault(re.sub(r"\d+", "[0-9]*", exact), []).append(exact)
     globs = []
-    for pattern, members in list(families.items())[: _MAX_GLOBS + 1]:
-        serves = len(members) > 1 and not any(fnmatchcase(name, pattern) for name in others)
-        globs += [pattern] if serves else members
+    for pattern, names in list(families.items())[: _MAX_GLOBS + 1]:
+        serves = len(names) > 1 and not any(fnmatchcase(name, pattern) for name in others)
+        globs += [pattern] if serves else names
     return globs

@@ -10,7 +10,7 @@ from typing import Any
 from graphopt.errors import InputError
 from graphopt.explain.listings import Entry, difference, entries
 from graphopt.explain.record import Mention, Record, RecordedPass, RecordedRefusal
-from graphopt.fusion.decompose import DECOMPOSITIONS
+from graphopt.fusion.decompose import CPU_DECOMPOSITIONS, DECOMPOSITIONS
 from graphopt.ir.text import quoted
 
 _SHOWN_BETWEEN = 6
@@ -71,7 +71,7 @@ def _left_out(entry: Entry, record: Record) -> list[str]:
     """Why a node is in no fusion, whatever its neighbours are."""
     if entry.is_fusion:
         return []
-    if entry.op not in DECOMPOSITIONS:
+    if entry.op not in DECOMPOSITIONS and entry.op not in CPU_DECOMPOSITIONS:
         return [f"kernels do not hold any {entry.op}"]
     alone = (refusal for refusal in record.refusals if len(refusal.nodes) == 1)
     return [each.reason for each in alone if _is_mentioned(entry, each.nodes[0])]

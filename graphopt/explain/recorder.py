@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from graphopt.explain.record import Mention, Record, RecordedPass, RecordedRefusal, RecordedRewrite
-from graphopt.ir.model import Call
+from graphopt.ir.model import Call, members
 from graphopt.ir.node import Node, Origin, Value, upstream
 from graphopt.ir.text import Line, Lister, rendered
 from graphopt.optimization import Optimization
@@ -37,10 +37,10 @@ def _rewrites(step: PassStep, names: Mapping[Value, str]) -> Iterator[RecordedRe
         by = named(step.results.get(node, ()))
         yield RecordedRewrite(rule, [Mention.of(each) for each in (*gone, node)], by)
     for call in step.graph.operators():
-        if isinstance(call, Call):  # only the last step has any
-            members = list(map(Mention.of, call.function.operators()))
+        if isinstance(call, Call) and call.is_cpu_only == (step.name != "fuse"):
+            held = list(map(Mention.of, members(call.function)))
             yield RecordedRewrite(
-                f"these are one kernel, {call.op.name}", members, named(call.outputs)
+                f"these are one kernel, {call.op.name}", held, named(call.outputs)
             )
 
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
+
+import onnx
 
 from graphopt.explain.listings import entries
 from graphopt.explain.record import Record
@@ -15,7 +18,7 @@ from graphopt.io.fused import import_with_calls
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
 from graphopt.io.runtime import blaming_invalid_models
-from graphopt.ir.model import Model
+from graphopt.ir.model import CPU_PREFIX, UNPACKING, Model
 from graphopt.ir.text import declared, listing, quoted
 from graphopt.optimization import FORMAT_KEY, Optimization, Options
 from graphopt.passes.context import TargetOption
@@ -44,6 +47,25 @@ def _weights(model: Model) -> dict[str, Any]:
         for name, tensor in tensors[:_LARGEST_WEIGHTS]
     ]
     return {"count": len(tensors), "bytes": dict(by_type), "largest": largest}
+
+
+def _cpu_kernels(proto: onnx.ModelProto, model: Model) -> list[dict[str, Any]]:
+    """All the other figures see through these, to the products and weights inside."""
+    uses = Counter(node.op_type for node in proto.graph.node if node.domain == model.call_domain)
+    functions = {f.name: f for f in proto.functions if f.domain == model.call_domain}
+
+    def operators(name: str) -> Iterator[str]:
+        for node in functions[name].node:
+            if node.domain == model.call_domain and node.op_type in functions:
+                yield from operators(node.op_type)
+            elif node.op_type != "Constant" and node.doc_string != UNPACKING.doc:
+                yield node.op_type
+
+    return [
+        {"name": name, "operators": list(operators(name)), "uses": uses[name]}
+        for name in functions
+        if name.startswith(CPU_PREFIX)
+    ]
 
 
 def model_listing(path: Path, hashes: bool) -> list[str]:
@@ -79,6 +101,7 @@ def of_model(path: Path) -> dict[str, Any]:
         "optimised": any(entry.key == FORMAT_KEY for entry in model.shell.metadata_props),
         "library": read_library(path, model.call_domain)[0] if model.library_id else None,
         "kernels": kernels,
+        "cpu_kernels": _cpu_kernels(source.proto, model),
     }
 
 

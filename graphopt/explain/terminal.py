@@ -17,7 +17,7 @@ from rich.text import Text
 
 from graphopt.explain.wording import counted, fault_rows, mention, tuning_note, verdict_notes
 from graphopt.io.reading import Source
-from graphopt.io.runtime import CPU, CUDA
+from graphopt.io.runtime import CPU, CPU_ONLY_KEY, CUDA
 from graphopt.ir.text import printable, quoted
 from graphopt.serving import cuda_options
 
@@ -122,7 +122,12 @@ def _kernel_table(kernels: list[dict[str, Any]]) -> Table:
     for kernel in kernels:
         families.setdefault(kernel["structure"], []).append(kernel)
     rows = [
-        (sum(k["uses"] for k in f), len(f), " ".join(f[0]["operators"])) for f in families.values()
+        (
+            sum(k["uses"] for k in f),
+            len(f),
+            "CPU: " * f[0]["cpu_only"] + " ".join(f[0]["operators"]),
+        )
+        for f in families.values()
     ]
     shown: list[Sequence[object]] = [*sorted(rows, key=lambda row: -row[0])[:_SHOWN_KERNELS]]
     if len(rows) > _SHOWN_KERNELS:
@@ -159,6 +164,8 @@ def show_summary(stats: Mapping[str, Any], files: Mapping[str, Path]) -> None:
 def _serving_lines(stats: Mapping[str, Any], files: Mapping[str, Path]) -> Iterator[str]:
     model, library = (str(files[role].absolute()) for role in ("model", "library"))
     yield "options = onnxruntime.SessionOptions()"
+    if not stats["cuda_architectures"] and any(kernel["cpu_only"] for kernel in stats["kernels"]):
+        yield f"options.add_session_config_entry({CPU_ONLY_KEY!r}, '1')"
     yield f"options.register_custom_ops_library({library!r})"
     if not stats["cuda_architectures"]:
         yield f"session = onnxruntime.InferenceSession({model!r}, options)"

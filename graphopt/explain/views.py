@@ -58,8 +58,8 @@ def show_model(found: Mapping[str, Any]) -> None:
     show(facts(rows), "", table(("", "Name", "Type"), ends))
     if largest := [(decimal(w["bytes"]), w["type"], quoted(w["name"])) for w in weights["largest"]]:
         show("", table((">Size", "Type", "Largest constants"), largest))
-    if found["kernels"]:
-        show("", _kernels(found["kernels"]))
+    if kernels := found["kernels"] + found["cpu_kernels"]:
+        show("", _kernels(kernels))
     if found["plan"] is not None:
         show("\nWhat `graphopt optimize` would do:\n")
         show_record(found["plan"])

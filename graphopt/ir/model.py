@@ -44,6 +44,10 @@ class Call(Node):
         super().__init__(op, operands, outputs=len(function.outputs), origin=origin)
         self.function = function
 
+    @property
+    def is_cpu_only(self) -> bool:
+        return self.op.name.startswith(CPU_PREFIX)
+
 
 def flattened(function: Graph) -> Graph:
     """With the calls inside it inlined: the CPU's functions hold those that all devices share."""

@@ -110,6 +110,8 @@ def _undone(node: Node) -> Tensor | None:
     source = node.operand(0).tensor
     if source is None or (shape := node.out.type.static_shape) is None:
         return None
+    if node.kind == "Slice" and (len(shape) != 2 or node.operand(1).ints != (0,)):
+        return None
     dtype = node.out.dtype
     steps = {
         "Transpose": lambda: source.array().transpose(node.attribute("perm")),

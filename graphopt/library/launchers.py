@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from graphopt.cpu import emitter as cpu_emitter
 from graphopt.cpu import products
 from graphopt.cpu import schedules as cpu_schedules
-from graphopt.cpu.products import Product
+from graphopt.cpu.operands import Product
 from graphopt.cpu.targets import Target
 from graphopt.fusion.decompose.primitives import Buffer, extent
 from graphopt.fusion.emit.printer import Printed

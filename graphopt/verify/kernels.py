@@ -52,7 +52,8 @@ def _sizes(kernel: Kernel, guesses: Sequence[Sequence[int]]) -> Iterator[dict[sc
         if own in seen or min(own.values(), default=0) < 0 or not are_valid(kernel.body, own):
             continue
         values = (*kernel.body.inputs, *kernel.body.outputs)
-        largest = max(math.prod(sc.evaluate(d, own) for d in known(v.shape)) for v in values)
+        varying = (known(value.shape) for value in values if value.type.static_shape is None)
+        largest = max((math.prod(sc.evaluate(d, own) for d in dims) for dims in varying), default=0)
         if largest <= _MAX_ELEMENTS or max(sizes) == 1:
             seen.append(own)
             yield own

@@ -51,7 +51,7 @@ def inlined(graph: Graph, kept: Sequence[str] = ()) -> Graph:
             bodies = {name: inlined(body, kept) for name, body in node.bodies.items()}
             return node.with_bodies(bodies, node.captured).outputs
         if isinstance(node, Call) and node.op.name not in kept:
-            return node.function.apply(node.operands)
+            return inlined(node.function, kept).apply(node.operands)
         return None
 
     return graph.transform(visit)

@@ -40,10 +40,12 @@ class Batch:
             for kernel in kernels:
                 if kernel.name not in self.kernels:
                     self.cpu[kernel.name] = sources.cpu_source(kernel)
+                    self.kernels[kernel.name] = kernel
+                    if kernel.is_cpu_only:
+                        continue
                     self.device[kernel.name], launcher = sources.cuda_sources(kernel)
                     (self.folder / f"{kernel.name}.launch.cc").write_text(launcher)
                     (self.folder / f"{kernel.name}.ptx").write_text(".target sm_90\0")
-                    self.kernels[kernel.name] = kernel
             return Build(resources=defaultdict(dict))
 
         with mock.patch.multiple(

@@ -18,7 +18,11 @@ _EVERY = MOVES | PATTERNS
 _COMMON = """Add Add Sub Mul Mul Div Max Where Cast Reshape Transpose Transpose Slice Slice Concat
     Split Pad Expand Gather Unsqueeze Tile""".split()
 # Unsimplified, kernels meet the operators that the passes would have removed.
-_OPTIONS = [{"fuse": "always"}, {"fuse": "always", "passes": "fuse"}, {"fuse": "auto"}]
+_OPTIONS = [
+    {"fuse": "always"},
+    {"fuse": "always", "passes": "fuse,fuse-products"},
+    {"fuse": "auto"},
+]
 _ATTEMPTS = 40  # at a seed's own move; this onnxruntime may have no kernel for it
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import onnx.parser
 from onnx import helper
 
+from graphopt.ir.dtypes import BFLOAT16
 from tests.fuzz import steps
 from tests.fuzz.draft import need
 from tests.fuzz.operators import MOVES, beside, length, pieces, size_of, vector
@@ -209,6 +210,33 @@ def _sibling_products(g):
     x = g.take(ranks=range(1, 5), types=["float32", "float16"])
     products = [MOVES["MatMul"](g, x) for _ in range(g.randint(2, 3))]
     return [g.add("Add", y, g.weight([y.size(-1)], y.type)) if g.odds(0.5) else y for y in products]
+
+
+@pattern
+def _linear_layer(g):
+    """Wide and deep enough for several panels and slices, with each kind of epilogue."""
+    type, heads = g.choice(["float32"] * 4 + ["float16"]), g.choice([1, 2, 3])
+    depth, size = g.choice([2, 7, 16, 33, 257, 530]), g.choice([1, 5, 16, 16, 32, 48])
+    pieces, width = g.choice([1, 1, 2, 3]), heads * size
+    x = g.input([g.dim([1, 2, 3]), g.dim([1, 2, 5, 6, 7, 13, 30, 150]), g.fixed(depth)], type)
+    numbers = g.array([depth, pieces * width], type) / np.asarray(depth**0.5, type)
+    if type == "float32":
+        numbers = numbers.astype(g.choice([np.float32, np.float16, BFLOAT16.numpy]))
+    if g.odds(0.3):
+        weight = g.add("Transpose", g.constant(numbers.T, type))
+    else:
+        weight = g.constant(numbers, type)
+    y = g.add("MatMul", x, weight)
+    y = g.add("Add", y, g.weight([pieces * width], type)) if g.odds(0.6) else y
+    parts = [
+        g.add("Slice", y, starts=[start], ends=[start + width], axes=[2])
+        for start in range(0, pieces * width, width)
+    ]
+    if g.odds(0.4):
+        return g.add("Mul", g.add("Sigmoid", parts[0]), parts[-1] if pieces > 1 else g.partner(y))
+    by_head = (g.add("Reshape", part, shape=[0, 0, heads, size]) for part in parts)
+    orders = ([0, 1, 2, 3], [0, 2, 1, 3], [0, 2, 1, 3], [0, 2, 3, 1])
+    return [g.add("Transpose", part, perm=g.choice(orders)) for part in by_head]
 
 
 def _triangle(g, query, key):

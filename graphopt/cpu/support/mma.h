@@ -11,6 +11,16 @@ GRAPHOPT_INLINE void mma_floats(Real& sums, float number, const Real& vector) {
   EACH_PART(add_product(sums.part[p], spread, vector.part[p]))
 }
 
+template <int Count> GRAPHOPT_INLINE void join(Real* totals, const Real* sums, bool is_first) {
+  if (is_first) {
+#pragma GCC unroll 32
+    for (int i = 0; i < Count; ++i) { EACH_PART(totals[i].part[p] = sums[i].part[p]) }
+  } else {
+#pragma GCC unroll 32
+    for (int i = 0; i < Count; ++i) { EACH_PART(totals[i].part[p] += sums[i].part[p]) }
+  }
+}
+
 // Into the second-level cache. The address need not be that of anything.
 template <class T> GRAPHOPT_INLINE void prefetch(const T* data, Index offset) {
   const uint64 address = reinterpret_cast<uint64>(data) + offset * sizeof(T);

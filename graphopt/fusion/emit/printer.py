@@ -99,6 +99,10 @@ class Printer(ValuePrinter):
                     self.scopes.forget(target)
                 case statements.Mma():
                     self._mma(statement)
+                case statements.Join(totals, slot, sums, count, is_first):
+                    places = f"&{self.local(totals, slot)}, &{self.local(sums, sc.ZERO)}"
+                    self.line(f"join<{count}>({places}, {self.scalar(is_first)});")
+                    self.scopes.forget(totals)
                 case statements.Prefetch(buffer, offset):
                     self.line(f"prefetch({buffer.name}, {self.scalar(offset)});")
                 case statements.Barrier(cluster):

@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Sequence
 
-from graphopt.fusion.decompose.primitives import Buffer, Stage, extents, unravel, volume
+from graphopt.fusion.decompose.primitives import Buffer, Stage, extent, extents, unravel, volume
 from graphopt.fusion.loops.combining import Accumulator, combine_level
 from graphopt.fusion.loops.limits import Body, Known, Loops
 from graphopt.fusion.loops.precision import quickened
 from graphopt.fusion.loops.prefetch import with_loads_ahead
-from graphopt.fusion.loops.statements import Function, Prefetch, Statement, Store
+from graphopt.fusion.loops.statements import Function, Prefetch, Statement, Store, When
 from graphopt.fusion.loops.storage import Storage
 from graphopt.fusion.loops.tiles import Tiles
 from graphopt.fusion.plan.nest import ignoring_minus_infinity
@@ -46,7 +46,8 @@ class _LoopBuilder:
         self.column_bounds = self.on_grid(domain.bounds(reduction=True))
         self.storage = Storage(schedule, self.on_grid, peel)
         bounds = self.row_bounds & self.column_bounds
-        self.loops = Loops(domain, bounds, self.lane, peel, self.storage.fetch)
+        self.loops = Loops(domain, bounds, self.lane, peel)
+        self.staging_loops = Loops(domain, bounds, self.lane, peel, self.storage.fetch)
         places = {staged.value: staged for staged in schedule.staged}
         self.accumulators = {
             stage.target.symbol: Accumulator(stage, places[stage.target.symbol].layout, self.lane)
@@ -61,7 +62,7 @@ class _LoopBuilder:
 
     def function(self) -> Function:
         body = self.storage.fetch(None, frozenset())
-        body += self.loops.around(self.schedule.outer, {}, self._row)
+        body += self.staging_loops.around(self.schedule.outer, {}, self._row)
         reads = {access.buffer for access in self.nest.accesses}
         reads -= {stage.target.symbol for stage in self.nest.stages}
         domain = self.schedule.domain
@@ -84,15 +85,24 @@ class _LoopBuilder:
 
         def resident(new: Expr) -> Expr:
             if new.op == "load" and new.args[0] in self.accumulators:
-                return self.accumulators[new.args[0]].result(self.schedule.has_rows_in_lanes)
+                total = self.accumulators[new.args[0]]
+                if (piece := self.nest.piece) is not sc.ZERO:
+                    total = total.in_slot(
+                        sc.substitute(total.slot, {piece: new.args[1] % extent(piece)})
+                    )
+                return total.result(self.schedule.has_rows_in_lanes)
             return new
 
         expr = self.on_grid(domain.express(sc.substitute(expr, at_hand)))
         return sc.Rewrite({}, resident, frozenset(self.accumulators))(expr)
 
     def _looped(self, leaves: Sequence[Axis], known: Known, body: Body) -> Sequence[Statement]:
+        """Only a sweep, which has a loop over columns, computes what is staged inside the row."""
         enclosing = frozenset(leaf.index for leaf in self.schedule.outer)
-        return self.loops.around(leaves, known, body, enclosing)
+        is_sweep = any(map(self.schedule.domain.is_reduced, leaves))
+        return (self.staging_loops if is_sweep else self.loops).around(
+            leaves, known, body, enclosing
+        )
 
     def _store(self, target: Buffer, offset: Expr, value: Expr, guard: Expr) -> Store:
         self.writes[target.symbol] = target
@@ -108,7 +118,12 @@ class _LoopBuilder:
             body += [line for staged in kept for line in self.storage.declared(staged)]
             body += self._sweep(stages, kept, at_hand, known)
             at_hand |= {staged.value: self.storage.reading(staged) for staged in kept}
-        return [*body, *self._looped(self.schedule.inner_rows, known, self._finish_row)]
+        rows = [
+            a
+            for a in self.schedule.inner_rows
+            if a.extent is sc.ONE or a.index is not self.nest.piece
+        ]
+        return [*body, *self._looped(rows, known, self._finish_row)]
 
     def _sweep(
         self, stages: Sequence[Stage], kept: Sequence[Staged], at_hand: Known, known: Known
@@ -118,7 +133,7 @@ class _LoopBuilder:
         inner_rows = self.schedule.inner_rows
         body: list[Statement] = [line for each in sums for line in each.declare()]
         if self.schedule.tensorized is not None:
-            return [*body, *self._products(self.schedule.tensorized, stages, at_hand, known)]
+            return [*body, *self._product(self.schedule.tensorized, stages[0], at_hand, known)]
         body += self._looped(inner_rows, known, lambda _: [each.reset() for each in sums])
         sweep = self._looped(self.schedule.sweep, known, self._point(stages, kept, at_hand))
         body += with_loads_ahead(sweep, self.lane, self.streams, self.serial)
@@ -129,24 +144,21 @@ class _LoopBuilder:
             body += self._looped(inner_rows, known, lambda _: joins)
         return body
 
-    def _products(
-        self, tile: Tensorized, stages: Sequence[Stage], at_hand: Known, known: Known
+    def _product(
+        self, tile: Tensorized, stage: Stage, at_hand: Known, known: Known
     ) -> list[Statement]:
         """A sweep in which each tile is rfactor's producer, and the accumulators its consumer."""
-        sums = [self.accumulators[stage.target.symbol] for stage in stages]
-        is_first = sc.and_(*(leaf.index < 1 for leaf in self.consumer.reduced if leaf != tile.depth))
+        total, sweep = self.accumulators[stage.target.symbol], self.schedule.sweep
         bounds = sc.conjuncts(self.row_bounds & self.column_bounds)
-        unguarded = sc.Rewrite(dict.fromkeys(bounds, sc.TRUE))
-        tiles, lines = Tiles(tile, self.loops, self.lane), list[Statement]()
-        for stage, total in zip(stages, sums, strict=True):
-            term = unguarded(self._placed(stage.values[0], self.producer, at_hand))
-            wanted = tile.ahead.get(stage.target.symbol, ())
-            ahead = [Prefetch(load.args[0], self.on_grid(load.args[1])) for load in wanted]
-            lines += tiles.product(term, total, ahead, is_first)
-        resets = [each.reset() for each in sums] if volume(self.nest.columns).lo == 0 else []
-        before = self._looped(self.schedule.inner_rows, known, lambda _: resets) if resets else []
-        around = self.schedule.sweep[: self.schedule.sweep.index(tile.depth)]
-        return [*before, *self._looped(around, known, lambda _: lines)]
+        term = self._placed(stage.values[0], self.producer, at_hand)
+        term = sc.substitute(term, dict.fromkeys(bounds, sc.TRUE))
+        is_first = sc.and_(*(a.index < 1 for a in self.consumer.reduced if a != tile.depth))
+        ahead = [Prefetch(load.args[0], self.on_grid(load.args[1])) for load in tile.ahead]
+        tiles = list(Tiles(tile, self.loops, total, is_first).product(term, ahead))
+        lines = self._looped(sweep[: sweep.index(tile.depth)], known, lambda _: tiles)
+        resets = self._looped(self.schedule.inner_rows, known, lambda _: [total.reset()])
+        is_empty = volume(self.nest.columns) < 1
+        return [*lines] if is_empty is sc.FALSE else [When(is_empty, resets), *lines]
 
     def _point(self, stages: Sequence[Stage], kept: Sequence[Staged], at_hand: Known) -> Body:
         def placed(value: Expr) -> Expr:

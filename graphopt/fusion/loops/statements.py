@@ -74,6 +74,17 @@ class Mma:
 
 
 @dataclass(frozen=True)
+class Join:
+    """Adds a tile's `count` sums to the `totals` from `slot` on, or if `is_first`, sets those."""
+
+    totals: Expr
+    slot: Expr
+    sums: Expr
+    count: int
+    is_first: Expr
+
+
+@dataclass(frozen=True)
 class Prefetch:
     """A hint, so the offset may lie beyond the buffer."""
 
@@ -94,7 +105,7 @@ class Note:
 
 
 Statement: TypeAlias = (
-    Loop | When | Declare | Assign | Store | Turn | Mma | Prefetch | Barrier | Note
+    Loop | When | Declare | Assign | Store | Turn | Mma | Join | Prefetch | Barrier | Note
 )
 
 
@@ -121,6 +132,8 @@ def expressions(statement: Statement) -> Sequence[Expr]:
             return offset, value, guard
         case Mma(_, _, left, right):
             return *left, *(vector for vector in right for _ in left)
+        case Join(_, slot, _, _, is_first):
+            return slot, is_first
         case Prefetch(_, offset):
             return (offset,)
     return ()
@@ -153,6 +166,8 @@ def written(body: Sequence[Statement]) -> frozenset[Expr]:
             symbols.add(statement.target)
         elif isinstance(statement, Mma):
             symbols.add(statement.sums)
+        elif isinstance(statement, Join):
+            symbols.add(statement.totals)
     return frozenset(symbols)
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
 
 from graphopt.fusion.decompose import reducers
 from graphopt.fusion.decompose.primitives import (
@@ -16,7 +18,9 @@ from graphopt.fusion.decompose.primitives import (
     unravel,
     volume,
 )
+from graphopt.fusion.plan.nest import Nest
 from graphopt.ir import scalar as sc
+from graphopt.ir.operators import known
 from graphopt.ir.scalar import Expr
 
 
@@ -53,8 +57,8 @@ def _in_pieces(product: Stage, stages: Sequence[Stage]) -> list[Stage] | None:
 def _piece(product: Stage, axes: Index, offset: Expr, number: int) -> Stage:
     """The product at `offset` for each point of a reader's axes, those in the product's order."""
     strides = {axis: sc.coefficient_of(offset, axis) for axis in axes if axis is not sc.ZERO}
-    known = {axis: stride.hi for axis, stride in strides.items() if stride is not None}
-    rows = tuple(sorted(known, key=lambda a: -known[a]) if len(known) == len(strides) else strides)
+    steps = {axis: stride.hi for axis, stride in strides.items() if stride is not None}
+    rows = tuple(sorted(steps, key=lambda a: -steps[a]) if len(steps) == len(strides) else strides)
     *kept, depth = product.axes
     step = sc.position("k", extent(depth))
     places = zip(kept, unravel(offset, extents(kept)), strict=True)
@@ -62,3 +66,46 @@ def _piece(product: Stage, axes: Index, offset: Expr, number: int) -> Stage:
     symbol = sc.symbol(f"{product.target.symbol.name}_{number}", product.target.symbol.dtype)
     target, values = Buffer(symbol, volume(rows)), tuple(map(moved, product.values))
     return Stage(target, linear(rows, extents(rows)), values, (*rows, step), reducers.MMA, (step,))
+
+
+def stacked(nest: Nest) -> Nest | None:
+    """The nest with its products as one, if they are pieces of one at equal distances.
+
+    Their code is then not repeated. A reader finds each piece at its number among them.
+    """
+    first, *others = nest.reductions
+    if not others:
+        return nest
+    terms = [stage.values[0] for stage in nest.reductions]
+    reads = [[each for each in sc.walk(term.args[1:]) if each.op == "load"] for term in terms]
+    if any(len(each) != 1 for each in reads):
+        return None
+    (read,) = reads[0]
+    distances = [(each.args[1] - read.args[1]).static for (each,) in reads]
+    places = sorted(distance for distance in distances if distance is not None)
+    piece = sc.position("piece", sc.const(len(terms)))
+
+    def moved(distance: Expr | int) -> Expr:
+        return sc.substitute(terms[0], {read: load(read.args[0], read.args[1] + distance)})
+
+    if len(set(places)) < len(terms) or len({b - a for a, b in pairwise(places)}) > 1:
+        return None
+    if any(
+        moved(known(distance)) is not term for distance, term in zip(distances, terms, strict=True)
+    ):
+        return None
+    start = first.offset * extent(piece)
+    stack = replace(
+        first,
+        target=Buffer(first.target.symbol, first.target.size * extent(piece)),
+        offset=start + piece,
+        values=(moved(piece * (places[1] - places[0]) + places[0]),),
+        axes=(*nest.rows, piece, *nest.columns),
+    )
+    results = {
+        load(stage.target.symbol, stage.offset): load(
+            stack.target.symbol, start + places.index(known(at))
+        )
+        for stage, at in zip(nest.reductions, distances, strict=True)
+    }
+    return replace(nest, stages=(stack, *(s.rewritten(sc.Rewrite(results)) for s in nest.stores)))

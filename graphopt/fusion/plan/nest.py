@@ -41,6 +41,12 @@ class Nest:
     def stores(self) -> list[Stage]:
         return [stage for stage in self.stages if stage.reducer is None]
 
+    @property
+    def piece(self) -> Expr:
+        """The axis along which products are stacked, which their readers lack; or zero."""
+        own = (axis for stage in self.reductions for axis in stage.axes)
+        return next((axis for axis in own if axis not in (*self.rows, *self.columns)), sc.ZERO)
+
     def sweeps_columns(self, stage: Stage) -> bool:
         return bool(self.columns) and self.columns[0] in stage.axes
 

@@ -58,7 +58,7 @@ class Transform:
 class Domain:
     def __init__(self, iteration: Iterable[Expr] = (), reduction: Iterable[Expr] = ()) -> None:
         kinds = ((Kind.ITERATION, iteration), (Kind.REDUCTION, reduction))
-        self.kinds = {Axis(i.name, extent(i)): kind for kind, axes in kinds for i in axes}
+        self.kinds = {Axis(i.name or "unit", extent(i)): kind for kind, axes in kinds for i in axes}
         self.root = tuple(self.kinds)
         self.rfactor_domain: tuple[Axis, ...] | None = None
         self.leaves = list(self.root)

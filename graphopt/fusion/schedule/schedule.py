@@ -69,6 +69,8 @@ class Schedule:
             raise ValueError("tensorize takes the innermost loops: a depth, rows and vectors")
         if not self.domain.is_reduced(tile.depth) or not self.has_rows_in_lanes:
             raise ValueError("a matrix instruction reduces its depth, and none of its lanes")
+        if len(self.nest.reductions) != 1:
+            raise ValueError("tensorize takes a nest with one product")
         self.domain.bind(Binding.MMA, tile.depth)
         self.tensorized = tile
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from graphopt.fusion.schedule.domain import Axis
@@ -23,8 +23,8 @@ class Instruction:
 class Tensorized:
     """A tile of `rows` by `vectors` stays in registers while the instruction goes along `depth`.
 
-    The last tile of a matrix takes the least of the `heights` that covers it. Each step also asks
-    the cache for some elements `ahead`: loads in terms of the leaves, for each product.
+    The last tile of a matrix takes the first of the rising `heights` that covers it. Each step
+    also asks the cache for some elements `ahead`, which are loads in terms of the leaves.
     """
 
     instruction: Instruction
@@ -32,7 +32,7 @@ class Tensorized:
     rows: Axis
     vectors: Axis
     heights: Sequence[int]
-    ahead: Mapping[Expr, Sequence[Expr]]
+    ahead: Sequence[Expr] = ()
 
     def __str__(self) -> str:
         tile = f"{self.rows.name} x {self.vectors.name}"

@@ -69,10 +69,9 @@ def _nest_cost(nest: Nest, sizes: dict[Expr, int]) -> float:
 
 def work_of(nest: Nest) -> Expr:
     """In elements copied, which decides how many threads a CPU kernel is worth."""
-    if products := [stage for stage in nest.reductions if stage.reducer is reducers.MMA]:
-        axes = {*nest.rows, *nest.columns}
-        read = (volume(axes & factor.free) for stage in products for factor in stage.values[0].args)
-        return nest.points * len(products) // _TERMS_PER_COPY + sc.add_all(read)
+    for stage in (stage for stage in nest.reductions if stage.reducer is reducers.MMA):
+        read = (volume(factor.free.intersection(stage.axes)) for factor in stage.values[0].args)
+        return volume(stage.axes) // _TERMS_PER_COPY + sc.add_all(read)
     per_point = max(len(nest.stores), 1) + int(sum(map(_arithmetic, nest.expressions())) / 4)
     return nest.points * per_point
 
