@@ -13,7 +13,7 @@ from typing import Any, Literal, get_args
 import onnx
 
 from graphopt import figures
-from graphopt.cpu.takeover import take_over
+from graphopt.cpu.takeover import Takeover
 from graphopt.errors import InputError
 from graphopt.fusion.kernel import Kernel
 from graphopt.fusion.segment.segmenter import Segmenter
@@ -44,7 +44,9 @@ def _fusion(run: Callable[[Graph, Context], Graph]) -> Pass:
 
 
 def _takeover(run: Callable[[Graph, Context], Graph]) -> Pass:
-    return Pass("fuse-products", "pack weights, and give products kernels on the CPU", run)
+    return Pass(
+        "fuse-products", "pack weights; give products and attention kernels on the CPU", run
+    )
 
 
 def all_passes() -> list[Pass]:
@@ -151,7 +153,7 @@ class Optimization:
             self._manager.simplify()
             self.progress("Fusing", None)
             self._manager.run(_fusion(self._fuse))
-            self._manager.run(_takeover(self._take_over))
+            self._manager.run(_takeover(lambda graph, _: self._cpu_plan.run(graph)))
         finally:
             self.optimised = _stamped(self.model_of(self._manager.graph))
 
@@ -166,9 +168,9 @@ class Optimization:
         self._tuned = {"tuning": tuner.choices}
         return tuner.run(self.model_of(graph))
 
-    def _take_over(self, graph: Graph, _: Context) -> Graph:
-        is_main = graph.shell is self.original.graph.shell
-        return take_over(self.model_of(graph), self._segmenter) if is_main else graph
+    @cached_property
+    def _cpu_plan(self) -> Takeover:
+        return Takeover(self._manager.model, self._segmenter, nested=self.options.target == "cpu")
 
     def keep_steps(self) -> list[PassStep]:
         """A list that gets each step. Graphs share most of their nodes, so this is cheap."""

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from graphopt.fusion.emit.printer import Printed, Printer
 from graphopt.fusion.emit.syntax import c_type, spelled, tight
 from graphopt.fusion.emit.values import LaneSpan
 from graphopt.fusion.loops.building import build_loops
+from graphopt.fusion.loops.pipelines import build_pipeline
 from graphopt.fusion.loops.statements import written
-from graphopt.fusion.schedule.schedule import Schedule
+from graphopt.fusion.schedule.pipeline import Launch, Pipeline
 from graphopt.ir import scalar as sc
 from graphopt.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32
 from graphopt.ir.scalar import Expr
@@ -24,8 +27,9 @@ _VECTOR_CASTS = {
 }
 
 
-def emit(name: str, schedule: Schedule, quick: frozenset[str]) -> Printed:
-    function = build_loops(schedule, peel=True, quick=quick & _QUICK_OPERATIONS)
+def emit(name: str, launch: Launch, quick: frozenset[str]) -> Printed:
+    build = partial(build_loops, peel=True, quick=quick & _QUICK_OPERATIONS)
+    function = build_pipeline(launch, build) if isinstance(launch, Pipeline) else build(launch)
     return _CpuPrinter(name, function).printed()
 
 
@@ -79,8 +83,10 @@ class _CpuPrinter(Printer):
             type = c_type(buffer.symbol.dtype)
             self.line(f"alignas(64) {type} {buffer.symbol.name}[{buffer.size.hi}];")
         task = self.function.task
+        name = task.name or "task"
         with self.scopes.block(
-            ["for (Index task = begin; task < end; ++task)"], {task, *written(self.function.body)}
+            [f"for (Index {name} = begin; {name} < end; ++{name})"],
+            {task, *written(self.function.body)},
         ):
             super().body()
 

@@ -46,6 +46,7 @@ class Tiling:
     heights: tuple[int, ...]
     vectors: int
     block_rows: int = _BLOCK_ROWS
+    least_tasks: int = _ENOUGH_TASKS
     widens: bool = False  # whether a slice of 16-bit weights is first copied to the stack
 
 
@@ -77,7 +78,7 @@ def _evenly(total: Expr, most: int, pieces: Expr | int = 1) -> Expr:
 def _block_tiles(tiles: Expr, other_tasks: Expr, tiling: Tiling) -> Expr:
     """Smaller blocks where there would be too few tasks for the threads to end together."""
     height = tiling.heights[-1]
-    wanted = sc.ceil_div(_ENOUGH_TASKS, sc.maximum(other_tasks, 1))
+    wanted = sc.ceil_div(tiling.least_tasks, sc.maximum(other_tasks, 1))
     blocks = sc.clamp(tiles * height // _LEAST_BLOCK_ROWS, 1, wanted)
     return sc.named("tile_count", _evenly(tiles, max(tiling.block_rows // height, 1), blocks))
 

@@ -45,9 +45,7 @@ class Kernel:
 
     def __init__(self, body: Graph, sizes: Mapping[Expr, Expr], tuning: Tuning = _UNTUNED) -> None:
         self.body, self.likely, self.tuning = body, sizes, tuning
-        first_alike: dict[Expr, Expr] = {}
-        guesses = {d: s if s.is_const else first_alike.setdefault(s, d) for d, s in sizes.items()}
-        self.expected = {dim: size for dim, size in guesses.items() if size is not dim}
+        self.expected = _expected(sizes, by_formula=self.is_cpu_only)
         hashes = graph_hashes(body)
         self.structure = hashes.dag
         self.key = digest(hashes.shape, str(self.expected), tuning, generator_digest())[:16]
@@ -65,7 +63,9 @@ class Kernel:
     @cached_property
     def is_cpu_only(self) -> bool:
         """Anywhere else, onnxruntime inlines its function."""
-        return any(n.kind in CPU_DECOMPOSITIONS or n.origin is UNPACKING for n in self.body.nodes)
+        return any(
+            node.kind in CPU_DECOMPOSITIONS or node.origin is UNPACKING for node in self.body.nodes
+        )
 
     @property
     def has_products(self) -> bool:
@@ -93,6 +93,17 @@ class Kernel:
         except (Refusal, ZeroDivisionError):
             return plan  # the guesses contradict the operators
         return Plan(program, plan_nests(program), assumed) if assumed else plan
+
+
+def _expected(sizes: Mapping[Expr, Expr], by_formula: bool) -> dict[Expr, Expr]:
+    """The dims that are likely to equal an earlier one, a constant, or a formula of the others."""
+    first_alike: dict[Expr, Expr] = {}
+    guesses = {d: s if s.is_const else first_alike.setdefault(s, d) for d, s in sizes.items()}
+    plain = {size: dim for size, dim in first_alike.items() if sc.is_dim(size)}
+    for dim, size in sizes.items() if by_formula else ():
+        if size.free <= plain.keys():
+            guesses[dim] = sc.substitute(size, plain)
+    return {dim: size for dim, size in guesses.items() if size is not dim}
 
 
 def _substituted(type: Type, sizes: Mapping[Expr, Expr]) -> Type:

@@ -78,6 +78,8 @@ def with_defaults(node: Node) -> Node:
     A default of 0.01 is a float32's, even among doubles. And inside a function, onnx does not
     supply the defaults of an operator that is itself defined by one.
     """
+    if not is_understood(node):
+        return node
     defaults = _numeric_defaults(node.op.name, node.op.domain, node.op.version)
     if defaults.keys() <= node.attributes.keys():
         return node

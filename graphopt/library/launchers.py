@@ -5,8 +5,8 @@ from __future__ import annotations
 import abc
 from collections.abc import Iterable, Iterator, Sequence
 
+from graphopt.cpu import attention, products
 from graphopt.cpu import emitter as cpu_emitter
-from graphopt.cpu import products
 from graphopt.cpu import schedules as cpu_schedules
 from graphopt.cpu.operands import Product
 from graphopt.cpu.targets import Target
@@ -16,7 +16,9 @@ from graphopt.fusion.emit.scopes import indented
 from graphopt.fusion.emit.syntax import c_type, on_host, tight
 from graphopt.fusion.kernel import Kernel, Plan
 from graphopt.fusion.loops.precision import contraction, quick_operations
+from graphopt.fusion.plan.attention import is_attention
 from graphopt.fusion.schedule.choice import Choice
+from graphopt.fusion.schedule.pipeline import Launch
 from graphopt.fusion.schedule.schedule import Schedule
 from graphopt.fusion.segment.cost import work_of
 from graphopt.gpu import emitter as gpu_emitter
@@ -89,7 +91,7 @@ class Launcher(abc.ABC):
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.quick = kernel, quick_operations(kernel.general.program)
         self.functions: list[Printed] = []
-        self.schedules: dict[str, Schedule] = {}  # by function
+        self.schedules: dict[str, Launch] = {}  # by function
         cases = []
         if (condition := self.usual_condition()) is not None:
             cases.append((condition, self._plan(kernel.usual, usual=True)))
@@ -105,7 +107,7 @@ class Launcher(abc.ABC):
     def choices(self, plan: Plan, usual: bool) -> Iterable[Choice]: ...
 
     @abc.abstractmethod
-    def start(self, name: str, schedule: Schedule, plan: Plan, usual: bool) -> list[str]:
+    def start(self, name: str, schedule: Launch, plan: Plan, usual: bool) -> list[str]:
         """Add the schedule's function, and return the lines that start it."""
 
     def _plan(self, plan: Plan, usual: bool) -> list[str]:
@@ -118,7 +120,7 @@ class Launcher(abc.ABC):
         return lines
 
     def _steps(
-        self, schedules: Sequence[Schedule], plan: Plan, usual: bool, existing: set[Expr]
+        self, schedules: Sequence[Launch], plan: Plan, usual: bool, existing: set[Expr]
     ) -> list[str]:
         lines: list[str] = []
         for schedule in schedules:
@@ -143,12 +145,14 @@ class CpuLauncher(Launcher):
             product = (
                 Product.of(nest, plan.program.sizes) if self.target.matrix_instructions else None
             )
-            if product is not None:
+            if any(map(is_attention, nest.stages)):
+                yield attention.choose(nest, self.target, usual)
+            elif product is not None:
                 yield products.choose(product, self.target, usual)
             else:
                 yield cpu_schedules.choose(nest, usual, self.kernel.tuning.on("cpu"))
 
-    def start(self, name: str, schedule: Schedule, plan: Plan, usual: bool) -> list[str]:
+    def start(self, name: str, schedule: Launch, plan: Plan, usual: bool) -> list[str]:
         printed = cpu_emitter.emit(name, schedule, self.quick)
         self.functions.append(printed)
         tasks = printed.host(extent(printed.function.task))
@@ -179,7 +183,8 @@ class CudaLauncher(Launcher):
         nests = [nest.rewritten(contraction(self.quick)) for nest in plan.nests]
         return choose_all(nests, plan.program.outputs, usual, self.kernel.tuning.on("cuda"))
 
-    def start(self, name: str, schedule: Schedule, plan: Plan, usual: bool) -> list[str]:
+    def start(self, name: str, schedule: Launch, plan: Plan, usual: bool) -> list[str]:
+        assert isinstance(schedule, Schedule)
         printed = gpu_emitter.emit(name, schedule, plan.program.inputs, usual, self.quick)
         function = printed.function
         shape = map(extent, (function.task, function.peer, *function.threads))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from graphopt.fusion.decompose import movement, pointwise, products, reductions
+from graphopt.fusion.decompose import attention, movement, pointwise, products, reductions
 from graphopt.fusion.decompose.primitives import Formula, Program, Refusal
 from graphopt.fusion.decompose.registry import (
     CPU_DECOMPOSITIONS,
@@ -20,6 +20,7 @@ __all__ = [
     "CPU_DECOMPOSITIONS",
     "DECOMPOSITIONS",
     "SHAPE_OPERANDS",
+    "attention",
     "decompose",
     "movement",
     "pointwise",
@@ -42,13 +43,15 @@ def decompose(body: Graph) -> Program:
             if value.item is not None:
                 tensors[value] = program.full(dtype, shape, sc.const(value.item, dtype))
             elif on_host is not None:
+                if not all(size.free <= sizes for size in on_host):
+                    raise NotKnown
                 tensors[value] = movement.table(program, dtype, shape, on_host)
             else:
                 tensors[value] = program.input(f"x{body.inputs.index(value)}", dtype, shape)
         return tensors[value]
 
     for node in body.nodes:
-        if node.is_leaf:
+        if node.is_leaf or node.out.type.values is not None:  # the host knows shape arithmetic
             continue
         if node.op.version < _TYPED_CONSTANTS and not all(
             value.tensor is None or value.dtype.is_float for value in node.operands
@@ -60,6 +63,8 @@ def decompose(body: Graph) -> Program:
             )
             results = [made] if isinstance(made, Formula) else made
             for value, result in zip(node.outputs, results, strict=False):
+                if value.slot in node.omitted:
+                    continue
                 if not all(size.free <= sizes for size in known(value.shape)):
                     raise NotKnown
                 tensors[value] = result.view(known(value.shape))
@@ -68,7 +73,9 @@ def decompose(body: Graph) -> Program:
         except NotKnown:
             raise Refusal(f"the shape of {node.op.name} depends on data") from None
     for index, value in enumerate(body.outputs):
-        while value.kind in VIEWS:  # the same elements in the same order, with simpler indices
+        while (
+            value.kind in VIEWS and value.type.values is None
+        ):  # the same elements in the same order, with simpler indices
             value = value.node.operand(0)
         program.output(f"y{index}", tensor(value))
     return program

@@ -83,3 +83,20 @@ ONLINE_SOFTMAX = Reducer(
     lambda state, x: _softmax_combine(state, (x, sc.const(1, x.dtype))),
     lambda state: state[1] + (state[0] - state[0]),
 )
+
+
+def _attention_combine(a: State, b: State) -> State:
+    peak = sc.maximum(a[0], b[0])
+    left, right = softmax_exp(a[0] - peak), softmax_exp(b[0] - peak)
+    return peak, a[1] * left + b[1] * right, a[2] * left + b[2] * right
+
+
+def _attention(name: str, finish: Callable[[State], Expr]) -> Reducer:
+    """sum(softmax(x) * v), from (max, sum of powers, sum of powers * v). The max is never -inf."""
+    return Reducer(name, lambda dtype: (-dtype.largest, 0, 0), _attention_combine, finish=finish)
+
+
+ATTENTION = _attention("attention", lambda state: state[2] / state[1])
+# For a softmax whose NaNs are replaced by 0, as in a row with no finite score.
+GUARDED_ATTENTION = _attention("attention", lambda s: sc.where(s[1] > 0, s[2] / s[1], 0))
+ATTENTIONS = (ATTENTION, GUARDED_ATTENTION)

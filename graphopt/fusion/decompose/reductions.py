@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from graphopt.fusion.decompose import reducers
 from graphopt.fusion.decompose.primitives import Formula, Refusal
-from graphopt.fusion.decompose.registry import DECOMPOSITIONS, Site
+from graphopt.fusion.decompose.registry import CPU_DECOMPOSITIONS, DECOMPOSITIONS, Site
 from graphopt.ir import dtypes
 from graphopt.ir import operators as ops
 from graphopt.ir import scalar as sc
@@ -86,17 +86,20 @@ def _global_pool(site: Site) -> Formula:
 
 @rule("Softmax", "LogSoftmax")
 def _softmax(site: Site) -> Formula:
-    axes = ops.softmax_axes(site.node)
-    shifted = _each(Expr.__sub__, site[0], site[0].reduce(reducers.MAX, axes))
+    return softmax(site[0], ops.softmax_axes(site.node), site.node.kind == "LogSoftmax")
+
+
+def softmax(x: Formula, axes: Axes, logarithm: bool = False) -> Formula:
+    shifted = _each(Expr.__sub__, x, x.reduce(reducers.MAX, axes))
     powers = shifted.map(reducers.softmax_exp)
     total = _sum(powers, axes)
-    if site.node.kind == "Softmax":
+    if not logarithm:
         return _each(lambda power, s: power * (1 / s), powers, total)
     return _each(lambda item, s: item - call("log", s), shifted, total)
 
 
 def _inverse_root(square: Formula, site: Site) -> Formula:
-    epsilon = site.node.attribute("epsilon", 1e-5)
+    epsilon = site.node.attribute("epsilon", 1e-12 if "Skip" in site.node.kind else 1e-5)
     return square.map(lambda item: 1 / call("sqrt", item + epsilon))
 
 
@@ -131,8 +134,26 @@ def _layer_norm(site: Site) -> Sequence[Formula]:
     return _affine(normal, site[1], site.optional(2)), *(_as(s, stash) for s in statistics)
 
 
+@CPU_DECOMPOSITIONS.on("com.microsoft::SkipLayerNormalization")
+@CPU_DECOMPOSITIONS.on("com.microsoft::SkipSimplifiedLayerNormalization")
+def _skip_norm(site: Site) -> Sequence[Formula]:
+    site.refuse_outputs(1, 2)
+    x, is_centred = site[0], "Simplified" not in site.node.kind
+    total, last = _each(sc.add, x, site[1].broadcast(x.shape)), [len(x.shape) - 1]
+    if (bias := site.optional(3 + is_centred)) is not None:
+        total = _each(sc.add, total, bias.broadcast(x.shape))
+    if is_centred:
+        result = _affine(_standardised(total, last, site)[0], site[2], site.optional(3))
+    else:
+        inverse = _inverse_root(_mean_square(total, last), site)
+        result = _affine(_each(sc.mul, total, inverse), site[2], None)
+    return result, total, total, total
+
+
+@CPU_DECOMPOSITIONS.on("::SimplifiedLayerNormalization")
 @rule("RMSNormalization")
 def _rms_norm(site: Site) -> Formula:
+    site.refuse_outputs(1)
     inverse = _inverse_root(_mean_square(site[0], _trailing_axes(site)), site)
     return _affine(_each(sc.mul, site[0], inverse), site[1], None)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from graphopt.fusion.decompose.primitives import Formula, Program
+from graphopt.fusion.decompose.primitives import Formula, Program, Refusal
 from graphopt.ir.infer.registry import Table
 from graphopt.ir.node import Node, Value
 from graphopt.ir.operators import REDUCTIONS, known
@@ -37,6 +37,10 @@ class Site:
     def optional(self, index: int) -> Formula | None:
         return self[index] if self.node.operand(index).present else None
 
+    def refuse_outputs(self, *slots: int) -> None:
+        if any(slot < self.node.output_count and slot not in self.node.omitted for slot in slots):
+            raise Refusal(f"kernels do not give every result of {self.node.op.name}")
+
     @property
     def operands(self) -> list[Formula]:
         return [self.tensor(value) for value in self.node.operands]
@@ -47,5 +51,5 @@ class Site:
 
 
 DECOMPOSITIONS: Table[Callable[[Site], Formula | Sequence[Formula]]] = Table()
-# On a GPU these stay with onnxruntime, which has cuBLAS.
+# On a GPU these stay with onnxruntime, which has cuBLAS and attention kernels.
 CPU_DECOMPOSITIONS: Table[Callable[[Site], Formula | Sequence[Formula]]] = Table()

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from graphopt.fusion.decompose.primitives import extent
 from graphopt.fusion.emit.scopes import indented
 from graphopt.fusion.loops import statements
-from graphopt.fusion.schedule.schedule import Schedule
+from graphopt.fusion.schedule.pipeline import Launch, Pipeline
 from graphopt.ir import scalar as sc
 from graphopt.ir.dtypes import INDEX
 from graphopt.ir.scalar import Expr
@@ -16,9 +16,13 @@ from graphopt.ir.scalar import Expr
 _INLINE_SIZE = 12  # a larger value gets a name: printed as a tree, a DAG can be exponential
 
 
-def domain_lines(schedule: Schedule) -> list[str]:
+def domain_lines(schedule: Launch) -> list[str]:
     """The domain as it was scheduled, and then each level that rfactor makes of it."""
-    lines = ["before rfactor:", *indented(str(schedule.domain).splitlines())]
+    if isinstance(schedule, Pipeline):
+        parts = ((f"{part.name}:", *indented(domain_lines(part))) for part in schedule.schedules)
+        return [line for part in parts for line in part]
+    staged = (f"stage    {each}" for each in schedule.staged)
+    lines = ["before rfactor:", *indented([*str(schedule.domain).splitlines(), *staged])]
     if len(schedule.chain) == 1:
         return ["no rfactor:", *lines[1:]]
     for number, level in enumerate(schedule.chain, 1):
@@ -58,6 +62,8 @@ def _statements(body: Sequence[statements.Statement], serial: Iterator[int]) -> 
                 lines += indented(_statements(inner, serial))
             case statements.When(condition, inner):
                 lines += [f"if {condition}:", *indented(_statements(inner, serial))]
+            case statements.Let(symbol, value):
+                lines.append(f"let {symbol} = {value}")
             case statements.Declare(local, slots):
                 lines.append(f"local {local}: {local.dtype}[{slots}]")
             case statements.Assign(targets, slot, values):

@@ -80,9 +80,13 @@ class Printer(ValuePrinter):
                     self._loop(statement)
                 case statements.When(condition, inner):
                     with self.scopes.block(
-                        [f"if ({self.scalar(condition)})"], set(statements.written(inner))
+                        ["" if condition is sc.TRUE else f"if ({self.scalar(condition)})"],
+                        set(statements.written(inner)),
                     ):
                         self.block(inner)
+                case statements.Let(symbol, value):
+                    self.line(f"const Index {symbol.name} = {self.scalar(value)};")
+                    self.scopes.current.changing.add(symbol)
                 case statements.Declare(local, slots):
                     self.line(
                         f"{self.vector_type(local)} {local.name}{f'[{slots}]' * (slots > 1)};"

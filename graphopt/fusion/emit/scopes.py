@@ -48,7 +48,12 @@ class Scopes:
         self._open.append(Scope(changing))
         yield
         inner = self._open.pop()
-        self.current.lines += [*header[:-1], f"{header[-1]} {{", *indented(inner.lines), "}"]
+        self.current.lines += [
+            *header[:-1],
+            f"{header[-1]} {{".lstrip(),
+            *indented(inner.lines),
+            "}",
+        ]
 
 
 def indented(lines: list[str]) -> list[str]:

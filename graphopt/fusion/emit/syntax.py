@@ -69,6 +69,8 @@ def spelled(expr: Expr, show: Show, divisor: Show | None = None) -> str:
     op, args = expr.op, expr.args
     if op in ("const", "symbol"):
         return literal(expr) if op == "const" else expr.name
+    if op == "named":
+        return show(args[0])
     if expr.terms is not None:
         return text.polynomial(expr.terms, lambda atom: tight(show(atom)))
     if op in ("negative", "zero"):

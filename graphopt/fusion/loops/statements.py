@@ -29,6 +29,14 @@ class When:
 
 
 @dataclass(frozen=True)
+class Let:
+    """An index that keeps this value to the end of the block."""
+
+    symbol: Expr
+    value: Expr
+
+
+@dataclass(frozen=True)
 class Declare:
     """An array of a thread's own, with a value for each lane in each slot."""
 
@@ -105,7 +113,7 @@ class Note:
 
 
 Statement: TypeAlias = (
-    Loop | When | Declare | Assign | Store | Turn | Mma | Join | Prefetch | Barrier | Note
+    Loop | When | Let | Declare | Assign | Store | Turn | Mma | Join | Prefetch | Barrier | Note
 )
 
 
@@ -124,7 +132,7 @@ def expressions(statement: Statement) -> Sequence[Expr]:
     match statement:
         case Loop(_, start, stop):
             return start, stop
-        case When(condition):
+        case When(condition) | Let(_, condition):
             return (condition,)
         case Assign(_, slot, values):
             return slot, *values

@@ -18,7 +18,8 @@ from graphopt.fusion.decompose.primitives import (
     unravel,
     volume,
 )
-from graphopt.fusion.plan.nest import Nest
+from graphopt.fusion.plan.attention import is_attention
+from graphopt.fusion.plan.nest import Nest, refined
 from graphopt.ir import scalar as sc
 from graphopt.ir.operators import known
 from graphopt.ir.scalar import Expr
@@ -30,8 +31,10 @@ def with_epilogues(stages: Sequence[Stage]) -> list[Stage]:
     A gate reads two halves of a product, and a split into heads three thirds, in other orders.
     """
     result = list(stages)
-    for product in stages:
-        if product.reducer is reducers.MMA and (replaced := _in_pieces(product, result)):
+    for target in [stage.target for stage in stages]:
+        product = next(stage for stage in result if stage.target == target)
+        is_product = product.reducer is reducers.MMA or is_attention(product)
+        if is_product and (replaced := _in_pieces(product, result)):
             result = replaced
     return result
 
@@ -50,8 +53,18 @@ def _in_pieces(product: Stage, stages: Sequence[Stage]) -> list[Stage] | None:
                 result.append(pieces[key])
             reads[read] = load(pieces[key].target.symbol, pieces[key].offset)
         result.append(stage.rewritten(sc.Rewrite(reads)) if reads else stage)
+    if is_attention(product) and (len(pieces) != 1 or not _keeps_heads(*pieces.values())):
+        return None
     computed = sc.add_all(piece.target.size for piece in pieces.values())
     return result if pieces and sc.is_nonnegative(product.target.size - computed) else None
+
+
+def _keeps_heads(attention: Stage) -> bool:
+    """Whether a reader's axes still end in some that move only the values, and a head's worth."""
+    nest = refined(Nest(attention.axes[:-1], attention.reduced, (attention,)))
+    score, value, query, key = nest.stages[0].values
+    last = nest.rows[-1]
+    return extent(last).is_const and last in value.free - score.free - query.free - key.free
 
 
 def _piece(product: Stage, axes: Index, offset: Expr, number: int) -> Stage:
@@ -65,7 +78,9 @@ def _piece(product: Stage, axes: Index, offset: Expr, number: int) -> Stage:
     moved = sc.Rewrite({depth: step, **{axis: at for axis, at in places if axis is not sc.ZERO}})
     symbol = sc.symbol(f"{product.target.symbol.name}_{number}", product.target.symbol.dtype)
     target, values = Buffer(symbol, volume(rows)), tuple(map(moved, product.values))
-    return Stage(target, linear(rows, extents(rows)), values, (*rows, step), reducers.MMA, (step,))
+    return Stage(
+        target, linear(rows, extents(rows)), values, (*rows, step), product.reducer, (step,)
+    )
 
 
 def stacked(nest: Nest) -> Nest | None:

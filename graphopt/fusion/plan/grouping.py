@@ -16,6 +16,8 @@ from graphopt.fusion.decompose.primitives import (
     unravel,
     volume,
 )
+from graphopt.fusion.plan.attention import is_attention, with_attention
+from graphopt.fusion.plan.caches import with_caches
 from graphopt.fusion.plan.epilogues import with_epilogues
 from graphopt.fusion.plan.nest import Nest, connected, refined
 from graphopt.ir import scalar as sc
@@ -28,7 +30,7 @@ _MAX_REDUCTIONS = 6  # in a nest: each takes shared memory, of which some GPUs h
 
 def plan_nests(program: Program) -> list[Nest]:
     nests: list[Nest] = []
-    for stage in with_epilogues(_needed(program.stages)):
+    for stage in with_epilogues(with_attention(_needed(program.stages))):
         stage = replace(stage, axes=tuple(axis for axis in stage.axes if axis is not sc.ZERO))
         feeding = [i for i, n in enumerate(nests) if any(stage.reads(s.target) for s in n.stages)]
         for index in reversed(range(max(feeding, default=0), len(nests))):
@@ -37,7 +39,8 @@ def plan_nests(program: Program) -> list[Nest]:
                 break
         else:
             nests.append(_begun(stage))
-    return connected([refined(nest) for nest in nests], "stored")
+    outputs = [stage for stage in program.stages if stage.reducer is None]
+    return connected(with_caches([refined(nest) for nest in nests], outputs), "stored")
 
 
 def _needed(stages: Sequence[Stage]) -> list[Stage]:
@@ -117,6 +120,12 @@ def _joined(nest: Nest, stage: Stage) -> Nest | None:
     """The nest with the stage in it, if the stage needs only its own row's reductions."""
     if stage.reducer is not None and len(nest.reductions) == _MAX_REDUCTIONS:
         return None
+    # Attention shares its nest only with its epilogue.
+    attends = is_attention(nest.stages[0])
+    if is_attention(stage) or (
+        attends and (stage.reducer or not stage.reads(nest.stages[0].target))
+    ):
+        return None
     row = {other.target.symbol: other.offset for other in nest.reductions}
     present = {(access.buffer, access.offset) for access in nest.accesses} | set(row.items())
     for names, covered in _placements(nest, stage):
@@ -125,6 +134,8 @@ def _joined(nest: Nest, stage: Stage) -> Nest | None:
         # Pieces of one tensor share no element, but they can share a launch.
         alike = not nest.columns and _subdivide(tuple(names), covered)
         shares = reads & present or (alike and dict(reads).keys() & dict(present).keys())
+        if attends and covered != nest.rows:
+            continue
         if shares and all(row.get(buffer, at) is at for buffer, at in reads):
             placed = replace(placed, axes=covered, reduced=nest.columns if stage.reducer else ())
             return replace(nest, stages=(*nest.stages, placed))

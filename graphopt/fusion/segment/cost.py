@@ -7,6 +7,7 @@ from collections import Counter
 from graphopt.fusion.decompose import reducers
 from graphopt.fusion.decompose.primitives import volume
 from graphopt.fusion.kernel import Plan
+from graphopt.fusion.plan.attention import Factors
 from graphopt.fusion.plan.nest import Nest
 from graphopt.fusion.plan.strides import reduces_outer_axis
 from graphopt.ir import scalar as sc
@@ -69,6 +70,9 @@ def _nest_cost(nest: Nest, sizes: dict[Expr, int]) -> float:
 
 def work_of(nest: Nest) -> Expr:
     """In elements copied, which decides how many threads a CPU kernel is worth."""
+    for stage in (each for each in nest.reductions if len(each.values) == len(Factors._fields)):
+        read = (volume(factor.free.intersection(stage.axes)) for factor in stage.values[1:2])
+        return 2 * volume(stage.axes) // _TERMS_PER_COPY + 4 * sc.add_all(read)
     for stage in (stage for stage in nest.reductions if stage.reducer is reducers.MMA):
         read = (volume(factor.free.intersection(stage.axes)) for factor in stage.values[0].args)
         return volume(stage.axes) // _TERMS_PER_COPY + sc.add_all(read)

@@ -9,7 +9,7 @@ from graphopt.ir.infer.registry import TYPE_RULES
 from graphopt.ir.infer.schemas import infer_from_schema
 from graphopt.ir.node import Node
 from graphopt.ir.operators import NotKnown, dims, wrap
-from graphopt.ir.scalar import Expr, const
+from graphopt.ir.scalar import Expr, const, maximum
 from graphopt.ir.types import Shape, Type, broadcast_shapes
 
 rule = TYPE_RULES.on
@@ -104,10 +104,13 @@ def _attention(node: Node) -> Sequence[Type]:
 def _multi_head_attention(node: Node) -> Sequence[Type]:
     value = _ranked(node, 2, 3, 4)
     types = _per_token(node, value[-1] * (_count(node, "num_heads") if len(value) == 4 else 1))
-    if len(value) == 4 or not node.operand(6).present or node.operand(8).present:
+    if len(value) == 4 or node.operand(8).present:
         return types
 
     def extended(cache: int) -> Type:
+        if not node.operand(cache).present:
+            heads, width = const(_count(node, "num_heads")), _ranked(node, cache - 5, 3)[2]
+            return Type(types[0].dtype, (value[0], heads, value[1], width // heads))
         batch, heads, length, depth = _ranked(node, cache, 4)
         return Type(types[0].dtype, (batch, heads, length + value[1], depth))
 
@@ -117,7 +120,13 @@ def _multi_head_attention(node: Node) -> Sequence[Type]:
 @rule(*_contrib("GroupQueryAttention"))
 def _group_query_attention(node: Node) -> Sequence[Type]:
     width = _ranked(node, 0, 3)[2]
+    heads, shared = _count(node, "num_heads"), _count(node, "kv_num_heads")
     if not node.operand(1).present:  # keys and values are packed behind the queries
-        heads = _count(node, "num_heads")
-        width = width // (heads + 2 * _count(node, "kv_num_heads")) * heads
-    return _per_token(node, width)
+        width = width // (heads + 2 * shared) * heads
+    types, total, past = _per_token(node, width), node.operand(6).type.values, node.operand(3)
+    is_plain = not past.present or (past.type.rank == 4 and past.dtype is types[0].dtype)
+    if not total or not is_plain or node.attribute("sliding_window_cache"):
+        return types
+    length = maximum(total[0], dims(node, 3)[2] if past.present else 0)
+    cache = Type(types[0].dtype, (dims(node)[0], const(shared), length, width // heads))
+    return types[0], cache, cache, *types[3:]

@@ -1,0 +1,167 @@
+"""Growing a region from a product or from attention, for as long as its kernel stays quick."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+from graphopt.cpu.attention import Attention
+from graphopt.cpu.operands import Product
+from graphopt.cpu.takeover.regions import Regions, is_shape_arithmetic
+from graphopt.fusion.decompose import CPU_DECOMPOSITIONS, DECOMPOSITIONS
+from graphopt.fusion.decompose.primitives import Refusal
+from graphopt.fusion.kernel import Kernel
+from graphopt.fusion.plan.attention import is_attention
+from graphopt.ir import scalar as sc
+from graphopt.ir.graph import Graph
+from graphopt.ir.model import Call, members
+from graphopt.ir.node import Node, Value
+from graphopt.ir.operators import REDUCTIONS
+
+_ATTENTION = {  # the operands that are queries, keys, values or caches
+    "Attention": (0, 1, 2),
+    "com.microsoft::GroupQueryAttention": (0, 1, 2),
+    "com.microsoft::MultiHeadAttention": (0, 1, 2),
+}
+_ROTARY = ("RotaryEmbedding", "com.microsoft::RotaryEmbedding")
+_MOST_STEPS = 12  # in nodes, of which a fusion is one: after a product, before it, or between two
+
+
+def _is_fusable(node: Node) -> bool:
+    is_known = isinstance(node, Call) or node.kind in DECOMPOSITIONS or node.kind in _ROTARY
+    return is_known and not is_shape_arithmetic(node)
+
+
+def _readers(values: Sequence[Value], graph: Graph) -> set[Node]:
+    """Of their elements, and not only of their shapes."""
+    found = (node for value in values for node in graph.users.get(value, ()))
+    return {node for node in found if not is_shape_arithmetic(node)}
+
+
+def _chain(value: Value, graph: Graph) -> Iterator[Node]:
+    """The nodes that each alone read the one before."""
+    for _ in range(_MOST_STEPS):
+        if len(readers := _readers([value], graph)) != 1 or value in graph.output_set:
+            return
+        (node,) = readers
+        yield node
+        if node.output_count > 1:
+            return
+        value = node.out
+
+
+def _tried(
+    region: Sequence[Node], node: Node, regions: Regions, is_quick: Callable[[Kernel], bool]
+) -> list[Node] | None:
+    try:
+        regions.screen(node)
+        larger = regions.closed([*region, node])
+        return larger if is_quick(regions.kernel(larger)) else None
+    except Refusal:
+        return None
+
+
+def with_epilogue(region: Sequence[Node], regions: Regions) -> Sequence[Node]:
+    """The product and its readers, up to a fusion. Attention's own operands are left to it."""
+    always = regions.segmenter.always
+    for node in _chain(region[-1].out, regions.graph):
+        if not _is_fusable(node) or node.kind in _ROTARY:
+            break
+        larger = _tried(region, node, regions, lambda kernel: always or _is_all_epilogue(kernel))
+        if larger is None:
+            break
+        region = larger
+        if isinstance(node, Call):
+            break
+    return region
+
+
+def _is_all_epilogue(kernel: Kernel) -> bool:
+    """Whether the products go straight from their accumulators to the results, in whole vectors."""
+    plan = kernel.usual
+    for nest in plan.nests:
+        product = Product.of(nest, plan.program.sizes)
+        if product is None or not product.is_in_panels:
+            return False
+        if any(stage.target.symbol not in plan.program.outputs for stage in nest.stores):
+            return False
+        wide = [
+            access for access in product.nest.accesses if product.wide[-1] in access.offset.free
+        ]
+        if not all(product.is_along_lanes(access.offset) for access in wide):
+            return False
+    return True
+
+
+def _core(node: Node, graph: Graph) -> tuple[list[Node], list[Value]]:
+    """An attention operator, or the nodes from this product to another; and what they multiply."""
+    if node.kind in _ATTENTION:
+        return [node], [node.operand(slot) for slot in _ATTENTION[node.kind]]
+    between: list[Node] = []
+    pending = list(_readers(node.outputs, graph)) if node.kind == "MatMul" else []
+    while pending and len(between) <= _MOST_STEPS:
+        if (step := pending.pop()) not in between:
+            between.append(step)
+            pending += _readers(step.outputs, graph) if _is_fusable(step) else []
+    ends = [step for step in between if not _is_fusable(step)]
+    inner = (
+        n
+        for step in between
+        for n in (members(step.function) if isinstance(step, Call) else [step])
+    )
+    if (
+        pending
+        or [end.kind for end in ends] != ["MatMul"]
+        or all(n.kind != "Softmax" for n in inner)
+    ):
+        return [], []
+    return [node, *between], [*node.operands, ends[0].operand(1)]
+
+
+def attention(node: Node, regions: Regions) -> Sequence[Node]:
+    """The attention that starts at this node, with the layouts and rotary embeddings around it."""
+    graph = regions.graph
+    core, operands = _core(node, graph)
+    if not core:
+        return []
+    for each in core:
+        regions.screen(each)
+    region = regions.closed(core)
+    if not _is_quick_attention(regions.kernel(region)):
+        if not regions.segmenter.always or node.kind not in CPU_DECOMPOSITIONS:
+            raise Refusal("its attention does not fit the CPU's tiles")
+        return region
+    mixing = next(n for n in reversed(region) if n.kind in CPU_DECOMPOSITIONS)
+    pending = [value.node for value in operands if value.present]
+    for _ in range(2 * _MOST_STEPS):
+        own = [
+            n
+            for n in pending
+            if n not in region and _is_fusable(n) and _readers(n.outputs, graph) <= {*region}
+        ]
+        if not own:
+            break
+        pending = [each for each in pending if each is not own[0]]
+        if larger := _tried(region, own[0], regions, _is_quick_attention):
+            region, pending = (
+                larger,
+                pending + [value.node for value in own[0].operands if value.present],
+            )
+    for reader in _chain(mixing.out, graph):
+        if not _is_fusable(reader) or not (
+            larger := _tried(region, reader, regions, _is_quick_attention)
+        ):
+            break
+        region = larger
+    return region
+
+
+def _is_quick_attention(kernel: Kernel) -> bool:
+    """Whether it is one nest of attention, which writes the results in whole vectors."""
+    plan = kernel.usual
+    found = [Attention(nest) for nest in plan.nests if any(map(is_attention, nest.stages))]
+    reduces = any(node.kind in REDUCTIONS or "Norm" in node.kind for node in members(kernel.body))
+    if len(found) != 1 or reduces:
+        return False
+    stores, last = found[0].epilogue, found[0].wide[-1]
+    is_direct = all(store.target.symbol in plan.program.outputs for store in stores)
+    return is_direct and all(sc.coefficient_of(store.offset, last) is sc.ONE for store in stores)

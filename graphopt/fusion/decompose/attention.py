@@ -1,0 +1,310 @@
+"""The operators that are all of attention, or its rotary embedding, as products and a softmax.
+
+Their operands are brought to [batch, heads, length, depth] first.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from graphopt.fusion.decompose.primitives import Formula, Index, Refusal, check
+from graphopt.fusion.decompose.products import product, transposed
+from graphopt.fusion.decompose.reductions import softmax
+from graphopt.fusion.decompose.registry import CPU_DECOMPOSITIONS, Site
+from graphopt.ir import scalar as sc
+from graphopt.ir.dtypes import BOOL, FLOAT32, INT64
+from graphopt.ir.operators import known
+from graphopt.ir.scalar import Expr
+from graphopt.ir.types import Shape
+
+rule = CPU_DECOMPOSITIONS.on
+Score = Callable[[Expr, Index], Expr]  # of a scaled product, at (batch, head, query, key)
+
+
+def _refuse(site: Site, operands: Sequence[int] = (), attributes: Sequence[str] = ()) -> None:
+    given = [f"its operand {slot}" for slot in operands if site.node.operand(slot).present]
+    given += [
+        name for name in attributes if site.node.attribute(name) not in (None, 0, -1, b"NONE")
+    ]
+    if given:
+        raise Refusal(f"kernels have no {site.node.op.name} with {given[0]}")
+
+
+def _shaped(x: Formula, shape: Shape) -> Formula:
+    """With sizes that the operator wants equal to these, and does not broadcast."""
+    if len(x.shape) != len(shape):
+        raise Refusal("an operand of attention has another rank than kernels take")
+    x.program.require(sc.and_(*map(sc.eq, x.shape, shape)), "the operands of attention do not fit")
+    return x.view(shape)
+
+
+def _by_head(x: Formula, heads: int, first: int = 0, of: int = 0) -> Formula:
+    """Some `heads` from the `first`, among the `of` that lie side by side at each position."""
+    if len(x.shape) == 4:
+        return x
+    if len(x.shape) != 3 or heads < 1 or not (width := x.shape[2].static) or width % (of or heads):
+        raise Refusal("the size of a head is not a constant")
+    depth = width // (of or heads)
+    shape = (x.shape[0], sc.const(heads), x.shape[1], sc.const(depth))
+    return x.moved(shape, lambda i: (i[0], i[2], (i[1] + first) * depth + i[3]))
+
+
+def _by_position(x: Formula) -> Formula:
+    batch, heads, length, depth = x.shape
+    turned = x.moved((batch, length, heads, depth), lambda i: (i[0], i[2], i[1], i[3]))
+    return turned.view((batch, length, heads * depth))
+
+
+def _extended(
+    past: Formula | None,
+    new: Formula,
+    length: Expr | None = None,
+    start: Callable[[Expr], Expr] | None = None,
+) -> Formula:
+    """A cache with the new positions at its end, or at a `start` for each batch, and then zeros."""
+    batch, heads, count, depth = new.shape
+    held = past.shape[2] if past is not None and len(past.shape) == 4 else sc.ZERO
+    old = past and _shaped(past, (batch, heads, held, depth))
+
+    def element(index: Index, guard: Expr) -> Expr:
+        place = index[2] - (start(index[0]) if start else held)
+        is_new = (place >= 0) & (place < count) if start else place >= 0
+        value = sc.where(is_new, new.at((*index[:2], place, index[3]), guard & is_new), 0)
+        is_old = (place < 0) & (index[2] < held)
+        return value if old is None else sc.where(is_old, old.at(index, guard & is_old), value)
+
+    return Formula(
+        new.program,
+        new.dtype,
+        (batch, heads, held + count if length is None else length, depth),
+        element,
+    )
+
+
+def _attend(
+    site: Site, query: Formula, key: Formula, value: Formula, score: Score, zeroes_nan: bool = False
+) -> Formula:
+    (batch, heads, _, depth), (_, shared, keys, _) = query.shape, key.shape
+    if not (heads.is_const and shared.is_const and depth.is_const) or int(heads) % int(shared):
+        raise Refusal("the number or the size of the heads is not a constant")
+
+    def repeated(x: Formula, size: Expr) -> Formula:
+        x, copies = _shaped(x, (batch, shared, keys, size)), heads // shared
+        return x.moved((batch, heads, keys, size), lambda i: (i[0], i[1] // copies, *i[2:]))
+
+    dots = product(query, transposed(repeated(key, depth)))
+    scale = site.node.attribute("scale") or 1 / math.sqrt(int(depth))
+    cap = site.node.attribute("softcap", 0.0)
+
+    def element(index: Index, guard: Expr) -> Expr:
+        scaled = dots.at(index, guard) * scale
+        return score(sc.call("tanh", scaled / cap) * cap if cap > 0 else scaled, index)
+
+    weights = softmax(Formula(site.program, query.dtype, dots.shape, element), [3])
+    if zeroes_nan:
+        weights = weights.map(lambda weight: sc.where(~sc.eq(weight, weight), 0, weight))
+    return product(weights, repeated(value, value.shape[3]))
+
+
+def _bias(given: Formula | None, query: Formula, keys: Expr) -> Callable[[Index], Expr]:
+    if given is None:
+        return lambda _: sc.const(-0.0, query.dtype.computed_as)
+    if len(given.shape) != 4:
+        raise Refusal("an attention bias has another rank than 4")
+    full = _shaped(given, (*given.shape[:2], query.shape[2], keys)).broadcast(
+        (*query.shape[:3], keys)
+    )
+    return lambda index: full.at(index, sc.TRUE)
+
+
+def _from(vector: Formula, start: Expr, length: Expr) -> Formula:
+    return vector.moved((length,), lambda index: [index[0] + start])
+
+
+@rule("com.microsoft::MultiHeadAttention")
+def _multi_head(site: Site) -> Sequence[Formula]:
+    _refuse(site, operands=(8, 9))
+    site.refuse_outputs(3)
+    node, heads = site.node, site.node.attribute("num_heads", 0)
+    if not (node.operand(1).present and node.operand(2).present) or len(site[0].shape) != 3:
+        raise Refusal("kernels have no MultiHeadAttention with packed operands")
+    operands, offset = [site[0], site[1], site[2]], sc.ZERO
+    for slot, x in enumerate(operands if node.operand(3).present else ()):
+        if len(x.shape) != 3:
+            raise Refusal("kernels add no bias to keys that come by head")
+        part = _from(site[3], offset, x.shape[2])
+        operands[slot], offset = site.program.pointwise(sc.add, x, part), offset + x.shape[2]
+    if node.operand(3).present:
+        _shaped(site[3], (offset,))
+    query, key, value = (_by_head(x, heads) for x in operands)
+    if len(site[1].shape) == 4:
+        _refuse(site, operands=(6, 7))
+        site.refuse_outputs(1, 2)
+    past = site[6].shape[2] if node.operand(6).present and len(site[6].shape) == 4 else sc.ZERO
+    key, value = _extended(site.optional(6), key), _extended(site.optional(7), value)
+    keys, lowest = key.shape[2], -FLOAT32.largest
+    bias, padding = _bias(site.optional(5), query, keys), site.optional(4)
+    if padding is not None and len(padding.shape) != 2:
+        raise Refusal("kernels take a key padding mask only as [batch, keys]")
+    padding = padding and _shaped(padding, (query.shape[0], keys))
+
+    def score(scaled: Expr, index: Index) -> Expr:
+        mask = sc.const(-0.0, FLOAT32)
+        if padding is not None:
+            is_kept = sc.cast(padding.at((index[0], index[3]), sc.TRUE), FLOAT32) > 0
+            mask = sc.where(is_kept, mask, node.attribute("mask_filter_value", -10000.0))
+        if node.attribute("unidirectional"):  # which a single query is not subject to
+            is_future = (index[3] > index[2] + past) & (query.shape[2] > 1)
+            mask = sc.where(is_future, lowest, mask)
+        return scaled + (bias(index) + mask)
+
+    return _by_position(_attend(site, query, key, value, score)), key, value
+
+
+@rule("Attention")
+def _standard(site: Site) -> Sequence[Formula]:
+    _refuse(site, operands=(6,))
+    site.refuse_outputs(3)
+    node, mask = site.node, site.optional(3)
+    query = _by_head(site[0], node.attribute("q_num_heads", 0))
+    key, value = (_by_head(site[slot], node.attribute("kv_num_heads", 0)) for slot in (1, 2))
+    past = site[4].shape[2] if node.operand(4).present and len(site[4].shape) == 4 else sc.ZERO
+    key, value = _extended(site.optional(4), key), _extended(site.optional(5), value)
+    keys = key.shape[2]
+    if (
+        node.attribute("softmax_precision", FLOAT32.code) != FLOAT32.code
+        or node.attribute("scale") == 0
+    ):
+        raise Refusal("kernels take a softmax in float32, of scores with a scale")
+    if mask is not None:
+        if not mask.shape or mask.dtype not in (BOOL, query.dtype):
+            raise Refusal("kernels take a mask of bools, or of the queries' type")
+        mask = _shaped(mask, (*mask.shape[:-1], keys)).broadcast((*query.shape[:3], keys))
+    before, after = (node.attribute(f"{side}_window_size", -1) for side in ("left", "right"))
+    after = 0 if node.attribute("is_causal") else after
+
+    def score(scaled: Expr, index: Index) -> Expr:
+        ahead = index[3] - index[2] - past
+        is_seen = sc.and_(
+            ahead >= -before if before >= 0 else None, ahead <= after if after >= 0 else None
+        )
+        if mask is not None and mask.dtype is BOOL:
+            is_seen &= mask.at(index, sc.TRUE)
+        elif mask is not None:
+            scaled += mask.at(index, sc.TRUE)
+        return sc.where(is_seen, scaled, -math.inf)
+
+    mixed = _attend(site, query, key, value, score, zeroes_nan=True)
+    return _by_position(mixed) if len(site[0].shape) == 3 else mixed, key, value
+
+
+def _position(chosen: Expr, size: Expr) -> Expr:
+    """A tensor's element as an index below `size`. Any other is an error."""
+    wide = sc.cast(chosen, INT64)
+    is_valid = check((wide >= 0) & (wide < sc.cast(size, INT64)), sc.TRUE)
+    return sc.wrap_index(sc.where(is_valid, wide, 0), size)
+
+
+def _rotated(
+    x: Formula, cos: Formula, sin: Formula, row: Callable[[Index], Index], turned: int = 0
+) -> Formula:
+    """`row` finds a position's angles in the tables. The first `turned` of a head take part."""
+    if not (half := turned // 2 or cos.shape[-1].static) or 2 * half > (x.shape[3].static or 0):
+        raise Refusal("the size of a rotary embedding is not a constant")
+    sin = _shaped(sin, cos.shape)
+    x.program.require(cos.shape[-1] >= half, "a rotary embedding's tables are too narrow")
+    x.program.require(
+        (sc.product(cos.shape) > 0) | sc.eq(sc.product(x.shape), 0), "a table is empty"
+    )
+
+    def element(index: Index, guard: Expr) -> Expr:
+        *outer, place = index
+        is_turned, angle = place < 2 * half, (*row(index), place % half)
+        own = x.at(index, guard)
+        other = x.at((*outer, (place + half) % (2 * half)), guard)
+        across = sc.where(place % (2 * half) < half, -other, other) * sin.at(angle, guard)
+        return sc.where(is_turned, own * cos.at(angle, guard) + across, own)
+
+    return Formula(x.program, x.dtype, x.shape, element)
+
+
+@rule("RotaryEmbedding", "com.microsoft::RotaryEmbedding")
+def _rotary(site: Site) -> Formula:
+    _refuse(site, attributes=("interleaved", "is_packed_batching"))
+    node = site.node
+    if node.attribute("scale", 1.0) != 1:
+        raise Refusal("kernels have no RotaryEmbedding with a scale")
+    slots = (1, 2, 3) if node.kind == "RotaryEmbedding" else (2, 3, 1)
+    cos, sin, ids = site[slots[0]], site[slots[1]], site.optional(slots[2])
+    heads = node.attribute("num_heads") or (site[0].shape[-1] // (cos.shape[-1] * 2)).static
+    x = _by_head(site[0], heads or 0)
+    tokens = (x.shape[0], x.shape[2])
+    if ids is None:
+        cos = _shaped(cos, (*tokens, cos.shape[-1]))
+    elif len(cos.shape) != 2 or len(ids.shape) != 2:
+        raise Refusal("kernels take a position for each token, and a table with a row for each")
+    else:
+        ids = _shaped(ids, tokens)
+
+    def row(index: Index) -> Index:
+        token = (index[0], index[2])
+        return token if ids is None else (_position(ids.at(token, sc.TRUE), cos.shape[0]),)
+
+    result = _rotated(x, cos, sin, row, node.attribute("rotary_embedding_dim", 0))
+    return _by_position(result) if len(site[0].shape) == 3 else result
+
+
+@rule("com.microsoft::GroupQueryAttention")
+def _grouped(site: Site) -> Sequence[Formula]:
+    """Each batch's new tokens go after its own past ones, unless they are the whole sequence."""
+    node = site.node
+    options = (
+        "rotary_interleaved smooth_softmax qk_output sliding_window_cache k_quant_type v_quant_type"
+    )
+    _refuse(site, operands=range(9, len(node.operands)), attributes=options.split())
+    site.refuse_outputs(3)
+    if node.attribute("causal", 1) != 1 or len(site[0].shape) != 3:
+        raise Refusal("kernels have no GroupQueryAttention that is not causal")
+    heads, shared = node.attribute("num_heads", 0), node.attribute("kv_num_heads", 0)
+    if node.operand(1).present:
+        query, key, value = map(_by_head, (site[0], site[1], site[2]), (heads, shared, shared))
+    else:
+        parts = ((heads, 0), (shared, heads), (shared, heads + shared))
+        query, key, value = (_by_head(site[0], n, first, heads + 2 * shared) for n, first in parts)
+    (batch, _, count, depth), (total,) = query.shape, known(node.operand(6).type.values)
+    key, value = (_shaped(x, (batch, sc.const(shared), count, depth)) for x in (key, value))
+    length, lasts = (
+        known(node.outputs[1].shape)[2] if node.output_count > 1 else total,
+        site[5].view((batch,)),
+    )
+    site.program.require(total >= count, "there are more new tokens than total_sequence_length")
+
+    def past(sample: Expr) -> Expr:
+        held = sc.cast(lasts.at((sample,), sc.TRUE), INT64) + 1 - sc.cast(count, INT64)
+        return _position(sc.where(sc.eq(count, total), 0, held), length - count + 1)
+
+    if node.attribute("do_rotary"):
+        rows = site[7].shape[0]
+        query, key = (
+            _rotated(
+                x,
+                site[7],
+                site[8],
+                lambda i: (_position(sc.cast(sc.maximum(past(i[0]) + i[2], 0), INT64), rows),),
+            )
+            for x in (query, key)
+        )
+    key, value = (
+        _extended(site.optional(3), key, length, past),
+        _extended(site.optional(4), value, length, past),
+    )
+    window = node.attribute("local_window_size", -1)
+
+    def score(scaled: Expr, index: Index) -> Expr:
+        last = _position(lasts.at(index[:1], sc.TRUE), length)
+        own = sc.minimum(past(index[0]) + index[2], last)
+        is_seen = sc.and_(index[3] <= own, index[3] > own - window if window > 0 else None)
+        return sc.where(is_seen, scaled, -math.inf)
+
+    return _by_position(_attend(site, query, key, value, score)), key, value

@@ -1,0 +1,102 @@
+"""Finding attention among a program's stages: a product by the softmax of another product.
+
+It goes by what the stages compute, so it does not matter which operators spelled them, or what
+scales, caps and masks lie between the first product and the softmax.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from graphopt.fusion.decompose import reducers
+from graphopt.fusion.decompose.primitives import Stage, extent, extents, unravel
+from graphopt.ir import scalar as sc
+from graphopt.ir.dtypes import FLOAT32
+from graphopt.ir.scalar import Expr
+
+DOT = sc.symbol("dot", FLOAT32)
+_MOST_DEPTH = 512  # of a head, whose queries and results wait on the stack
+
+
+class Factors(NamedTuple):
+    """The values of an attention stage. `score` is in terms of DOT, the sum of `query * key`."""
+
+    score: Expr
+    value: Expr
+    query: Expr
+    key: Expr
+
+
+def is_attention(stage: Stage) -> bool:
+    return stage.reducer in reducers.ATTENTIONS
+
+
+def with_attention(stages: Sequence[Stage]) -> list[Stage]:
+    """Each attention as one stage, with no buffer for its scores."""
+    result = list(stages)
+    for mixing in stages:
+        if mixing.reducer is reducers.MMA and (found := _recognised(mixing, result)) is not None:
+            attention, inner = found
+            others = [stage for stage in result if stage is not mixing and stage not in inner]
+            if not any(
+                stage.reads(each.target) for stage in (*others, attention) for each in inner
+            ):
+                result = [attention if s is mixing else s for s in result if s not in inner]
+    return result
+
+
+def _terms_at(stage: Stage, offset: Expr, step: Expr) -> Expr | None:
+    """What a reduction sums for its result at `offset`, with `step` as its one reduced axis."""
+    if len(stage.reduced) != 1 or extent(stage.reduced[0]) is not extent(step):
+        return None
+    kept = [axis for axis in stage.axes if axis not in (*stage.reduced, sc.ZERO)]
+    names = dict(zip(kept, unravel(offset, extents(kept)), strict=True))
+    return sc.substitute(stage.values[0], names | {stage.reduced[0]: step})
+
+
+def _unrounded(value: Expr) -> Expr:
+    while value.op == "cast" and value.args[0].dtype.is_float:
+        value = value.args[0]
+    return value
+
+
+def _recognised(mixing: Stage, stages: Sequence[Stage]) -> tuple[Stage, list[Stage]] | None:
+    """The attention that ends in this product, and the three stages inside it."""
+    by_result = {stage.target.symbol: stage for stage in stages if stage.reducer is not None}
+    term, (key_axis,) = mixing.values[0], mixing.reduced
+    if term.op != "mul" or term.dtype is not FLOAT32:
+        return None
+    weight, value, reducer = _unrounded(term.args[0]), term.args[1], reducers.ATTENTION
+    if weight.op == "where":
+        kept = weight.args[2]
+        if weight is not sc.where(~sc.eq(kept, kept), 0, kept):
+            return None
+        weight, reducer = _unrounded(kept), reducers.GUARDED_ATTENTION
+    results = [e for e in sc.walk([weight]) if e.op == "load" and e.args[0] in by_result]
+    by_kind = {by_result[load.args[0]].reducer: load for load in results}
+    dots, peak, total = map(by_kind.get, (reducers.MMA, reducers.MAX, reducers.SUM))
+    if dots is None or peak is None or total is None or weight.op != "mul":
+        return None
+    power, inner = weight.args[0], [by_result[load.args[0]] for load in (dots, peak, total)]
+    score = _terms_at(inner[1], peak.args[1], key_axis)
+    if score is None or power is not reducers.softmax_exp(score - peak):
+        return None
+    if (
+        weight is not power * (1 / total)
+        or _terms_at(inner[2], total.args[1], key_axis) is not power
+    ):
+        return None
+    depth = sc.position("depth", extent(inner[0].reduced[0]))
+    factors = _terms_at(inner[0], dots.args[1], depth)
+    if factors is None or factors.op != "mul" or dots.args[2] is not sc.TRUE:
+        return None
+    query, key = factors.args
+    wide = mixing.axes[-2]
+    fits = all(0 < (extent(axis).static or 0) <= _MOST_DEPTH for axis in (depth, wide))
+    is_apart = key_axis not in query.free | peak.free | total.free and wide not in weight.free
+    if not (fits and is_apart and wide in value.free and key_axis in key.free):
+        return None
+    values = Factors(sc.substitute(score, {dots: DOT}), value, query, key)
+    return replace(mixing, values=tuple(values), reducer=reducer), inner
