@@ -56,6 +56,9 @@ class _CpuPrinter(Printer):
         if op == "read" and args[2].op == "xor" and expr.dtype is FLOAT32:
             distance = args[2].args[1]
             return f"swap_lanes<{distance}>({self.local(*args[:2])})"
+        if op == "uniform":
+            stream = ", ".join(map(self.scalar, args[:-1]))
+            return f"uniform_scattered({stream}, {self.vector(args[-1])})"
         if op == "cast" and (args[0].dtype, expr.dtype) in _VECTOR_CASTS:
             return f"convert_lanes<{c_type(expr.dtype)}>({self.vector(args[0])})"
         if op == "where" and expr.dtype is FLOAT32 and not self.varies(args[0]):

@@ -16,9 +16,9 @@ from graphopt.ir import dtypes
 from graphopt.ir import scalar as sc
 from graphopt.ir.graph import Graph
 from graphopt.ir.hashing import digest, graph_hashes
-from graphopt.ir.model import CPU_PREFIX, UNPACKING, Call, members
+from graphopt.ir.model import CPU_PREFIX, UNPACKING, Call, flattened, members
 from graphopt.ir.node import DeviceData, Node, Origin, Value
-from graphopt.ir.operators import VIEWS, known, with_defaults
+from graphopt.ir.operators import VIEWS, is_random, known, with_defaults
 from graphopt.ir.scalar import Expr
 from graphopt.ir.types import Type, likely
 from graphopt.version import generator_digest
@@ -50,7 +50,9 @@ class Kernel:
         self.expected = {dim: size for dim, size in guesses.items() if size is not dim}
         hashes = graph_hashes(body)
         self.structure = hashes.dag
-        self.key = digest(hashes.shape, str(self.expected), tuning, generator_digest())[:16]
+        self.is_random = any(map(is_random, body.nodes))
+        shape = (hashes.shape, _wiring(body)) if self.is_random else hashes.shape
+        self.key = digest(shape, str(self.expected), tuning, generator_digest())[:16]
 
     @cached_property
     def operators(self) -> list[str]:
@@ -93,6 +95,12 @@ class Kernel:
         except (Refusal, ZeroDivisionError):
             return plan  # the guesses contradict the operators
         return Plan(program, plan_nests(program), assumed) if assumed else plan
+
+
+def _wiring(body: Graph) -> list[list[int]]:
+    """Who reads whom. A Merkle hash cannot tell one draw that is read twice from two draws."""
+    numbers = {node: number for number, node in enumerate(flattened(body).operators())}
+    return [[numbers.get(value.node, -1) for value in node.operands] for node in numbers]
 
 
 def _substituted(type: Type, sizes: Mapping[Expr, Expr]) -> Type:

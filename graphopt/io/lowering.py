@@ -259,6 +259,7 @@ class _Context:
                 helper.make_opsetid(d, self.model.opsets.get(d, 1))
                 for d in sorted({"", *inner.domains})
             ],
+            attributes=list(call.attributes),
         )
 
 

@@ -9,7 +9,7 @@ import onnx
 
 from graphopt.ir.graph import Graph
 from graphopt.ir.node import NOWHERE, Node, Op, Origin, Value
-from graphopt.ir.operators import operator
+from graphopt.ir.operators import is_random, operator
 from graphopt.ir.tensor import Tensor
 
 CALL_DOMAIN = "graphopt"
@@ -43,6 +43,7 @@ class Call(Node):
         op = Op(name, CALL_DOMAIN, 1, "Call")
         super().__init__(op, operands, outputs=len(function.outputs), origin=origin)
         self.function = function
+        self.calls_random = any(map(is_random, function.nodes))
 
 
 def flattened(function: Graph) -> Graph:

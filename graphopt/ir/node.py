@@ -124,6 +124,7 @@ class Node:
     """
 
     tensor: Tensor | None = None
+    calls_random = False  # of a call: whether its function holds a random operator
     declared: Mapping[int, TypeProto] = _NOTHING  # of an operator that is not understood
 
     def __init__(

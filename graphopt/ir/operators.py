@@ -102,7 +102,7 @@ def is_understood(node: Node) -> bool:
 def is_random(node: Node) -> bool:
     if node.kind == "Dropout":
         return node.operand(2).present and node.operand(2).ints != (0,)
-    return node.kind in RANDOM
+    return node.kind in RANDOM or node.calls_random
 
 
 def is_pure(node: Node) -> bool:

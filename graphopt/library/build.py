@@ -22,7 +22,7 @@ from graphopt.library.cache import cache_folder, cached, prune
 from graphopt.library.toolchain import Compiler
 from graphopt.version import generator_digest
 
-_RUNTIME = ("call.cc", "cuda_driver.cc", "registration.cc")
+_RUNTIME = ("call.cc", "cuda_driver.cc", "generator.cc", "registration.cc")
 Job = Callable[[], Path]
 
 

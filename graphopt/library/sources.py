@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from graphopt.cpu.targets import Target, targets
+from graphopt.fusion.decompose.random import DRAWS
 from graphopt.fusion.emit.printer import Printed
 from graphopt.fusion.emit.scopes import indented
 from graphopt.fusion.kernel import Kernel
@@ -14,6 +15,7 @@ from graphopt.library.launchers import CpuLauncher, CudaLauncher
 
 _PACKAGE = Path(__file__).parent.parent
 SUPPORT_FOLDERS = tuple(_PACKAGE / part / "support" for part in ("fusion", "cpu", "gpu", "library"))
+_DRAWS = f"const uint64* const {DRAWS.symbol.name}"
 
 
 def _file(headers: Iterable[str], *parts: str) -> str:
@@ -31,7 +33,8 @@ def _launcher(space: str, name: str, lines: list[str]) -> str:
 def _cpu_code(kernel: Kernel, target: Target) -> list[str]:
     launcher = CpuLauncher(kernel, target)
     functions = (printed.source for printed in launcher.functions)
-    entry = _launcher("GRAPHOPT_ISA", kernel.name, launcher.lines)
+    draws = [f"{_DRAWS} = call.draws_on_host();"] * kernel.is_random
+    entry = _launcher("GRAPHOPT_ISA", kernel.name, draws + launcher.lines)
     return ["namespace {\n", *functions, "}  // namespace\n", entry]
 
 
@@ -43,18 +46,29 @@ def cpu_source(kernel: Kernel) -> str:
     return _file(["call.h", "cpu.h"], *(parts or _cpu_code(kernel, targets()[-1])))
 
 
-def device_source(functions: Sequence[Printed]) -> str:
-    return _file(["device.cuh"], "", *(printed.source for printed in functions))
+def device_source(functions: Sequence[Printed], *others: str) -> str:
+    return _file(["device.cuh"], "", *(printed.source for printed in functions), *others)
+
+
+def _beginning_draws(name: str) -> str:
+    return (
+        f'extern "C" __global__ void __launch_bounds__(1) {name}(\n'
+        "    uint64* draws, uint64* runs, uint64 key, uint64 mask) {\n"
+        "  begin_draws(draws, runs, key, mask);\n"
+        "}\n"
+    )
 
 
 def cuda_sources(kernel: Kernel) -> tuple[str, str]:
     """The device code, and the host code that launches it."""
     launcher = CudaLauncher(kernel)
-    names = ", ".join(f'"{printed.name}"' for printed in launcher.functions)
+    beginning = [f"begin_draws_{kernel.key}"] * kernel.is_random
+    names = ", ".join(f'"{name}"' for name in (*(p.name for p in launcher.functions), *beginning))
     table = f"const char* const {kernel.name}_functions[] = {{{names}}};\n"
     lines = ["using Index = int64;", "const auto [shared_limit, cluster_limit] = call.limits();"]
+    lines += [f"{_DRAWS} = call.draws_on_device({len(launcher.functions)});"] * kernel.is_random
     host = _file(["call.h"], "", table, _launcher("cuda", kernel.name, lines + launcher.lines))
-    return device_source(launcher.functions), host
+    return device_source(launcher.functions, *map(_beginning_draws, beginning)), host
 
 
 def _operands(name: str, values: Sequence[Value]) -> str:
@@ -81,7 +95,7 @@ def library_source(
         cpu = ", ".join(f"{target.name}::{name}" for target in built_for)
         lines += [f"const Launcher {name}_launchers[] = {{{cpu}}};"]
         entry = f'"{name}", LIST({name}_inputs), LIST({name}_outputs), {name}_launchers'
-        entry += f", {str(kernel.is_cpu_only).lower()}"
+        entry += f", {str(kernel.is_cpu_only).lower()}, {str(kernel.is_random).lower()}"
         if images and not kernel.is_cpu_only:
             head.append(f"{name}.launch.cc")
             found = []

@@ -21,6 +21,7 @@ from graphopt.ir.operators import REDUCTIONS, known
 from graphopt.verify.compare import Tolerance
 from graphopt.verify.drawing import STYLES, Style, draw
 from graphopt.verify.feeds import Feeds
+from graphopt.verify.pinning import pinned
 from graphopt.verify.rounding import Finding, Hearing, Rounding, worst
 from graphopt.verify.sizes import are_valid
 from graphopt.verify.trials import Side, Trials
@@ -120,7 +121,8 @@ def _accepted(kernel: Kernel, body: RemoteSession) -> Iterator[tuple[Feeds, Sequ
 
 def check_kernel(kernel: Kernel, whole: Side, trials: Trials, providers: Sequence[str]) -> Finding:
     """Inconclusive if onnxruntime could not run the body, or cannot serve as its reference."""
-    nodes = Side(_calling(kernel, whole.model), alone(kernel, whole.model))
+    model = pinned(_calling(kernel, whole.model), by_place=True)
+    nodes = Side(model, lower(model).whole().SerializeToString())
     rounding = Rounding(nodes, trials, Tolerance.of(kernel.body))
     result, body = Finding("inconclusive"), None
     try:

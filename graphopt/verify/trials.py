@@ -19,9 +19,10 @@ from graphopt.io.runtime import CPU, RuntimeFailure, trivial_model
 from graphopt.io.sharing import SharedWeights
 from graphopt.ir.graph import Graph
 from graphopt.ir.model import Model
-from graphopt.ir.node import Node, Value
+from graphopt.ir.node import Value
 from graphopt.ir.operators import is_random
 from graphopt.verify.feeds import Feeds
+from graphopt.verify.pinning import pinned
 from graphopt.verify.worker import Opening, RemoteSession, Worker, worker
 
 
@@ -38,19 +39,6 @@ class Side:
         return any(map(is_random, self.model.graph.operators()))
 
 
-def _pinned(graph: Graph) -> Graph:
-    def visit(_: Node, node: Node) -> Sequence[Value] | None:
-        if node.bodies:
-            bodies = {name: _pinned(body) for name, body in node.bodies.items()}
-            return node.with_bodies(bodies, node.captured).outputs
-        if not is_random(node):
-            return None
-        seeded = {"seed": 1 if node.kind == "Dropout" else 1.0, **node.attributes}
-        return Node(node.op, node.operands, seeded, node.output_count, node.origin).outputs
-
-    return graph.transform(visit)
-
-
 def _for_worker(path: Path) -> Path:
     """The same file, to a process with another working folder and other descriptors."""
     if path.is_relative_to("/proc/self"):
@@ -61,7 +49,7 @@ def _for_worker(path: Path) -> Path:
 class Trials:
     """Writes models to a temporary folder, and runs them in a worker.
 
-    A random operator that has no seed gets one, and draws the same numbers on every run.
+    Random operators are pinned: they draw the same numbers on every run, in a kernel or not.
     """
 
     def __init__(self, folder: Path, worker: Worker, custom_ops: Sequence[Path]) -> None:
@@ -97,8 +85,7 @@ class Trials:
             return side.source
         if model not in self._files:
             path = self.folder / f"{len(self._files)}.onnx"
-            graph = _pinned(model.graph) if random else model.graph
-            self._weights.write(lower(replace(model, graph=graph)), path)
+            self._weights.write(lower(pinned(model) if random else model), path)
             self._files[model] = path
         return self._files[model]
 

@@ -76,7 +76,7 @@ def _on_data(graph: Graph) -> set[Node]:
     return found
 
 
-class _Maker:
+class Maker:
     def __init__(self, model: Model) -> None:
         self._model, self.opset = model, model.opsets.get("", 1)
 
@@ -110,7 +110,7 @@ def shaken(model: Model) -> Model:
 
     Equal values move alike. Whole numbers stay, and with them masks, counts and infinities.
     """
-    make = _Maker(model)
+    make = Maker(model)
 
     def noise(x: Value, salt: Value, amplitude: float) -> Value:
         size = make.at_most(make("Abs", x), 2.0**60)
@@ -178,7 +178,7 @@ def _has_kernel(node: Node, model: Model) -> bool:
 
 
 def _standardised(
-    x: Value, axes: Sequence[int], epsilon: float, make: _Maker
+    x: Value, axes: Sequence[int], epsilon: float, make: Maker
 ) -> tuple[Value, Value]:
     """x less its mean, and its deviation."""
     centred = make("Sub", x, make.mean(x, axes))
@@ -186,7 +186,7 @@ def _standardised(
     return centred, make("Sqrt", make("Add", variance, epsilon))
 
 
-def _by_means(node: Node, make: _Maker) -> Value | None:
+def _by_means(node: Node, make: Maker) -> Value | None:
     """The long sums that onnxruntime has in float32 only."""
     x = node.operand(0)
     if (rank := x.type.rank) is None:
@@ -207,7 +207,7 @@ def _by_means(node: Node, make: _Maker) -> Value | None:
     return make("Reshape", make("Add", make("Mul", normal, scale), bias), make("Shape", x))
 
 
-def _keeping_nan(node: Node, make: _Maker) -> Value:
+def _keeping_nan(node: Node, make: Maker) -> Value:
     """As the standard has it. onnxruntime's maximum drops a NaN or not, by where it lies."""
     x, finder = node.operand(0), node.kind if node.kind == "GlobalMaxPool" else "ReduceMax"
     marks = make.cast(make("Not", make("Equal", x, x)), FLOAT32)
@@ -217,7 +217,7 @@ def _keeping_nan(node: Node, make: _Maker) -> Value:
 
 def widened(model: Model) -> Model:
     """In float64, but for the operators that onnxruntime lacks in it. A Cast still rounds."""
-    make, has_kernel = _Maker(model), dict[tuple[Op, tuple[DType, ...]], bool]()
+    make, has_kernel = Maker(model), dict[tuple[Op, tuple[DType, ...]], bool]()
 
     def computed_in(dtype: DType, node: Node) -> Sequence[Value] | None:
         wide = node.with_operands(

@@ -118,6 +118,17 @@ def _run(device_code, model, feeds, misaligned, gpu):
     return [(session.run(each), device.launches()) for each in feeds]
 
 
+def _replay(device_code, model, feeds, times):
+    device = Device(device_code, model.with_suffix(".so"))
+    session = device.session(model)
+    captured = session.run(feeds)
+    device.driver.replay_last_call(True)
+    try:
+        return [captured, *(session.run(feeds) for _ in range(times))]
+    finally:
+        device.driver.replay_last_call(False)
+
+
 def _load(device_code, model, gpu):
     device = Device(device_code, model.with_suffix(".so"), gpu)
     device.session(model)
@@ -139,6 +150,11 @@ def _device_code(sources):
 def image_loaded(model, architecture):
     """Which of its images a saved model's library gives to a GPU of this architecture."""
     return _in_worker(_load, _device_code(device_sources(model)), model, Gpu(architecture))
+
+
+def replay(model, feeds, times):
+    """For a model of one fusion: the outputs of a run, and of each replay of it as a CUDA graph."""
+    return _in_worker(_replay, _device_code(device_sources(model)), model, feeds, times)
 
 
 def call(function, model, *arguments):

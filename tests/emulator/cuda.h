@@ -4,6 +4,8 @@
 #include <math.h>
 #include <string.h>
 
+#include <initializer_list>
+
 #define __device__
 #define __global__
 #define __forceinline__ inline
@@ -18,7 +20,8 @@ namespace emulator {
 
 using Entry = void (*)(void** arguments);
 
-void add_kernel(const char* name, Entry entry, int max_threads);
+void add_kernel(const char* name, Entry entry, int max_threads,
+                std::initializer_list<size_t> parameter_bytes);
 uint3 thread_index();
 uint3 block_index();
 void barrier();
@@ -34,13 +37,17 @@ template <class... Parameters> void unpack(void (*kernel)(Parameters...), void**
   InOrder{kernel, *static_cast<Parameters*>(*arguments++)...};
 }
 
+template <class... Parameters>
+bool add(const char* name, void (*)(Parameters...), Entry entry, int max_threads) {
+  add_kernel(name, entry, max_threads, {sizeof(Parameters)...});
+  return true;
+}
+
 }  // namespace emulator
 
-#define EMULATE(name, max_threads)                                                        \
-  static const bool name##_added =                                                        \
-      (emulator::add_kernel(#name, [](void** a) { emulator::unpack(graphopt::name, a); }, \
-                            max_threads),                                                 \
-       true)
+#define EMULATE(name, max_threads)                 \
+  static const bool name##_added = emulator::add( \
+      #name, graphopt::name, [](void** a) { emulator::unpack(graphopt::name, a); }, max_threads)
 
 #define threadIdx emulator::thread_index()
 #define blockIdx emulator::block_index()
@@ -56,6 +63,10 @@ template <class T> T __shfl_xor_sync(unsigned, T value, int distance) {
 
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned count) {
   return ((unsigned long long)high << 32 | low) >> count % 32;
+}
+
+inline unsigned long long atomicAdd(unsigned long long* total, unsigned long long term) {
+  return (*total += term) - term;
 }
 
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }

@@ -22,6 +22,7 @@ struct Kernel {
   const char* name;
   Entry entry;
   unsigned max_threads, max_shared;
+  std::vector<size_t> parameter_bytes;
 };
 
 enum State { kReady, kAtShuffle, kAtBarrier, kAtClusterBarrier, kDone };
@@ -48,6 +49,15 @@ struct LaunchConfig {
   unsigned attribute_count;
 };
 
+// A launch as a CUDA graph keeps it: with a copy of each argument.
+struct Recorded {
+  LaunchConfig config;
+  LaunchAttribute attribute;
+  const Kernel* kernel;
+  std::vector<std::string> arguments;
+};
+
+std::vector<Recorded> recorded;
 std::map<std::string, Kernel> kernels;
 std::string failure, launched, image;
 int architecture, image_architecture, shared_limit;
@@ -131,8 +141,9 @@ void run_cluster(unsigned peers, int threads) {
 
 }  // namespace
 
-void add_kernel(const char* name, Entry entry, int max_threads) {
-  kernels[name] = {name, entry, unsigned(max_threads), kSharedByDefault};
+void add_kernel(const char* name, Entry entry, int max_threads,
+                std::initializer_list<size_t> parameter_bytes) {
+  kernels[name] = {name, entry, unsigned(max_threads), kSharedByDefault, parameter_bytes};
 }
 
 uint3 thread_index() { return current->index; }
@@ -225,6 +236,9 @@ int cuLaunchKernelEx(const LaunchConfig* config, const Kernel* kernel, void** pa
   running = kernel;
   arguments = parameters;
   launched += std::string(kernel->name) + " ";
+  Recorded& record = recorded.emplace_back(Recorded{*config, *config->attributes, kernel});
+  for (size_t i = 0; i < kernel->parameter_bytes.size(); ++i)
+    record.arguments.emplace_back(static_cast<char*>(parameters[i]), kernel->parameter_bytes[i]);
   if (_setjmp(abandon)) {
     for (Fiber& fiber : all_fibers) fiber.started = false;
     end_launch();
@@ -249,4 +263,19 @@ int cuLaunchKernelEx(const LaunchConfig* config, const Kernel* kernel, void** pa
   end_launch();
   return 0;
 }
+}
+
+void emulator::forget_launches() { recorded.clear(); }
+
+const char* emulator::replay_launches() {
+  std::vector<Recorded> graph;
+  graph.swap(recorded);  // the launches record themselves again
+  for (Recorded& launch : graph) {
+    std::vector<void*> parameters;
+    for (std::string& bytes : launch.arguments) parameters.push_back(bytes.data());
+    launch.config.attributes = &launch.attribute;
+    if (cuLaunchKernelEx(&launch.config, launch.kernel, parameters.data(), nullptr))
+      return failure.c_str();
+  }
+  return nullptr;
 }

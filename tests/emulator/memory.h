@@ -21,4 +21,8 @@ void pass_barrier();
 void pass_cluster_barrier();
 void switch_to(int peer, int thread);
 
+// The driver's record of launches. A replay returns an error message, or null.
+void forget_launches();
+const char* replay_launches();
+
 }  // namespace emulator

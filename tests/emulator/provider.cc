@@ -36,10 +36,12 @@ const OrtApi* real;
 OrtApi proxy;
 std::string library;
 std::deque<Relabelled> ops;
+std::deque<std::vector<char>> lasting;
 const OrtCustomOp* running;
 enum { kDeviceInput, kHostInput, kOutput } next_tensor;
 std::vector<Copy> inputs, outputs;
-bool misalign;
+std::vector<std::vector<int64_t>> output_shapes;
+bool misalign, replaying;
 
 const OrtCustomOp* original(const OrtCustomOp* op) {
   return static_cast<const Relabelled*>(op)->original;
@@ -54,6 +56,7 @@ OrtStatus* get_input(OrtKernelContext* context, size_t index, OrtValue** value) 
 OrtStatus* get_output(OrtKernelContext* context, size_t index, const int64_t* dims, size_t rank,
                       OrtValue** value) {
   next_tensor = kOutput;
+  output_shapes.emplace_back(dims, dims + rank);
   return ort::KernelContext_GetOutput(real, context, index, dims, rank, value);
 }
 
@@ -85,6 +88,12 @@ OrtStatus* get_scratch(OrtKernelContext*, const OrtMemoryInfo*, size_t bytes, vo
   return nullptr;
 }
 
+// Memory that outlasts a run. Accesses to it are not checked.
+OrtStatus* allocate_lasting(OrtAllocator*, size_t bytes, void** data) {
+  *data = memset(lasting.emplace_back(bytes).data(), 0xff, bytes);
+  return nullptr;
+}
+
 OrtStatus* get_allocator(const OrtKernelInfo*, int, OrtAllocator** allocator) {
   static OrtAllocator device = {
       ort::kVersion, nullptr, [](OrtAllocator*, void*) {},
@@ -97,14 +106,32 @@ OrtStatus* get_device(const OrtMemoryInfo*, int* device) { return *device = 0, n
 OrtStatus* get_stream(OrtKernelContext*, void** stream) { return *stream = nullptr, nullptr; }
 void release_allocator(OrtAllocator*) {}
 
+// As a CUDA graph does: the last call's launches, on its memory, with none of its host code.
+OrtStatus* replay(OrtKernelContext* context) {
+  if (const char* error = emulator::replay_launches())
+    return ort::CreateStatus(real, ort::kFail, error);
+  for (size_t index = 0; index < outputs.size(); ++index) {
+    const std::vector<int64_t>& shape = output_shapes[index];
+    OrtValue* value;
+    void* host;
+    ort::KernelContext_GetOutput(real, context, index, shape.data(), shape.size(), &value);
+    ort::GetTensorMutableData(real, value, &host);
+    memcpy(host, outputs[index].device, outputs[index].bytes);
+  }
+  return nullptr;
+}
+
 OrtStatus* compute(void* state, OrtKernelContext* context) {
+  if (replaying) return replay(context);
+  inputs.clear();
+  outputs.clear();
+  output_shapes.clear();
+  emulator::release_all();
+  emulator::forget_launches();
   const Node& node = *static_cast<Node*>(state);
   running = node.op;
   OrtStatus* status = node.op->KernelComputeV2(node.kernel, context);
   for (const Copy& copy : outputs) memcpy(copy.host, copy.device, copy.bytes);
-  inputs.clear();
-  outputs.clear();
-  emulator::release_all();
   return status;
 }
 
@@ -146,6 +173,7 @@ template <class Slot, class Function> void replace(Slot, Function* function) {
 
 extern "C" void choose_library(const char* path) { library = path; }
 extern "C" void misalign_tensors(bool on) { misalign = on; }
+extern "C" void replay_last_call(bool on) { replaying = on; }
 
 extern "C" OrtStatus* RegisterCustomOps(OrtSessionOptions* options, const OrtApiBase* base) {
   real = base->GetApi(ort::kVersion);
@@ -156,6 +184,7 @@ extern "C" OrtStatus* RegisterCustomOps(OrtSessionOptions* options, const OrtApi
   replace(ort::GetTensorMutableData, get_data);
   replace(ort::KernelContext_GetScratchBuffer, get_scratch);
   replace(ort::KernelInfoGetAllocator, get_allocator);
+  replace(ort::AllocatorAlloc, allocate_lasting);
   replace(ort::ReleaseAllocator, release_allocator);
   replace(ort::MemoryInfoGetId, get_device);
   replace(ort::KernelContext_GetGPUComputeStream, get_stream);

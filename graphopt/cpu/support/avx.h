@@ -35,6 +35,11 @@ GRAPHOPT_INLINE void add_product(Floats& sum, Floats a, Floats b) {
   asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 }
 
+GRAPHOPT_INLINE Longs multiply_low_halves(Longs a, Longs b) {
+  asm("vpmuludq %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
+  return a;
+}
+
 GRAPHOPT_INLINE Floats square_root(Floats x) {
   asm("vsqrtps %1, %0" : "=v"(x) : "v"(x));
   return x;

@@ -4,3 +4,4 @@
 #include "mma.h"
 #include "tile.h"
 #include "vector_math.h"
+#include "vector_random.h"

@@ -21,15 +21,15 @@ constexpr int kWidth = GRAPHOPT_WIDTH;
 using Floats = float __attribute__((vector_size(4 * kWidth)));
 using Ints = int32 __attribute__((vector_size(4 * kWidth)));
 using Uints = uint32 __attribute__((vector_size(4 * kWidth)));
+using Longs = uint64 __attribute__((vector_size(4 * kWidth)));
 using Shorts = uint16 __attribute__((vector_size(2 * kWidth)));
 
 GRAPHOPT_INLINE Floats splat(float x) { return x - Floats{}; }
 
 GRAPHOPT_INLINE bool any_bit(Ints mask) {
-  using Pairs = uint64 __attribute__((vector_size(4 * kWidth)));
   uint64 bits = 0;
 #pragma GCC unroll 8
-  for (int i = 0; i < kWidth / 2; ++i) bits |= Pairs(mask)[i];
+  for (int i = 0; i < kWidth / 2; ++i) bits |= Longs(mask)[i];
   return bits != 0;
 }
 

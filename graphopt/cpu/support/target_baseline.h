@@ -21,6 +21,15 @@ GRAPHOPT_INLINE Floats at_most(Floats x, Floats limit) { return limit < x ? limi
 GRAPHOPT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 GRAPHOPT_INLINE void add_product(Floats& sum, Floats a, Floats b) { sum += a * b; }
 
+GRAPHOPT_INLINE Longs multiply_low_halves(Longs a, Longs b) {
+#ifdef __x86_64__
+  asm("pmuludq %1, %0" : "+x"(a) : "x"(b));  // GCC would make three multiplications of it
+  return a;
+#else
+  return (a & 0xffffffff) * (b & 0xffffffff);
+#endif
+}
+
 GRAPHOPT_INLINE Floats square_root(Floats x) {
   for (int i = 0; i < kWidth; ++i) x[i] = __builtin_sqrtf(x[i]);
   return x;

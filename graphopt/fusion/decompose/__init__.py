@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from graphopt.fusion.decompose import movement, pointwise, products, reductions
+from graphopt.fusion.decompose import movement, pointwise, products, random, reductions
 from graphopt.fusion.decompose.primitives import Formula, Program, Refusal
 from graphopt.fusion.decompose.registry import (
     CPU_DECOMPOSITIONS,
@@ -24,6 +24,7 @@ __all__ = [
     "movement",
     "pointwise",
     "products",
+    "random",
     "reductions",
 ]
 

@@ -181,6 +181,7 @@ class Program:
         self.requirements: dict[Expr, str] = {}
         self.stretched: list[tuple[Expr, Expr]] = []  # (size, result): equal, or size is 1
         self.evaluations = 0
+        self.places = 0  # that its random operators take in the generator's counter
 
     @property
     def sizes(self) -> dict[Expr, Expr]:

@@ -172,6 +172,9 @@ class ValuePrinter(abc.ABC):
     def _vector_code(self, expr: Expr) -> str | None:
         if expr.op == "load":
             return self.vector_load(*expr.args)
+        if expr.op == "uniform" and sc.coefficient_of(expr.args[-1], self.lane) is sc.ONE:
+            arguments = map(self.scalar, (*expr.args[:-1], expr.args[-1] - self.lane))
+            return f"uniform_lanes<{self.width}>({', '.join(arguments)})"
         if expr.dtype is BOOL and (span := self.span(expr)) is not None:
             return f"mask_of<{self.width}>({self.lanes(span)})"
         return None if expr.op == "read" and expr.args[2] is self.lane else self.whole_vector(expr)

@@ -14,6 +14,7 @@ from graphopt.fusion.segment.placement import LANDS_ON_HOST, Placement
 from graphopt.fusion.segment.protected import is_free, left_to_runtime
 from graphopt.ir.graph import Graph
 from graphopt.ir.node import Node, Value
+from graphopt.ir.operators import is_random
 
 MAX_FUSED_NODES = 48
 MAX_RANK = 12
@@ -90,7 +91,8 @@ class _Segmentation:
 
     def _admit(self, node: Node) -> None:
         group = self.grouping.add(node)
-        if node.operands and all(v.node in self.constant or not v.present for v in node.operands):
+        is_fixed = all(v.node in self.constant or not v.present for v in node.operands)
+        if node.operands and is_fixed and not is_random(node):
             self.constant.add(node)
         if node.kind not in DECOMPOSITIONS:
             return

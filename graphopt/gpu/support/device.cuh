@@ -2,4 +2,5 @@
 #pragma once
 
 #include "quick_math.cuh"
+#include "random.cuh"
 #include "vector.cuh"

@@ -247,7 +247,7 @@ def call(function: str, *args: Expr) -> Expr:
     """One of `FUNCTIONS`, which the builder does not look into."""
     if not FUNCTIONS[function].accepts(types := [arg.dtype for arg in args]):
         raise TypeError(f"{function} of {', '.join(map(str, types))}")
-    return intern(function, args[0].dtype, args)
+    return intern(function, FUNCTIONS[function].result or args[0].dtype, args)
 
 
 def wrap_index(index: Expr, size: Expr) -> Expr:

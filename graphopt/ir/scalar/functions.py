@@ -9,7 +9,7 @@ import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from graphopt.ir.dtypes import BOOL, FLOAT32, INDEX, INT64, DType
+from graphopt.ir.dtypes import BOOL, FLOAT32, INDEX, INT64, UINT64, DType
 
 
 class Speed(enum.Enum):
@@ -29,15 +29,17 @@ _KINDS: dict[str, Callable[[DType], bool]] = {
     "int64": lambda dtype: dtype is INT64,
     "integer": lambda dtype: dtype.is_integer,
     "number": lambda dtype: dtype is not BOOL,
+    "uint64": lambda dtype: dtype is UINT64,
 }
 
 
 @dataclass(frozen=True)
 class Signature:
-    """The result has the type of the first operand, and so has an operand of the kind "same"."""
+    """An operand of the kind "same" has the type of the first, as has the result by default."""
 
     operands: Sequence[str]
     speed: Speed
+    result: DType | None = None
 
     def accepts(self, types: Sequence[DType]) -> bool:
         pairs = zip(self.operands, types, strict=False)
@@ -70,6 +72,8 @@ FUNCTIONS = {
     **_alike("pow", "float same", Speed.LIBRARY),
     **_alike("integer_power", "integer int64", Speed.LIBRARY),
     **_alike("floored_mod truncated_mod", "number same", Speed.LIBRARY),
+    # Of the key, the run's number, the counter's mask, the operator's place and the element.
+    "uniform": Signature("uint64 same same index index".split(), Speed.VECTOR, FLOAT32),
 }
 # With the operations that the builder knows by heart. All others are arithmetic on indices.
 SPEEDS = {

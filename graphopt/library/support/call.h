@@ -68,6 +68,10 @@ class Call {
     launch_packed(function, geometry, pointers);
   }
 
+  // What this run's random operators read: the key, the run's number and the counter's mask.
+  const uint64* draws_on_host();
+  const uint64* draws_on_device(int function);  // which calls begin_draws
+
   Limits limits() const;
   bool aligned() const { return address_bits_ % 16 == 0; }  // is every tensor on the device so far
 
@@ -85,6 +89,7 @@ class Call {
   OrtKernelContext* context_;
   OrtStatus* status_ = nullptr;
   uint64 address_bits_ = 0;
+  uint64 draws_[3];
   int scratch_count_ = 0;
   void* scratch_[kMaxScratch];
 };

@@ -6,13 +6,21 @@
 
 namespace graphopt {
 
+struct Generator {
+  uint64 key, mask;
+  uint64* runs;  // in the memory of the kernel's device; null if every run draws the same
+};
+
 struct Kernel {
   const OrtApi* api;
   const Operator* op;
   Launcher launcher;
   OrtAllocator* allocator;
   const DeviceKernels* device;  // null on the CPU
+  Generator generator;
 };
+
+OrtStatus* prepare_generator(Kernel& kernel, const OrtKernelInfo* info);
 
 extern bool has_shape_reference;  // set when the library is registered
 

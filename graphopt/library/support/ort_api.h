@@ -81,9 +81,12 @@ constexpr Slot<62, Status, Shape, int64_t*, size_t> GetDimensions;
 constexpr Slot<65, Status, OrtValue*, Shape*> GetTensorTypeAndShape;
 constexpr Slot<72, Status, const OrtMemoryInfo*, int*> MemoryInfoGetId;
 constexpr Slot<75, Status, OrtAllocator*, size_t, void**> AllocatorAlloc;
+constexpr Slot<86, Status, const OrtKernelInfo*, const char*, int64_t*>
+    KernelInfoGetAttribute_int64;
 constexpr Slot<90, Status, Context, size_t, OrtValue**> KernelContext_GetInput;
 constexpr Slot<91, Status, Context, size_t, const int64_t*, size_t, OrtValue**>
     KernelContext_GetOutput;
+constexpr Slot<93, void, Status> ReleaseStatus;
 constexpr Slot<99, void, Shape> ReleaseTensorTypeAndShapeInfo;
 constexpr Slot<101, void, OrtCustomOpDomain*> ReleaseCustomOpDomain;
 constexpr Slot<125, Status, char***, int*> GetAvailableProviders;

@@ -30,6 +30,8 @@ int best_target() {
 
 void destroy_kernel(void* state) {
   Kernel* kernel = static_cast<Kernel*>(state);
+  if (kernel && kernel->generator.runs)
+    kernel->allocator->Free(kernel->allocator, kernel->generator.runs);
   if (kernel && kernel->allocator) ort::ReleaseAllocator(kernel->api, kernel->allocator);
   free(kernel);
 }
@@ -56,6 +58,7 @@ OrtStatus* create_kernel(const OrtCustomOp* custom, const OrtApi* api, const Ort
   if (!kernel) return error_status(api, ort::kFail, op.name, "out of memory");
   *kernel = {api, &op, on_gpu ? op.cuda : op.cpu[best_target()], nullptr, nullptr};
   OrtStatus* status = prepare(*kernel, info, on_gpu);
+  if (!status && op.is_random) status = prepare_generator(*kernel, info);
   if (status) destroy_kernel(kernel);
   *state = status ? nullptr : kernel;
   return status;

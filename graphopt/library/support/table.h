@@ -36,6 +36,7 @@ struct Operator {
   List<Operand> inputs, outputs;
   const Launcher* cpu;  // for each target
   bool is_cpu_only;     // it is registered only for sessions that have no other device
+  bool is_random;
   Launcher cuda;        // null if the library has no CUDA kernels
   List<const char*> functions;
   List<Image> images;
