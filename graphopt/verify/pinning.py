@@ -17,6 +17,7 @@ import numpy as np
 from graphopt.fusion.decompose.random import reason_to_leave
 from graphopt.ir.dtypes import FLOAT32, INT64
 from graphopt.ir.graph import Graph
+from graphopt.ir.infer.control import typed_bodies
 from graphopt.ir.model import Call, Model, flattened
 from graphopt.ir.node import Node, Value, constant
 from graphopt.ir.operators import is_random
@@ -104,13 +105,13 @@ def pinned(model: Model, by_place: bool = False) -> Model:
 
         def visit(_: Node, node: Node) -> Sequence[Value] | None:
             if node.bodies:
-                bodies = {name: rebuilt(body) for name, body in node.bodies.items()}
+                bodies = {name: rebuilt(body) for name, body in typed_bodies(node).items()}
                 return node.with_bodies(bodies, node.captured).outputs
             if not is_random(node):
                 return None
             if isinstance(node, Call):
-                function = rebuilt(flattened(node.function))
-                call = Call(node.op.name, function, node.operands, node.origin)
+                function = flattened(node.function).retyped([v.type for v in node.operands], [])
+                call = Call(node.op.name, rebuilt(function), node.operands, node.origin)
                 call.attributes, call.known_types = {"pinned_counter_mask": mask}, node.types
                 return call.outputs
             if reason_to_leave(node):

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +10,7 @@ import onnx
 import pytest
 
 import graphopt
+from graphopt.cpu.targets import targets
 from graphopt.fusion.kernel import cut_out
 from graphopt.io.fused import import_with_calls
 from graphopt.io.lowering import lower
@@ -37,6 +39,17 @@ EVERY_KIND = """(float[N,M] x) => (float[N,M] u, float[N,M] v, float[N,M] n, flo
     d, kept = Dropout(x, ratio, training)
     turned = Transpose(u)
     sum = Sum(n, b, d) }"""
+# The key, the counter's halves and the result, of the known answers that Philox's authors give.
+PUBLISHED = [
+    (0, 0, 0, "6627e8d5 e169c58d bc57ac4c 9b00dbd8"),
+    (2**64 - 1, 2**64 - 1, 2**64 - 1, "408f276d 41c83b0e a20bc7c6 6d5451fd"),
+    (
+        0x299F31D0A4093822,
+        0x85A308D3243F6A88,
+        0x0370734413198A2E,
+        "d16cfe09 94fdcceb 5001e420 24126ea1",
+    ),
+]
 NOISY = "(float[N,M] x) => (float[N,M] y) { r = RandomNormalLike%s(x) y = Add(r, x) }"
 
 
@@ -61,20 +74,29 @@ def assert_independent(*arrays):
         assert abs(np.corrcoef(a.ravel(), b.ravel())[0, 1]) < SIGMAS / math.sqrt(a.size)
 
 
-def test_the_generator_gives_the_published_answers():
-    ones = 2**64 - 1
-    for key, low, high, answer in [
-        (0, 0, 0, "6627e8d5 e169c58d bc57ac4c 9b00dbd8"),
-        (ones, ones, ones, "408f276d 41c83b0e a20bc7c6 6d5451fd"),
-        (
-            0x299F31D0A4093822,
-            0x85A308D3243F6A88,
-            0x0370734413198A2E,
-            "d16cfe09 94fdcceb 5001e420 24126ea1",
-        ),
-    ]:
+def test_verification_has_the_published_generator():
+    for key, low, high, answer in PUBLISHED:
         (words,) = philox(key, np.array([low], np.uint64), high)
         assert " ".join(f"{word:08x}" for word in words) == answer
+
+
+def test_kernels_have_it_for_any_key_and_run(tmp_path):
+    """Pinned draws, which the next test compares, have neither."""
+    key, low, high, answer = PUBLISHED[-1]
+    stream = f"{key}u, {high}u, ~0ull, {low >> 48}, {4 * (low % 2**48)}"
+    source = f"""#include <stdio.h>
+        #include "vector_random.h"
+        int main() {{
+          using namespace graphopt;
+          for (int i = 0; i < 4; ++i)
+            printf("%a %a ", uniform({stream} + i), uniform_lanes<16>({stream})[i]);
+        }}"""
+    flags = [*targets()[0].compiler_flags, *(f"-I{f}" for f in sources.SUPPORT_FOLDERS)]
+    command = ["g++", "-std=c++17", *flags, "-xc++", "-", "-o", tmp_path / "draw"]
+    subprocess.run(command, input=source, text=True, check=True)
+    printed = subprocess.check_output([tmp_path / "draw"], text=True).split()
+    fractions = [(int(word, 16) >> 8) / 2**24 for word in answer.split()]
+    assert list(map(float.fromhex, printed)) == np.repeat(fractions, 2).tolist()
 
 
 @pytest.mark.parametrize(
@@ -174,11 +196,27 @@ def test_a_kernel_key_tells_one_draw_from_two():
         NOISY % "<seed = 3.0>",
         (NOISY % "").replace("float", "double"),
         "(float[N,M] x) => (float[N,M] y) { y = RandomNormalLike(x) }",
+        "(float[N,M] x) => (float[M,N] y) { r = RandomNormalLike(x) t = Transpose(r) y = Neg(t) }",
+        "(float[M] x, float[N,M] z) => (float[N,M] y) { r = RandomNormalLike(x) y = Add(r, z) }",
     ],
-    ids=["seeded", "float64", "alone"],
+    ids=["seeded", "float64", "alone", "transposed", "broadcast"],
 )
 def test_some_are_left_to_onnxruntime(text):
-    assert "RandomNormalLike" in operators(graphopt.optimize(parse(text), verify=False).model)
+    result = graphopt.optimize(parse(text), target="cpu", verify=False)
+    assert "RandomNormalLike" in operators(result.model)
+
+
+def test_a_fusion_in_a_branch_is_verified(tmp_path):
+    original, path = tmp_path / "original.onnx", tmp_path / "model.onnx"
+    text = """(float[N,M] x, bool c) => (float[N,M] y) { y = If(c) <
+        then_branch = a () => (float[N,M] p) { r = RandomNormalLike(x) p = Add(r, x) },
+        else_branch = b () => (float[N,M] q) { q = Neg(x) }> }"""
+    onnx.save(parse(text), original)
+    result = graphopt.optimize(original, target="cpu")
+    result.save(path)
+    assert "RandomNormalLike" not in operators(result.model)
+    assert result.stats["verification"]["status"] == "passed"
+    assert verify_files(original, path, [], Criteria())["status"] == "passed"
 
 
 def test_both_checks_see_a_wrong_kernel(tmp_path, monkeypatch):

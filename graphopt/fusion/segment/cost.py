@@ -36,6 +36,21 @@ def is_scalar_on_cpu(plan: Plan) -> bool:
     return any(_speed(expr) is Speed.LIBRARY for nest in plan.nests for expr in nest.expressions())
 
 
+def _vector_axis(nest: Nest) -> tuple[Expr, ...]:
+    return (nest.rows if not nest.columns or reduces_outer_axis(nest) else nest.columns)[-1:]
+
+
+def wastes_draws(plan: Plan) -> bool:
+    """Whether vectors of random numbers are drawn out of order, or again for each row."""
+    for nest in plan.nests:
+        for draw in (expr for expr in nest.expressions() if expr.op == "uniform"):
+            for axis in draw.free.intersection(_vector_axis(nest)):
+                is_in_order = sc.coefficient_of(draw.args[-1], axis) is sc.ONE
+                if not (is_in_order and draw.free.issuperset((*nest.rows, *nest.columns))):
+                    return True
+    return False
+
+
 def _arithmetic(expr: Expr) -> float:
     """The bytes that move in the time of one evaluation."""
     return _BYTES[_speed(expr)]
@@ -58,7 +73,7 @@ def _nest_cost(nest: Nest, sizes: dict[Expr, int]) -> float:
         min(count, sizes[buffer]) * buffer.dtype.size for buffer, count in touched.items()
     )
     # What varies along the vector is computed at every point, however often it repeats.
-    along = (nest.rows if not nest.columns or reduces_outer_axis(nest) else nest.columns)[-1:]
+    along = _vector_axis(nest)
     work = sum(
         weight * (reach(expr) if expr.free.isdisjoint(along) else points)
         for expr in nest.expressions()

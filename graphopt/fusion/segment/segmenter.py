@@ -166,6 +166,12 @@ class _Segmentation:
             raise Refusal(f"a fusion makes at most {_MAX_NESTS} passes over memory")
         if self.segmenter.always:
             return merged
+        if (
+            self.segmenter.for_cpu
+            and merged.kernel.is_random
+            and cost.wastes_draws(merged.kernel.usual)
+        ):
+            raise Refusal("a CPU kernel would draw its random numbers out of order, or many times")
         apart = self.estimates[a], self.estimates[b]
         stored = [len(estimate.kernel.body.outputs) for estimate in (merged, *apart)]
         if merged.launches >= sum(e.launches for e in apart) and stored[0] >= sum(stored[1:]):
