@@ -14,6 +14,7 @@ from graphopt.fusion.segment.placement import LANDS_ON_HOST, Placement
 from graphopt.fusion.segment.protected import is_free, left_to_runtime
 from graphopt.ir.graph import Graph
 from graphopt.ir.node import Node, Value
+from graphopt.ir.operators import is_random
 
 MAX_FUSED_NODES = 48
 MAX_RANK = 12
@@ -90,7 +91,8 @@ class _Segmentation:
 
     def _admit(self, node: Node) -> None:
         group = self.grouping.add(node)
-        if node.operands and all(v.node in self.constant or not v.present for v in node.operands):
+        is_fixed = all(v.node in self.constant or not v.present for v in node.operands)
+        if node.operands and is_fixed and not is_random(node):
             self.constant.add(node)
         if node.kind not in DECOMPOSITIONS:
             return
@@ -164,6 +166,12 @@ class _Segmentation:
             raise Refusal(f"a fusion makes at most {_MAX_NESTS} passes over memory")
         if self.segmenter.always:
             return merged
+        if (
+            self.segmenter.for_cpu
+            and merged.kernel.is_random
+            and cost.wastes_draws(merged.kernel.usual)
+        ):
+            raise Refusal("a CPU kernel would draw its random numbers out of order, or many times")
         apart = self.estimates[a], self.estimates[b]
         stored = [len(estimate.kernel.body.outputs) for estimate in (merged, *apart)]
         if merged.launches >= sum(e.launches for e in apart) and stored[0] >= sum(stored[1:]):
