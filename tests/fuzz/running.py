@@ -45,7 +45,6 @@ def _start():
         def __init__(self):
             super().__init__()
             self.enable_cpu_mem_arena = self.enable_mem_pattern = False
-            self.add_session_config_entry("session.intra_op.allow_spinning", "0")
 
     onnxruntime.SessionOptions = Options
     os.environ.pop("LD_PRELOAD", None)  # the compiler needs no watching
