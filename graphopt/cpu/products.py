@@ -29,12 +29,12 @@ def K(name: str, default: int) -> int:
 
 _MOST_VECTORS = 4  # of a tile
 _MOST_TILE_ROWS = 8  # more rows than the first-level cache has ways would evict one another
-_BLOCK_ROWS = K("MC", 144)
-_LEAST_BLOCK_ROWS = K("LEAST", 48)
-_SLICE = K("KC", 256)
-_FEW_ROWS = K("FEW", 24)  # up to which widening a panel first would cost more than it saves
-_ENOUGH_TASKS = K("TASKS", 16)
-_STREAM_BYTES = K("STREAM", 2048)  # how far ahead of a few rows their weights are fetched
+_BLOCK_ROWS = 144
+_LEAST_BLOCK_ROWS = 48
+_SLICE = 384
+_FEW_ROWS = 12  # up to which widening a panel first would cost more than it saves
+_ENOUGH_TASKS = 16
+_STREAM_BYTES = 2048  # how far ahead of a few rows their weights are fetched
 
 
 @dataclass(frozen=True)
@@ -59,13 +59,16 @@ def tiling_for(product: Product, target: Target) -> Tiling:
     def height(vectors: int) -> int:
         return min(room // vectors - 1, _MOST_TILE_ROWS)
 
-    def worth(vectors: int) -> tuple[float, int]:
-        used = total / (math.ceil(total / vectors) * vectors) if total else 1
+    def worth(vectors: int) -> tuple[float, bool, int]:
+        panels = math.ceil(total / vectors) if total else _ENOUGH_TASKS
+        used = total / (panels * vectors) if total else 1
         reuse = height(vectors) * vectors * parts / (height(vectors) + vectors * parts)
-        return round(used * min(reuse, 2), 1), vectors  # two instructions to a load are enough
+        is_shared_evenly = panels >= _ENOUGH_TASKS or panels % 4 == 0
+        # Two instructions to a load are enough.
+        return round(used * min(reuse, 2), 1), is_shared_evenly, vectors
 
-    vectors = K("NV", 0) or max(range(1, min(_MOST_VECTORS, room // 2) + 1), key=worth)
-    rows = K("MR", 0) or height(vectors)
+    vectors = max(range(1, min(_MOST_VECTORS, room // 2) + 1), key=worth)
+    rows = height(vectors)
     return Tiling("product", instruction, (*range(2, rows, 2), rows), vectors)
 
 
@@ -120,7 +123,7 @@ def tiled(product: Product, tiling: Tiling) -> Schedule:
             layout, loops = Layout((step, columns)), domain.clone()
         schedule.stage(product.right, "panel", pieces, Memory.SHARED, layout, loops)
     ahead = []
-    if product.is_in_panels and K("PF", 1):
+    if product.is_in_panels:
         corner = dict.fromkeys((a.index for a in (vectors, lane, step)), sc.ZERO)
         start = sc.substitute(domain.express(weight.args[1]), corner)
         places = _ahead(tiling, weight, depth, slices, tile, step)
@@ -155,11 +158,11 @@ def choose(product: Product, target: Target, usual: bool) -> Choice:
     if not usual:
         return choice.otherwise(partial(schedule, replace(tiling, heights=tiling.heights[-1:])))
     held = target.registers * target.register_lanes // LANES
-    vectors = min(sc.ceil_div(volume(product.wide), LANES).hi, K("ONE", _MOST_VECTORS), held // 2)
+    vectors = min(sc.ceil_div(volume(product.wide), LANES).hi, _MOST_VECTORS, held // 2)
     one = replace(tiling, name="product of one row", heights=(1,), vectors=vectors, block_rows=1)
     choice.offer(rows <= 1, partial(schedule, one))
     if product.is_in_panels and product.right.op == "cast":
         few = replace(tiling, name="product of a few rows", block_rows=_FEW_ROWS)
         choice.offer(rows <= _FEW_ROWS, partial(schedule, few))
-        tiling = replace(tiling, widens=bool(K("WIDEN", 1)))
+        tiling = replace(tiling, widens=True)
     return choice.otherwise(partial(schedule, tiling))

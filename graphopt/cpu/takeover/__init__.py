@@ -36,7 +36,7 @@ class Takeover:
                 try:
                     regions.add(step(node, regions))
                 except Refusal as refusal:
-                    self._segmenter.refusals.setdefault((node,), str(refusal))
+                    self._segmenter.refusals[node,] = str(refusal)
         return regions.rebuilt()
 
     def _packed_product(self, node: Node, regions: Regions) -> Sequence[Node]:

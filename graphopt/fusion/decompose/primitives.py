@@ -94,6 +94,12 @@ def unravel(offset: Expr, shape: Sequence[Expr]) -> Index:
     return tuple(index)
 
 
+def _alike(a: Shape, b: Shape) -> int:
+    """How many leading sizes are the same."""
+    differing = (axis for axis, (x, y) in enumerate(zip(a, b, strict=False)) if x is not y)
+    return next(differing, min(len(a), len(b)))
+
+
 class Formula:
     """A tensor by the formula of its elements: `at(index, guard)` is one, as `dtype` computes."""
 
@@ -123,13 +129,16 @@ class Formula:
         self.program.require(
             sc.eq(sc.product(shape), sc.product(self.shape)), "a Reshape changes the element count"
         )
-        # Leading axes that stay as they are need no arithmetic.
-        pairs = enumerate(zip(shape, self.shape, strict=False))
-        kept = next(
-            (axis for axis, (a, b) in pairs if a is not b), min(len(shape), len(self.shape))
-        )
-        old, new = self.shape[kept:], shape[kept:]
-        return self.moved(shape, lambda i: (*i[:kept], *unravel(linear(i[kept:], new), old)))
+        # Leading and trailing axes that stay as they are need no arithmetic.
+        first = _alike(shape, self.shape)
+        last = _alike(shape[first:][::-1], self.shape[first:][::-1])
+        old, new = (sizes[first : len(sizes) - last] for sizes in (self.shape, shape))
+
+        def source(index: Index) -> Index:
+            end = first + len(new)
+            return *index[:first], *unravel(linear(index[first:end], new), old), *index[end:]
+
+        return self.moved(shape, source)
 
     def broadcast(self, shape: Shape) -> Formula:
         if shape == self.shape:

@@ -47,13 +47,21 @@ def with_attention(stages: Sequence[Stage]) -> list[Stage]:
     return result
 
 
-def _terms_at(stage: Stage, offset: Expr, step: Expr) -> Expr | None:
-    """What a reduction sums for its result at `offset`, with `step` as its one reduced axis."""
-    if len(stage.reduced) != 1 or extent(stage.reduced[0]) is not extent(step):
-        return None
-    kept = [axis for axis in stage.axes if axis not in (*stage.reduced, sc.ZERO)]
+def _term_at(product: Stage, offset: Expr, step: Expr) -> Expr:
+    """What a product sums for its result at `offset`."""
+    kept = [axis for axis in product.axes[:-1] if axis is not sc.ZERO]
     names = dict(zip(kept, unravel(offset, extents(kept)), strict=True))
-    return sc.substitute(stage.values[0], names | {stage.reduced[0]: step})
+    return sc.substitute(product.values[0], names | {product.reduced[0]: step})
+
+
+def _spans_keys(reader: Stage, scores: Stage) -> bool:
+    """Whether a reduction goes once along a row of the scores, from its start to its end."""
+    reads = [load for load in reader.loads() if load.args[0] is scores.target.symbol]
+    if len(reads) != 1 or len(reader.reduced) != 1 or reads[0].args[2] is not sc.TRUE:
+        return False
+    (key,), keys = reader.reduced, extent(scores.axes[-2])
+    start = reads[0].args[1] - key
+    return extent(key) is keys and key not in start.free and start % keys is sc.ZERO
 
 
 def _unrounded(value: Expr) -> Expr:
@@ -79,18 +87,16 @@ def _recognised(mixing: Stage, stages: Sequence[Stage]) -> tuple[Stage, list[Sta
     dots, peak, total = map(by_kind.get, (reducers.MMA, reducers.MAX, reducers.SUM))
     if dots is None or peak is None or total is None or weight.op != "mul":
         return None
+    # Only a softmax has this form, so its maximum and its sum are those of the score's own row.
     power, inner = weight.args[0], [by_result[load.args[0]] for load in (dots, peak, total)]
-    score = _terms_at(inner[1], peak.args[1], key_axis)
-    if score is None or power is not reducers.softmax_exp(score - peak):
+    if power.op != "quick_exp" or weight is not power * (1 / total) or power.args[0].op != "sub":
         return None
-    if (
-        weight is not power * (1 / total)
-        or _terms_at(inner[2], total.args[1], key_axis) is not power
-    ):
+    score = power.args[0].args[0]
+    if not (_spans_keys(inner[1], inner[0]) and _spans_keys(mixing, inner[0])):
         return None
     depth = sc.position("depth", extent(inner[0].reduced[0]))
-    factors = _terms_at(inner[0], dots.args[1], depth)
-    if factors is None or factors.op != "mul" or dots.args[2] is not sc.TRUE:
+    factors = _term_at(inner[0], dots.args[1], depth)
+    if factors.op != "mul":
         return None
     query, key = factors.args
     wide = mixing.axes[-2]

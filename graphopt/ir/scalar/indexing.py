@@ -21,6 +21,7 @@ from graphopt.ir.scalar.expr import (
     by_rank,
     const,
     intern,
+    is_dim,
     is_position,
 )
 from graphopt.ir.scalar.polynomial import (
@@ -106,6 +107,15 @@ def _is_remainder(rest: Expr, n: Expr) -> bool:
     return rest is ZERO or (is_nonnegative(rest) and is_nonnegative(sub(sub(n, ONE), rest)))
 
 
+def _common_dims(rest: Expr, n: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
+    """As `_coarsenings`, for a grain that is one of the dims of which `n` is a product."""
+    for grain in next(iter(terms_of(n))) if len(terms_of(n)) == 1 and not is_dim(n) else ():
+        if is_dim(grain):
+            coarse, fine = map(from_terms, pull_multiples(terms_of(rest), terms_of(grain)))
+            if coarse is not ZERO and _is_remainder(fine, grain):
+                yield grain, coarse, fine
+
+
 @_remembered
 def floordiv(a: Expr, n: Expr) -> Expr:
     if n is ZERO:
@@ -122,6 +132,8 @@ def floordiv(a: Expr, n: Expr) -> Expr:
         return add(whole, floordiv(rest.args[0], mul(rest.args[1], n)))
     for grain, coarse, _ in _coarsenings(terms_of(rest), content(terms_of(n))):
         return add(whole, floordiv(coarse, floordiv(n, const(grain))))
+    for size, coarse, _ in _common_dims(rest, n):
+        return add(whole, floordiv(coarse, floordiv(n, size)))
     corners = [x // max(d, 1) for x in (rest.lo, rest.hi) for d in (n.lo, n.hi)]
     if min(corners) == max(corners):
         return add(whole, const(corners[0]))
@@ -144,6 +156,8 @@ def mod(a: Expr, n: Expr) -> Expr:
             return ZERO  # x - x % n is a multiple of n
     for grain, coarse, fine in _coarsenings(terms_of(rest), content(terms_of(n))):
         return add(mul(const(grain), mod(coarse, floordiv(n, const(grain)))), fine)
+    for size, coarse, fine in _common_dims(rest, n):
+        return add(mul(size, mod(coarse, floordiv(n, size))), fine)
     highest = min(n.hi - 1, rest.hi) if rest.lo >= 0 else n.hi - 1
     return intern("mod", INDEX, (rest, n), None, (0, max(0, highest)))
 
