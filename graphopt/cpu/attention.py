@@ -12,7 +12,6 @@ from dataclasses import replace
 from graphopt.cpu import products, schedules
 from graphopt.cpu.masks import Visible, visible_keys
 from graphopt.cpu.operands import Product
-from graphopt.cpu.products import K
 from graphopt.cpu.targets import LANES, Target
 from graphopt.fusion.decompose import reducers
 from graphopt.fusion.decompose.primitives import (
@@ -38,14 +37,12 @@ from graphopt.ir.operators import known
 from graphopt.ir.scalar import Expr
 from graphopt.ir.scalar.expr import MAX_DIM
 
-_SLICE_KEYS = K("AKC", 128)
-_BLOCK_QUERIES = K("AR", 96)
-_SHORT_BLOCK_QUERIES = K("ASR", 48)  # under a mask of few keys, most of a larger block is hidden
-_SHORT_KEYS = 512
+_SLICE_KEYS = 256
+_BLOCK_QUERIES = 48  # which the height of every tile divides
 _FEW_QUERIES = 16
 _FEW_QUERIES_HEIGHT = 4
-_ENOUGH_TASKS = K("ATASKS", 16)
-_LEAST_SHARE_KEYS = K("ASHARE", 64)
+_ENOUGH_TASKS = 16
+_LEAST_SHARE_KEYS = 64
 _MOST_KEYS = 1 << 28  # whose vectors a float32 can number
 
 
@@ -99,9 +96,16 @@ class _Block:
     """
 
     def __init__(
-        self, attention: Attention, target: Target, batch: Index, first: Expr, most: int
+        self,
+        attention: Attention,
+        target: Target,
+        batch: Index,
+        first: Expr,
+        most: int,
+        panels: Expr | None = None,
     ) -> None:
         self.attention, self.target, self.most = attention, target, most
+        self.panels = panels  # the keys, if they are packed
         self.count = sc.symbol("query_count", lo=1, hi=most)
         self.row, self.wide = (
             sc.position("query", self.count),
@@ -149,7 +153,7 @@ class _Block:
         ]
 
     def seen(self, visible: Visible, start: Expr, stop: Expr) -> list[Part]:
-        """Gives `start` and `stop` the keys that any query of the block can see."""
+        """Gives `start` the first vector of keys that the block can see, and `stop` their end."""
         stages, keys = list[Stage](), extent(self.attention.key_axis)
         ends = ((reducers.MIN, visible.first), (reducers.MAX, visible.last))
         for number, (reducer, value) in enumerate(ends):
@@ -160,14 +164,13 @@ class _Block:
             sc.wrap_index(
                 sc.cast(sc.minimum(load(self.bounds.symbol, at), _MOST_KEYS), INT64), keys
             )
-            * LANES
             for at in (sc.ZERO, sc.ONE)
         )
         is_countable = keys < _MOST_KEYS
         return [
             schedules.inner_reduction(Nest((), (self.row,), tuple(stages))),
             Size(start, sc.where(is_countable, first, 0)),
-            Size(stop, sc.where(is_countable, sc.minimum(last + LANES, keys), keys)),
+            Size(stop, sc.where(is_countable, sc.minimum((last + 1) * LANES, keys), keys)),
         ]
 
     def over_keys(self, start: Expr, stop: Expr, caches: Sequence[Stage] = ()) -> Repeat:
@@ -185,7 +188,7 @@ class _Block:
         return Repeat(lap, sc.ceil_div(sc.maximum(stop - start, 0), _SLICE_KEYS), parts)
 
     def _product(
-        self, name: str, axes: Index, term: Expr, store: tuple[Buffer, Expr, Expr]
+        self, name: str, axes: Index, term: Expr, store: tuple[Buffer, Expr, Expr], in_place: bool
     ) -> Schedule:
         """The store's value is in terms of DOT, the sum of the terms along the last of the axes."""
         rows, (target, offset, value) = axes[:-1], store
@@ -202,15 +205,22 @@ class _Block:
             else min(tiling.heights[-1], _FEW_QUERIES_HEIGHT)
         )
         whole = replace(
-            tiling, name=name, heights=(height,), block_rows=self.most + height, least_tasks=1
+            tiling,
+            stages_panel=not in_place,
+            name=name,
+            heights=(height,),
+            block_rows=self.most + height,
+            least_tasks=1,
         )
         return products.tiled(product, whole)
 
     def _scores(self, placed: sc.Rewrite, key: Expr) -> Schedule:
         factors, depth = self.attention.factors, self.attention.depth
-        term = load(self.queries.symbol, self.row * extent(depth) + depth) * placed(factors.key)
+        term = load(self.queries.symbol, self.row * extent(depth) + depth) * placed(
+            factors.key if self.panels is None else self.panels
+        )
         store = (self.scores, self.row * _SLICE_KEYS + key, placed(factors.score))
-        return self._product("scores", (self.row, key, depth), term, store)
+        return self._product("scores", (self.row, key, depth), term, store, self.panels is not None)
 
     def _softmax(self, key: Expr) -> list[Part]:
         """The scores become powers, under the highest peak so far. `kept` rescales earlier sums."""
@@ -248,7 +258,10 @@ class _Block:
             self.attention.factors.value
         )
         store = (self.mixed, self.mixed_at, self.state[2] * self._at_row(self.kept) + DOT)
-        return self._product("values", (self.row, self.wide, key), term, store)
+        value = term.args[1]
+        is_whole = extent(self.wide) % LANES is sc.ZERO and value.op == "load"
+        in_place = is_whole and sc.coefficient_of(value.args[1], self.wide) is sc.ONE
+        return self._product("values", (self.row, self.wide, key), term, store, in_place)
 
     def storing(self, *stores: tuple[Buffer, Expr, Expr]) -> Schedule:
         placed = sc.Rewrite(self.names)
@@ -260,32 +273,39 @@ def _caches_first(attention: Attention) -> list[Launch]:
     return [schedules.pointwise(Nest(store.axes, (), (store,))) for store in attention.caches]
 
 
+def _in_panels(attention: Attention) -> tuple[Schedule, Expr]:
+    """Turns the keys once for all the blocks of queries, into the layout of a packed weight."""
+    factor, key, depth = attention.factors.key, attention.key_axis, attention.depth
+    outer = tuple(axis for axis in attention.batch if axis in factor.free)
+    shape = (*extents(outer), sc.ceil_div(extent(key), LANES), extent(depth), sc.const(LANES))
+    panels = Buffer(sc.symbol("key_panels", FLOAT32), sc.product(shape))
+    offset = linear((*outer, key // LANES, depth, key % LANES), shape)
+    nest = Nest((*outer, depth, key), (), (Stage(panels, offset, (factor,), (*outer, depth, key)),))
+    across = [access for access in nest.accesses[1:] if access.stride(depth) is sc.ONE]
+    return schedules.transpose(nest, depth, across), load(panels.symbol, offset)
+
+
 def by_queries(attention: Attention, target: Target) -> list[Launch]:
     """A task for each block of queries, which goes over the keys that they can see."""
     nest, stage, keys = attention.nest, attention.stage, extent(attention.key_axis)
     visible, queries = visible_keys(attention.factors.score, nest), volume(attention.tall)
     if visible is not None and set(visible.nest.rows) == {*attention.batch, *attention.tall}:
         visible = None  # each head has a mask of its own, and a second look costs what it may save
-    by_query = visible is not None and not set(visible.nest.rows).isdisjoint(attention.tall)
-    most = sc.where(keys < _SHORT_KEYS * by_query, _SHORT_BLOCK_QUERIES, _BLOCK_QUERIES)
-    height = 6
-    even = sc.ceil_div(queries, sc.maximum(sc.ceil_div(queries, most), 1))
-    size = sc.named(
-        "block_queries", sc.clamp(sc.ceil_div(even, height) * height, 1, _BLOCK_QUERIES)
-    )
+    size = _BLOCK_QUERIES
     grid = (*extents(attention.batch), sc.named("query_blocks", sc.ceil_div(queries, size)))
     job = sc.position("job", sc.product(grid))
     *batch, number = unravel(job, grid)
-    block = _Block(attention, target, tuple(batch), number * size, _BLOCK_QUERIES)
+    packing, panels = _in_panels(attention)
+    block = _Block(attention, target, tuple(batch), number * size, size, panels)
     parts: list[Part] = [
         Size(block.count, sc.minimum(queries - number * size, size)),
         *block.start(),
     ]
-    launches, start, stop = _caches_first(attention), sc.ZERO, keys
+    launches, start, stop = [*_caches_first(attention), packing], sc.ZERO, keys
     if visible is not None:
         launches.append(schedules.inner_reduction(visible.nest))
-        start, stop = map(_key_number, ("first_key", "key_end"))
-        parts += block.seen(visible, start, stop)
+        first, stop = map(_key_number, ("first_vector", "key_end"))
+        parts, start = parts + block.seen(visible, first, stop), first * LANES
     result = sc.Rewrite(
         {load(stage.target.symbol, stage.offset): known(stage.reducer).finish(block.state)}
     )

@@ -7,7 +7,6 @@ time, so that the panel's slice stays in the cache while each tile of rows meets
 from __future__ import annotations
 
 import math
-import os
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -22,11 +21,6 @@ from graphopt.fusion.schedule.tensorizing import Instruction, Tensorized
 from graphopt.ir import scalar as sc
 from graphopt.ir.scalar import Expr
 
-
-def K(name: str, default: int) -> int:
-    return int(os.environ.get(name, default))
-
-
 _MOST_VECTORS = 4  # of a tile
 _MOST_TILE_ROWS = 8  # more rows than the first-level cache has ways would evict one another
 _BLOCK_ROWS = 144
@@ -34,7 +28,7 @@ _LEAST_BLOCK_ROWS = 48
 _SLICE = 384
 _FEW_ROWS = 12  # up to which widening a panel first would cost more than it saves
 _ENOUGH_TASKS = 16
-_STREAM_BYTES = 2048  # how far ahead of a few rows their weights are fetched
+_LINE_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -47,7 +41,7 @@ class Tiling:
     vectors: int
     block_rows: int = _BLOCK_ROWS
     least_tasks: int = _ENOUGH_TASKS
-    widens: bool = False  # whether a slice of 16-bit weights is first copied to the stack
+    stages_panel: bool = False  # whether each slice is first copied to the stack, as float32
 
 
 def tiling_for(product: Product, target: Target) -> Tiling:
@@ -69,7 +63,8 @@ def tiling_for(product: Product, target: Target) -> Tiling:
 
     vectors = max(range(1, min(_MOST_VECTORS, room // 2) + 1), key=worth)
     rows = height(vectors)
-    return Tiling("product", instruction, (*range(2, rows, 2), rows), vectors)
+    heights = (*range(2, rows, 2), rows)
+    return Tiling("product", instruction, heights, vectors, stages_panel=not product.is_in_panels)
 
 
 def _evenly(total: Expr, most: int, pieces: Expr | int = 1) -> Expr:
@@ -115,7 +110,7 @@ def tiled(product: Product, tiling: Tiling) -> Schedule:
     if product.left.op != "load":
         layout = Layout((tile, rows, step))
         schedule.stage(product.left, "rows", slices, Memory.SHARED, layout, along_depth)
-    if tiling.widens or not product.is_in_panels:
+    if tiling.stages_panel:
         is_turned = weight.op == "load" and sc.coefficient_of(weight.args[1], depth.index) is sc.ONE
         if is_turned and step.extent % LANES is sc.ZERO:
             layout, loops = Layout((step, columns), Order.TURNED), along_depth
@@ -123,7 +118,7 @@ def tiled(product: Product, tiling: Tiling) -> Schedule:
             layout, loops = Layout((step, columns)), domain.clone()
         schedule.stage(product.right, "panel", pieces, Memory.SHARED, layout, loops)
     ahead = []
-    if product.is_in_panels:
+    if product.is_in_panels and depth.extent.is_const:
         corner = dict.fromkeys((a.index for a in (vectors, lane, step)), sc.ZERO)
         start = sc.substitute(domain.express(weight.args[1]), corner)
         places = _ahead(tiling, weight, depth, slices, tile, step)
@@ -137,15 +132,17 @@ def _ahead(
 ) -> list[Expr]:
     """What each step asks the cache for, counted from the start of its slice of the panel.
 
-    Many rows fetch the next slice, each tile a share of it, at a pace that memory can keep.
+    A few rows fetch the next panel, in the order of its addresses. Many rows fetch the next slice,
+    each tile a share of it, at a pace that memory can keep.
     """
     stream = depth.extent * LANES  # from one vector of the panel to the next
+    next_panel = stream * tiling.vectors - slices.index * step.extent * LANES
     if tiling.block_rows <= _FEW_ROWS:
-        place = step.index * LANES + _STREAM_BYTES // weight.dtype.size
-        return [stream * vector + place for vector in range(tiling.vectors)]
+        width, line = tiling.vectors * LANES, _LINE_BYTES // weight.dtype.size
+        place = next_panel + (slices.index * step.extent + step.index) * width
+        return [place + offset for offset in range(0, width, line)]
     sharing = sc.named("sharing", sc.maximum(tile.extent // tiling.vectors, 1))
     pace = sc.named("pace", sc.ceil_div(LANES, sharing))
-    next_panel = stream * tiling.vectors - slices.index * step.extent * LANES
     onward = sc.where(slices.index + 1 < slices.extent, step.extent * LANES, next_panel)
     vector = sc.minimum(tile.index // sharing, tiling.vectors - 1)
     return [onward + stream * vector + (tile.index % sharing * step.extent + step.index) * pace]
@@ -164,5 +161,5 @@ def choose(product: Product, target: Target, usual: bool) -> Choice:
     if product.is_in_panels and product.right.op == "cast":
         few = replace(tiling, name="product of a few rows", block_rows=_FEW_ROWS)
         choice.offer(rows <= _FEW_ROWS, partial(schedule, few))
-        tiling = replace(tiling, widens=True)
+        tiling = replace(tiling, stages_panel=True)
     return choice.otherwise(partial(schedule, tiling))
