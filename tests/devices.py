@@ -5,6 +5,8 @@ import onnxruntime as ort
 import pytest
 
 from graphopt.io.runtime import CPU, CUDA, Session
+from graphopt.io.validity import graphs_of
+from graphopt.ir.model import CPU_PREFIX
 from tests.emulator import emulate
 
 CUDA_DEVICES = ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -19,7 +21,18 @@ def kernels_missed(path, provider):
     options.register_custom_ops_library(str(path.with_suffix(".so")))
     parts = ort.InferenceSession(path, options, [provider]).get_provider_graph_assignment_info()
     served = {node.op_type for p in parts if p.ep_name == provider for node in p.get_nodes()}
-    return {function.name for function in onnx.load(path).functions} - served
+    model = onnx.load(path)
+    if provider == CPU:
+        called = {node.op_type for graph in graphs_in(model.graph) for node in graph.node}
+        return ({function.name for function in model.functions} & called) - served
+    return {f.name for f in model.functions if not f.name.startswith(CPU_PREFIX)} - served
+
+
+def graphs_in(graph):
+    yield graph
+    for node in graph.node:
+        for inner in graphs_of(node):
+            yield from graphs_in(inner)
 
 
 def run_on(device, path, feeds):

@@ -146,7 +146,7 @@ def test_optimising_again_changes_nothing(compiled):
         ["add2"] u = Add(p, p) ["act2"] y = Tanh(u) }""")
     path = compiled(model, target="cpu")
     first = [path.read_bytes(), path.with_suffix(".so").read_bytes()]
-    assert len(onnx.load(path).functions) == 1
+    assert len(onnx.load(path).functions) == 2  # the activation, and the product around it
     compiled(onnx.load(path), target="cpu")
     assert [path.read_bytes(), path.with_suffix(".so").read_bytes()] == first
     unfused = onnx.load(compiled(onnx.load(path), target="onnx"))

@@ -11,6 +11,8 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 import graphopt
+from graphopt.io.fused import import_with_calls
+from graphopt.io.reading import Source
 from graphopt.io.runtime import CPU, CUDA
 from tests.devices import run_on
 from tests.helpers import operators, run
@@ -39,15 +41,18 @@ def optimised(original, tmp_path_factory):
     return result.stats, result.save(tmp_path_factory.mktemp("minilm") / "model.onnx")["model"]
 
 
-def test_a_layer_is_nine_nodes(optimised):
+def test_a_layer_is_nine_nodes_on_a_gpu_and_seven_on_a_cpu(optimised):
     stats, path = optimised
     onnx.checker.check_model(path, full_check=True)
     assert stats["verification"]["status"] == "passed"
-    left = operators(onnx.load(path))
+    left = Counter(node.op.name for node in import_with_calls(Source(path)).graph.operators())
     assert not {"ReduceMean", "Erf", "Softmax", "Add", "Mul", "Transpose"} & set(left)
     uses = Counter()
     for kernel in stats["kernels"]:
-        uses[" ".join(kernel["operators"][:3])] += kernel["uses"]
+        uses[" ".join(kernel["operators"][:3])] += kernel["uses"] * (not kernel["cpu_only"])
+    on_cpu = operators(onnx.load(path))
+    assert sum(count for name, count in on_cpu.items() if name.startswith("Cpu")) == 6 * 5
+    assert not {"MatMul", "MultiHeadAttention"} & set(on_cpu)
     assert (uses["Add Add ReduceMean"], uses["Add Div Erf"], uses["Add Split Reshape"]) == (
         12,
         6,
@@ -86,5 +91,6 @@ def test_the_kernels_and_not_the_function_bodies_do_the_work(optimised, tmp_path
     ran = Counter(
         event["args"]["op_name"] for event in events if event["name"].endswith("_kernel_time")
     )
-    assert all(ran[kernel["name"]] == kernel["uses"] for kernel in stats["kernels"])
-    assert not {"Softmax", "LayerNormalization", "BiasGelu", "Erf"} & set(ran)
+    called = operators(onnx.load(path))
+    assert all(ran[kernel["name"]] == called[kernel["name"]] for kernel in stats["kernels"])
+    assert not {"MatMul", "Softmax", "LayerNormalization", "BiasGelu", "Erf"} & set(ran)

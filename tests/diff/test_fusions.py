@@ -63,10 +63,8 @@ def test_an_edit_inside_a_fusion():
 
 def test_what_optimize_writes(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", str(tmp_path / "no compiler"))  # the model is all that is needed
-    whole, kept = (
-        graphopt.optimize(layers(3), target="cpu", fuse="always", verify=False, keep=keep)
-        for keep in ((), "1/erf")
-    )
+    options = {"target": "cpu", "fuse": "always", "verify": False, "skip": "fuse-products"}
+    whole, kept = (graphopt.optimize(layers(3), keep=keep, **options) for keep in ((), "1/erf"))
     assert outline(whole.model).node_count == whole.stats["nodes"]["after"]
     assert len(outline(whole.model).fusions) == whole.stats["fusions"]
     assert changes(whole.model, disguised(whole.model)) == []

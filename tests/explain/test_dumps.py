@@ -112,7 +112,7 @@ def test_each_step_is_a_model_and_a_weight_is_stored_once(cli, save):
         onnx.checker.check_model(path, full_check=True)
         assert_same(run(path, feeds), run(model, feeds))
     stored = sum(path.stat().st_size for path in Path("dump").glob("*.data"))
-    assert stored == 3 * weights[0].nbytes  # v, w, and w scaled
+    assert stored == 5 * weights[0].nbytes  # v, w, w scaled, and the two in panels
 
 
 def test_a_fusion_has_its_nodes_domains_loops_source_and_resources(cli, save):

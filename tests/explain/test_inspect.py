@@ -81,7 +81,7 @@ APART = """(float[B,8,8] x, float[B,8,8] other) => (float[B,8,8] y, float[B,8,8]
 @pytest.mark.parametrize(
     ("words", "reason"),
     [
-        ("b m", "m: kernels do not hold any MatMul"),
+        ("b m", "m: onnxruntime is as quick if the second operand is not a constant matrix"),
         ("d a", "so they would form a cycle"),
         ("c f", "they are not neighbours; between them: MatMul"),
         ("a z", "neither depends on the other"),

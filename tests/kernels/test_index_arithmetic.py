@@ -12,6 +12,7 @@ from graphopt.library.toolchain import Compiler
 from tests.helpers import parse
 
 DIVIDE = """
+#include "call.h"
 #include "simd.h"
 using namespace graphopt;
 extern "C" __attribute__((visibility("default"))) int64 divide(int bits, int64 n, int64 d) {
