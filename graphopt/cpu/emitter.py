@@ -12,7 +12,7 @@ from graphopt.fusion.loops.pipelines import build_pipeline
 from graphopt.fusion.loops.statements import written
 from graphopt.fusion.schedule.pipeline import Launch, Pipeline
 from graphopt.ir import scalar as sc
-from graphopt.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32
+from graphopt.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32
 from graphopt.ir.scalar import Expr
 from graphopt.ir.scalar.functions import SPEEDS, Speed
 
@@ -22,7 +22,7 @@ _VECTOR_OPERATIONS = {
 } - {"cast"}
 _QUICK_OPERATIONS = frozenset({"div", "exp"})
 _VECTOR_CASTS = {
-    *((narrow, FLOAT32) for narrow in (FLOAT16, BFLOAT16, BOOL)),
+    *((narrow, FLOAT32) for narrow in (FLOAT16, BFLOAT16, BOOL, INT32)),
     *((FLOAT32, narrow) for narrow in (FLOAT16, BFLOAT16)),
 }
 
@@ -33,8 +33,16 @@ def emit(name: str, launch: Launch, quick: frozenset[str]) -> Printed:
     return _CpuPrinter(name, function).printed()
 
 
+def _is_padded_load(choice: Expr) -> bool:
+    """Whether it is a load or else zero, which is what a guarded load gives by itself."""
+    condition, value, other = choice.args
+    if value.op != "load" or other is not sc.const(0, choice.dtype):
+        return False
+    return {*sc.conjuncts(condition)} <= {*sc.conjuncts(value.args[2])}
+
+
 class _CpuPrinter(Printer):
-    unroll = "#pragma GCC unroll 8"
+    unroll = "#pragma GCC unroll 4"
     index_type = "Index"
 
     def vector_type(self, expr: Expr) -> str:
@@ -65,6 +73,13 @@ class _CpuPrinter(Printer):
             return f"uniform_scattered({stream}, {self.vector(args[-1])})"
         if op == "cast" and (args[0].dtype, expr.dtype) in _VECTOR_CASTS:
             return f"convert_lanes<{c_type(expr.dtype)}>({self.vector(args[0])})"
+        if op == "pair_in":
+            word, zero = self.vector(args[0]), self.vector(args[3])
+            return f"pair_in({word}, {self.scalar(args[1])}, {self.scalar(args[2])}, {zero})"
+        if op == "bit_xor" and expr.dtype is INT32:
+            return " ^ ".join(tight(self.vector(arg)) for arg in args)
+        if op == "where" and _is_padded_load(expr) and (loaded := self.vector_load(*args[1].args)):
+            return loaded
         if op == "where" and expr.dtype is FLOAT32 and not self.varies(args[0]):
             return f"choose({self.scalar(args[0])}, {self.vector(args[1])}, {self.vector(args[2])})"
         on_floats = all(arg.dtype is FLOAT32 or (arg.dtype is BOOL and op != "eq") for arg in args)

@@ -9,15 +9,13 @@ from graphopt.cpu.targets import LANES
 from graphopt.fusion.decompose import reducers
 from graphopt.fusion.decompose.primitives import Index
 from graphopt.fusion.plan.epilogues import stacked
+from graphopt.fusion.plan.factors import Term
 from graphopt.fusion.plan.nest import Nest
 from graphopt.fusion.schedule.domain import Domain
 from graphopt.ir import scalar as sc
-from graphopt.ir.dtypes import FLOAT32
+from graphopt.ir.dtypes import FLOAT32, INT32
+from graphopt.ir.operators import known
 from graphopt.ir.scalar import Expr
-
-
-def uncast(value: Expr) -> Expr:
-    return value.args[0] if value.op == "cast" else value
 
 
 @dataclass(frozen=True)
@@ -25,27 +23,27 @@ class Product:
     """The `tall` axes move only the left factor, the `wide` the right, and the `batch` both."""
 
     nest: Nest
-    left: Expr
-    right: Expr
+    term: Term
     batch: Index
     tall: Index
     wide: Index
-    sizes: Mapping[Expr, Expr]  # of the kernel's inputs
+    sizes: Mapping[Expr, Expr]  # of the buffers
 
     @staticmethod
     def of(nest: Nest, sizes: Mapping[Expr, Expr]) -> Product | None:
         sums = nest.reductions
-        if len(nest.columns) != 1 or nest.sweeps != [sums]:
+        if not nest.columns or nest.sweeps != [sums]:
             return None
-        if not all(s.reducer is reducers.MMA and s.values[0].op == "mul" for s in sums):
+        if not all(s.reducer is reducers.MMA and Term.of(s.values[0]) for s in sums):
             return None
-        if sums[0].values[0].dtype is not FLOAT32 or (single := stacked(nest)) is None:
+        if sums[0].values[0].dtype not in (FLOAT32, INT32) or (single := stacked(nest)) is None:
             return None
-        left, right = single.reductions[0].values[0].args
+        left, right, scale = term = known(Term.of(single.reductions[0].values[0]))
         tall = tuple(axis for axis in nest.rows if axis not in right.free)
         wide = tuple(axis for axis in nest.rows if axis in right.free - left.free)
         batch = tuple(axis for axis in nest.rows if axis not in (*tall, *wide))
-        return Product(single, left, right, batch, tall, wide, sizes) if wide else None
+        product = Product(single, term, batch, tall, wide, sizes)
+        return product if wide and (scale is None or product._is_padded(scale)) else None
 
     def _in_vectors(self, offset: Expr) -> tuple[Expr, Expr]:
         domain = Domain(self.nest.rows)
@@ -56,13 +54,36 @@ class Product:
         """Whether each vector of the wide axes is one run of memory at this offset."""
         return sc.coefficient_of(*self._in_vectors(offset)) is sc.ONE
 
+    def _wide_loads(self, value: Expr) -> list[Expr]:
+        return [e for e in sc.walk([value]) if e.op == "load" and not e.free.isdisjoint(self.wide)]
+
+    def _is_padded(self, value: Expr) -> bool:
+        """Whether all that it loads lies in whole vectors, which a tile may read with no guard."""
+
+        def is_whole(buffer: Expr, offset: Expr, guard: Expr) -> bool:
+            offset, lane = self._in_vectors(offset)
+            is_aligned = (offset - lane) % LANES is sc.ZERO
+            size = self.sizes.get(buffer, sc.ONE)
+            return is_aligned and size % LANES is sc.ZERO and guard is sc.TRUE
+
+        return all(is_whole(*each.args) for each in self._wide_loads(value))
+
+    @property
+    def weight(self) -> Expr | None:
+        """The load that the right factor is, or is widened from."""
+        value = self.term.right
+        while value.op in ("cast", "pair_in", "bit_xor"):
+            value = value.args[0]
+        return value if value.op == "load" else None
+
+    @property
+    def steps(self) -> Index:
+        """The columns along which the weight moves. Along any other, one word is taken apart."""
+        return tuple(axis for axis in self.nest.columns if axis in known(self.weight).free)
+
     @property
     def is_in_panels(self) -> bool:
         """Whether the right factor lies in whole vectors, each step's after the last one's."""
-        if (load := uncast(self.right)).op != "load" or load.args[2] is not sc.TRUE:
+        if self.weight is None or not self.steps or not self._is_padded(self.term.right):
             return False
-        if (size := self.sizes.get(load.args[0])) is None:
-            return False
-        offset, lane = self._in_vectors(load.args[1])
-        is_whole = (offset - lane) % LANES is sc.ZERO and size % LANES is sc.ZERO
-        return is_whole and sc.coefficient_of(offset, self.nest.columns[0]) is sc.const(LANES)
+        return sc.coefficient_of(self.weight.args[1], self.steps[-1]) is sc.const(LANES)

@@ -7,18 +7,22 @@ time, so that the panel's slice stays in the cache while each tile of rows meets
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from graphopt.cpu.operands import Product, uncast
+from graphopt.cpu.operands import Product
 from graphopt.cpu.targets import LANES, Target
-from graphopt.fusion.decompose.primitives import load, volume
+from graphopt.fusion.decompose.primitives import extents, linear, load, volume
+from graphopt.fusion.plan.nest import Nest
+from graphopt.fusion.plan.strides import runs
 from graphopt.fusion.schedule.choice import Choice
 from graphopt.fusion.schedule.domain import Axis, Binding, Domain
 from graphopt.fusion.schedule.schedule import Schedule
 from graphopt.fusion.schedule.staging import Layout, Memory, Order
-from graphopt.fusion.schedule.tensorizing import Instruction, Tensorized
+from graphopt.fusion.schedule.tensorizing import UNROLLED_STEPS, Instruction, Tensorized
 from graphopt.ir import scalar as sc
+from graphopt.ir.operators import known
 from graphopt.ir.scalar import Expr
 
 _MOST_VECTORS = 4  # of a tile
@@ -41,12 +45,13 @@ class Tiling:
     vectors: int
     block_rows: int = _BLOCK_ROWS
     least_tasks: int = _ENOUGH_TASKS
-    stages_panel: bool = False  # whether each slice is first copied to the stack, as float32
+    stages_panel: bool = False  # whether each slice is first copied to the stack, and widened
 
 
 def tiling_for(product: Product, target: Target) -> Tiling:
     """The tile that fills the registers best, and wastes least of the last panel."""
-    (instruction,), parts = target.matrix_instructions, LANES // target.register_lanes
+    instruction = known(target.instruction_for(product.term.left.dtype))
+    parts = LANES // target.register_lanes
     room = (target.registers - instruction.spare_registers) // parts
     total = sc.ceil_div(volume(product.wide), LANES).static
 
@@ -81,71 +86,106 @@ def _block_tiles(tiles: Expr, other_tasks: Expr, tiling: Tiling) -> Expr:
     return sc.named("tile_count", _evenly(tiles, max(tiling.block_rows // height, 1), blocks))
 
 
-def _slice_depth(depth: Expr) -> int:
-    even = int(_evenly(depth, _SLICE)) if depth.is_const else _SLICE
-    return min(math.ceil(even / LANES) * LANES, depth.hi)
+def _sliced(domain: Domain, nest: Nest) -> tuple[list[Axis], list[Axis]]:
+    """The leaves of the depth: those that number the slices, and those within one."""
+    *outer, cut = (domain.merge(domain.axes(run), "depth") for run in runs(nest, nest.columns))
+    inner, room = list[Axis](), _SLICE
+    while outer and cut.extent.hi <= room:
+        inner, room, cut = [cut, *inner], room // cut.extent.hi, outer.pop()
+    size = int(_evenly(cut.extent, room)) if cut.extent.is_const else room
+    if not inner:
+        size = math.ceil(size / LANES) * LANES
+    slices, step = domain.split(cut, min(size, cut.extent.hi), "slice step")
+    return [*outer, slices], [step, *inner]
 
 
 def tiled(product: Product, tiling: Tiling) -> Schedule:
     nest = product.nest
     domain = Domain((*nest.rows, nest.piece), nest.columns)
-    (pieces,), (depth,) = domain.axes([nest.piece]), domain.axes(nest.columns)
+    (pieces,) = domain.axes([nest.piece])
     wide = domain.merge(domain.axes(product.wide), "wide")
     tall = domain.merge(domain.axes(product.tall), "tall")
     panels, columns = domain.split(wide, tiling.vectors * LANES, "panel column")
     tiles, rows = domain.split(tall, tiling.heights[-1], "tiles row")
     block_tiles = _block_tiles(tiles.extent, panels.extent * volume(product.batch), tiling)
     blocks, tile = domain.split(tiles, block_tiles, "block tile")
-    slices, step = domain.split(depth, _slice_depth(depth.extent), "slice step")
-    domain.reorder(blocks, panels, slices, pieces, tile, step, rows, columns)
+    slices, steps = _sliced(domain, nest)
+    domain.reorder(blocks, panels, *slices, pieces, tile, *steps, rows, columns)
     domain.bind(Binding.GRID, *domain.axes(product.batch), blocks, panels)
 
     along_depth = domain.clone()
-    along_depth.reorder(step)
-    along_depth.bind(Binding.VECTOR, along_depth.split(step, LANES, "vector lane")[1])
     vectors, lane = domain.split(columns, LANES, "vector lane")
     domain.bind(Binding.VECTOR, lane)
+    across = domain.clone()
 
-    schedule, weight = Schedule(tiling.name, nest, domain), uncast(product.right)
-    if product.left.op != "load":
-        layout = Layout((tile, rows, step))
-        schedule.stage(product.left, "rows", slices, Memory.SHARED, layout, along_depth)
-    if tiling.stages_panel:
-        is_turned = weight.op == "load" and sc.coefficient_of(weight.args[1], depth.index) is sc.ONE
-        if is_turned and step.extent % LANES is sc.ZERO:
-            layout, loops = Layout((step, columns), Order.TURNED), along_depth
-        else:
-            layout, loops = Layout((step, columns)), domain.clone()
-        schedule.stage(product.right, "panel", pieces, Memory.SHARED, layout, loops)
+    scaled = () if product.term.scale is None else domain.express(product.term.scale).free
+    depth = tuple(axis for axis in steps if axis.index not in scaled)
     ahead = []
-    if product.is_in_panels and depth.extent.is_const:
-        corner = dict.fromkeys((a.index for a in (vectors, lane, step)), sc.ZERO)
-        start = sc.substitute(domain.express(weight.args[1]), corner)
-        places = _ahead(tiling, weight, depth, slices, tile, step)
-        ahead = [load(weight.args[0], start + place) for place in places]
-    schedule.tensorize(Tensorized(tiling.instruction, step, rows, vectors, tiling.heights, ahead))
+    if product.is_in_panels and volume(nest.columns).is_const:
+        ahead = _ahead(product, tiling, domain, tile, steps, (vectors, lane))
+    if tiling.block_rows > _FEW_ROWS and _can_unroll(domain, depth[-1]):
+        rounds, unrolled = domain.split(depth[-1], UNROLLED_STEPS, "round turn")
+        once = {depth[-1].index: rounds.index * UNROLLED_STEPS}
+        depth, ahead = (*depth[:-1], rounds, unrolled), [sc.substitute(a, once) for a in ahead]
+
+    schedule = Schedule(tiling.name, nest, domain)
+    if tiling.stages_panel:
+        layout, loops = Layout((*steps, columns)), across
+        if _is_turned(product, steps):
+            along_depth.reorder(*steps)
+            along_depth.bind(Binding.VECTOR, along_depth.split(steps[0], LANES, "vector lane")[1])
+            layout, loops = replace(layout, order=Order.TURNED), along_depth
+        schedule.stage(product.term.right, "panel", pieces, Memory.SHARED, layout, loops)
+    schedule.tensorize(Tensorized(tiling.instruction, depth, rows, vectors, tiling.heights, ahead))
     return schedule
 
 
+def _can_unroll(domain: Domain, step: Axis) -> bool:
+    """Whether the last slice too is a whole number of rounds."""
+    if step.extent % UNROLLED_STEPS is not sc.ZERO or step.extent.hi <= UNROLLED_STEPS:
+        return False
+    trial = domain.clone()
+    return trial.split(step, UNROLLED_STEPS)[1].index not in trial.bounds(reduction=True).free
+
+
+def _is_turned(product: Product, steps: Sequence[Axis]) -> bool:
+    """Whether the right factor is best read in vectors along the depth."""
+    weight, (depth, *others) = product.weight, product.nest.columns
+    is_along_depth = weight is not None and sc.coefficient_of(weight.args[1], depth) is sc.ONE
+    return is_along_depth and not others and steps[0].extent % LANES is sc.ZERO
+
+
 def _ahead(
-    tiling: Tiling, weight: Expr, depth: Axis, slices: Axis, tile: Axis, step: Axis
+    product: Product,
+    tiling: Tiling,
+    domain: Domain,
+    tile: Axis,
+    steps: Sequence[Axis],
+    across: Sequence[Axis],
 ) -> list[Expr]:
-    """What each step asks the cache for, counted from the start of its slice of the panel.
+    """What each step asks the cache for.
 
     A few rows fetch the next panel, in the order of its addresses. Many rows fetch the next slice,
     each tile a share of it, at a pace that memory can keep.
     """
-    stream = depth.extent * LANES  # from one vector of the panel to the next
-    next_panel = stream * tiling.vectors - slices.index * step.extent * LANES
+    buffer, offset, _ = known(product.weight).args
+    line = _LINE_BYTES // buffer.dtype.size
+    stream = volume(product.steps) * LANES  # from one vector of the panel to the next
+    position = domain.express(linear(product.steps, extents(product.steps)))
+    corner = dict.fromkeys((axis.index for axis in across), sc.ZERO)
+    panel = sc.substitute(domain.express(offset), corner) - position * LANES
+    next_panel, width = panel + stream * tiling.vectors, tiling.vectors * LANES
     if tiling.block_rows <= _FEW_ROWS:
-        width, line = tiling.vectors * LANES, _LINE_BYTES // weight.dtype.size
-        place = next_panel + (slices.index * step.extent + step.index) * width
-        return [place + offset for offset in range(0, width, line)]
+        return [load(buffer, next_panel + position * width + at) for at in range(0, width, line)]
+    start = sc.substitute(position, dict.fromkeys((axis.index for axis in steps), sc.ZERO))
+    length = volume(axis.index for axis in steps if axis.index in position.free)
     sharing = sc.named("sharing", sc.maximum(tile.extent // tiling.vectors, 1))
     pace = sc.named("pace", sc.ceil_div(LANES, sharing))
-    onward = sc.where(slices.index + 1 < slices.extent, step.extent * LANES, next_panel)
+    following = (start + length) * LANES
+    onward = sc.where(following < stream, panel + following, next_panel)
     vector = sc.minimum(tile.index // sharing, tiling.vectors - 1)
-    return [onward + stream * vector + (tile.index % sharing * step.extent + step.index) * pace]
+    share = tile.index % sharing * length + position - start
+    return [load(buffer, onward + stream * vector + share * pace)]
 
 
 def choose(product: Product, target: Target, usual: bool) -> Choice:
@@ -157,9 +197,10 @@ def choose(product: Product, target: Target, usual: bool) -> Choice:
     held = target.registers * target.register_lanes // LANES
     vectors = min(sc.ceil_div(volume(product.wide), LANES).hi, _MOST_VECTORS, held // 2)
     one = replace(tiling, name="product of one row", heights=(1,), vectors=vectors, block_rows=1)
-    choice.offer(rows <= 1, partial(schedule, one))
-    if product.is_in_panels and product.right.op == "cast":
+    least = math.prod(size.lo for size in extents(product.tall) if size.is_const)  # unless 0
+    choice.offer(rows <= 1 if least == 1 else sc.FALSE, partial(schedule, one))
+    if product.is_in_panels and product.term.right is not product.weight:
         few = replace(tiling, name="product of a few rows", block_rows=_FEW_ROWS)
-        choice.offer(rows <= _FEW_ROWS, partial(schedule, few))
+        choice.offer(rows <= _FEW_ROWS if least <= _FEW_ROWS else sc.FALSE, partial(schedule, few))
         tiling = replace(tiling, stages_panel=True)
     return choice.otherwise(partial(schedule, tiling))

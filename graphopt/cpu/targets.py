@@ -6,7 +6,7 @@ import platform
 from dataclasses import dataclass
 
 from graphopt.fusion.schedule.tensorizing import Instruction
-from graphopt.ir.dtypes import FLOAT32
+from graphopt.ir.dtypes import FLOAT32, INT32, DType
 
 LANES = 16  # of a vector, whatever its registers, so that all targets sum in the same order
 
@@ -29,6 +29,9 @@ class Target:
     first_cache_bytes: int = 32 << 10
     second_cache_bytes: int = 256 << 10
 
+    def instruction_for(self, operands: DType) -> Instruction | None:
+        return next((each for each in self.matrix_instructions if each.operands is operands), None)
+
     @property
     def compiler_flags(self) -> tuple[str, ...]:
         header = f"-DGRAPHOPT_TARGET=<target_{self.name}.h>"
@@ -46,13 +49,14 @@ def _has(features: str) -> str:
 _AVX2 = "avx2 fma f16c"
 _AVX512 = f"{_AVX2} avx512f avx512vl avx512bw avx512dq"
 _FUSED = Instruction("mma_floats", FLOAT32, spare_registers=1)
+_PAIRS = Instruction("mma_pairs", INT32, spare_registers=2)
 _X86 = (
     Target(
         "baseline",
         register_lanes=4,
         registers=16,
         outruns_runtime=f"!{_has('avx')}",
-        matrix_instructions=(Instruction("mma_floats", FLOAT32, spare_registers=2),),
+        matrix_instructions=(Instruction("mma_floats", FLOAT32, spare_registers=2), _PAIRS),
     ),
     Target(
         "avx2",
@@ -61,7 +65,7 @@ _X86 = (
         flags=_flags(_AVX2),
         runs_here=_has(_AVX2),
         outruns_runtime=f"!{_has('avx512f')}",
-        matrix_instructions=(_FUSED,),
+        matrix_instructions=(_FUSED, _PAIRS),
     ),
     Target(
         "avx512",
@@ -69,7 +73,7 @@ _X86 = (
         registers=32,
         flags=_flags(_AVX512),
         runs_here=_has(_AVX512),
-        matrix_instructions=(_FUSED,),
+        matrix_instructions=(_FUSED, _PAIRS),
         second_cache_bytes=1 << 20,
     ),
 )

@@ -69,6 +69,8 @@ def _preamble(kernel: Kernel) -> Iterator[str]:
         if value.type.values is None:
             type = f"const {c_type(value.dtype)}*"
             yield f"{type} const x{index} = static_cast<{type}>(call.apart(in{index}, results));"
+    for source, words in kernel.general.program.words.items():
+        yield f"const auto {words.symbol.name} = reinterpret_cast<const int32*>({source.name});"
 
 
 def _scratch(buffer: Buffer) -> str:
@@ -142,12 +144,10 @@ class CpuLauncher(Launcher):
 
     def choices(self, plan: Plan, usual: bool) -> Iterable[Choice]:
         for nest in plan.nests:
-            product = (
-                Product.of(nest, plan.program.sizes) if self.target.matrix_instructions else None
-            )
+            product = Product.of(nest, plan.program.sizes)
             if any(map(is_attention, nest.stages)):
                 yield attention.choose(nest, self.target, usual)
-            elif product is not None:
+            elif product is not None and self.target.instruction_for(product.term.left.dtype):
                 yield products.choose(product, self.target, usual)
             else:
                 yield cpu_schedules.choose(nest, usual, self.kernel.tuning.on("cpu"))

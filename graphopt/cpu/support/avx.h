@@ -35,6 +35,12 @@ GRAPHOPT_INLINE void add_product(Floats& sum, Floats a, Floats b) {
   asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 }
 
+// The products are of 16-bit numbers, and so never saturate as those of bytes would.
+GRAPHOPT_INLINE void add_pair_products(Ints& sum, Ints a, Ints b) {
+  Ints products;
+  asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
+}
+
 GRAPHOPT_INLINE Longs multiply_low_halves(Longs a, Longs b) {
   asm("vpmuludq %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
   return a;

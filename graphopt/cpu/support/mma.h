@@ -1,7 +1,7 @@
 // The matrix instructions, a vector at a time.
 #pragma once
 
-#include "simd.h"
+#include "pairs.h"
 
 namespace graphopt {
 namespace {
@@ -11,7 +11,13 @@ GRAPHOPT_INLINE void mma_floats(Real& sums, float number, const Real& vector) {
   EACH_PART(add_product(sums.part[p], spread, vector.part[p]))
 }
 
-template <int Count> GRAPHOPT_INLINE void join(Real* totals, const Real* sums, bool is_first) {
+GRAPHOPT_INLINE void mma_pairs(Pairs& sums, int32 pair, const Pairs& vector) {
+  const Ints spread = Ints{} + pair;
+  EACH_PART(add_pair_products(sums.part[p], spread, vector.part[p]))
+}
+
+template <int Count, class T>
+GRAPHOPT_INLINE void join(Vec<T>* totals, const Vec<T>* sums, bool is_first) {
   if (is_first) {
 #pragma GCC unroll 32
     for (int i = 0; i < Count; ++i) { EACH_PART(totals[i].part[p] = sums[i].part[p]) }

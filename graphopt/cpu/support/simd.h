@@ -1,4 +1,4 @@
-// Vectors of 16 lanes. Floats and masks are one, two or four registers; other types are arrays,
+// Vectors of 16 lanes. Floats, int32 and masks are one, two or four registers; other types are arrays,
 // which kernels work on lane by lane.
 #pragma once
 
@@ -55,6 +55,16 @@ template <> struct Vec<float> : Registers<Floats> {
   GRAPHOPT_INLINE float operator[](Index lane) const { return at(lane); }
 };
 
+template <> struct Vec<int32> : Registers<Ints> {
+  Vec() = default;
+  GRAPHOPT_INLINE explicit Vec(int32 x) { EACH_PART(part[p] = Ints{} + x) }
+  // As an array, so that the compiler can vectorise a loop over the lanes.
+  GRAPHOPT_INLINE int32 operator[](Index lane) const {
+    using Lane = int32 __attribute__((may_alias));
+    return reinterpret_cast<const Lane*>(part)[lane];
+  }
+};
+
 template <> struct Vec<bool> : Registers<Ints> {
   Vec() = default;
   GRAPHOPT_INLINE explicit Vec(bool x) { EACH_PART(part[p] = Ints{} - int32(x)) }
@@ -73,7 +83,8 @@ using Real = Vec<float>;
 using Mask = Vec<bool>;
 
 template <class T> constexpr bool is_narrow = is_same<T, Half> || is_same<T, BFloat16>;
-template <class T> constexpr bool in_registers = is_same<T, float> || is_narrow<T>;
+template <class T>
+constexpr bool in_registers = is_same<T, float> || is_same<T, int32> || is_narrow<T>;
 
 template <class Part> struct __attribute__((packed, may_alias)) Unaligned { Part part; };
 
@@ -282,6 +293,8 @@ GRAPHOPT_BY_PART(Real, swap_lanes(const Real& x),
 template <class To, class From, class Part> GRAPHOPT_INLINE auto convert_part(Part x) {
   if constexpr (is_same<From, bool>) {
     return Floats(x & Ints(splat(1.0f)));
+  } else if constexpr (is_same<From, int32>) {
+    return __builtin_convertvector(x, Floats);
   } else if constexpr (is_same<From, Half>) {
     return from_halves(x);
   } else if constexpr (is_same<From, BFloat16>) {

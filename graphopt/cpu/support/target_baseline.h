@@ -21,6 +21,15 @@ GRAPHOPT_INLINE Floats at_most(Floats x, Floats limit) { return limit < x ? limi
 GRAPHOPT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 GRAPHOPT_INLINE void add_product(Floats& sum, Floats a, Floats b) { sum += a * b; }
 
+GRAPHOPT_INLINE void add_pair_products(Ints& sum, Ints a, Ints b) {
+#ifdef __x86_64__
+  asm("pmaddwd %1, %0" : "+x"(a) : "x"(b));
+  sum += a;
+#else
+  sum += (Ints(Uints(a) << 16) >> 16) * (Ints(Uints(b) << 16) >> 16) + (a >> 16) * (b >> 16);
+#endif
+}
+
 GRAPHOPT_INLINE Longs multiply_low_halves(Longs a, Longs b) {
 #ifdef __x86_64__
   asm("pmuludq %1, %0" : "+x"(a) : "x"(b));  // GCC would make three multiplications of it

@@ -59,6 +59,10 @@ def load(buffer: Expr, offset: Expr, guard: Expr = sc.TRUE) -> Expr:
     )
 
 
+def is_in_memory(value: Expr) -> bool:
+    return value.op == "load" and value.args[2] is sc.TRUE
+
+
 def check(holds: Expr, guard: Expr) -> Expr:
     """`holds`; where it does not, although the guard does, a CPU kernel reports an error."""
     return holds if holds is sc.TRUE else sc.call("check", holds, guard)
@@ -152,6 +156,23 @@ class Formula:
     def map(self, function: Callable[[Expr], Expr], dtype: DType | None = None) -> Formula:
         return self.program.pointwise(function, self, dtype=dtype)
 
+    def stored(self, name: str) -> Formula:
+        """Computed once into scratch memory, unless it lies in memory along its last axis."""
+        index, dtype = positions("i", self.shape), self.dtype.computed_as
+        value = self.at(index, sc.TRUE)
+        if is_in_memory(value) and (
+            index[-1] is sc.ZERO or sc.coefficient_of(value.args[1], index[-1]) is sc.ONE
+        ):
+            return self
+        stages = self.program.stages
+        target = Buffer(sc.symbol(f"{name}{len(stages)}", dtype), sc.product(self.shape))
+        stages.append(Stage(target, linear(index, self.shape), (value,), index))
+
+        def element(index: Index, guard: Expr) -> Expr:
+            return load(target.symbol, linear(index, self.shape), guard)
+
+        return Formula(self.program, self.dtype, self.shape, element)
+
     def reduce(self, reducer: Reducer, axes: Sequence[int]) -> Formula:
         """The reduced axes stay, with size 1."""
         shape = tuple(sc.ONE if axis in axes else size for axis, size in enumerate(self.shape))
@@ -187,6 +208,8 @@ class Program:
     def __init__(self) -> None:
         self.stages: list[Stage] = []
         self.inputs: list[Buffer] = []
+        self.outputs: set[Expr] = set()
+        self.words: dict[Expr, Buffer] = {}  # for an input of bytes, the same memory as int32
         self.requirements: dict[Expr, str] = {}
         self.stretched: list[tuple[Expr, Expr]] = []  # (size, result): equal, or size is 1
         self.evaluations = 0
@@ -194,12 +217,9 @@ class Program:
 
     @property
     def sizes(self) -> dict[Expr, Expr]:
-        """Of the inputs."""
-        return {buffer.symbol: buffer.size for buffer in self.inputs}
-
-    @property
-    def outputs(self) -> set[Expr]:
-        return {stage.target.symbol for stage in self.stages if stage.reducer is None}
+        """Of all that is in memory."""
+        buffers = (*self.inputs, *self.words.values(), *(stage.target for stage in self.stages))
+        return {buffer.symbol: buffer.size for buffer in buffers}
 
     def require(self, condition: Expr, complaint: str) -> None:
         if condition is sc.FALSE:
@@ -248,3 +268,4 @@ class Program:
         target = Buffer(sc.symbol(name, tensor.dtype), sc.product(tensor.shape))
         value = sc.cast(tensor.at(index, sc.TRUE), tensor.dtype)
         self.stages.append(Stage(target, linear(index, tensor.shape), (value,), index))
+        self.outputs.add(target.symbol)

@@ -13,6 +13,7 @@ from graphopt.fusion.loops.prefetch import with_loads_ahead
 from graphopt.fusion.loops.statements import Function, Prefetch, Statement, Store, When
 from graphopt.fusion.loops.storage import Storage
 from graphopt.fusion.loops.tiles import Tiles
+from graphopt.fusion.plan.factors import Term
 from graphopt.fusion.plan.nest import ignoring_minus_infinity
 from graphopt.fusion.plan.strides import streams
 from graphopt.fusion.schedule.domain import Axis, Binding, Domain
@@ -20,6 +21,7 @@ from graphopt.fusion.schedule.schedule import Schedule
 from graphopt.fusion.schedule.splitting import shares_of
 from graphopt.fusion.schedule.staging import Staged
 from graphopt.fusion.schedule.tensorizing import Tensorized
+from graphopt.ir import operators
 from graphopt.ir import scalar as sc
 from graphopt.ir.scalar import Expr
 
@@ -150,15 +152,15 @@ class _LoopBuilder:
         """A sweep in which each tile is rfactor's producer, and the accumulators its consumer."""
         total, sweep = self.accumulators[stage.target.symbol], self.schedule.sweep
         bounds = sc.conjuncts(self.row_bounds & self.column_bounds)
-        term = self._placed(stage.values[0], self.producer, at_hand)
-        term = sc.substitute(term, dict.fromkeys(bounds, sc.TRUE))
-        is_first = sc.and_(*(a.index < 1 for a in self.consumer.reduced if a != tile.depth))
+        value = self._placed(stage.values[0], self.producer, at_hand)
+        term = operators.known(Term.of(sc.substitute(value, dict.fromkeys(bounds, sc.TRUE))))
+        is_first = sc.and_(*(a.index < 1 for a in self.consumer.reduced if a not in tile.depth))
         ahead = [Prefetch(load.args[0], self.on_grid(load.args[1])) for load in tile.ahead]
         tiles = list(Tiles(tile, self.loops, total, is_first).product(term, ahead))
-        lines = self._looped(sweep[: sweep.index(tile.depth)], known, lambda _: tiles)
+        lines = self._looped(sweep[: sweep.index(tile.depth[0])], known, lambda _: tiles)
         resets = self._looped(self.schedule.inner_rows, known, lambda _: [total.reset()])
-        is_empty = volume(self.nest.columns) < 1
-        return [*lines] if is_empty is sc.FALSE else [When(is_empty, resets), *lines]
+        needs_reset = volume(self.nest.columns) < 1 if term.scale is None else sc.TRUE
+        return [*lines] if needs_reset is sc.FALSE else [When(needs_reset, resets), *lines]
 
     def _point(self, stages: Sequence[Stage], kept: Sequence[Staged], at_hand: Known) -> Body:
         def placed(value: Expr) -> Expr:

@@ -26,7 +26,7 @@ def _is_step(expr: Expr) -> bool:
 
 def quick_operations(program: Program) -> frozenset[str]:
     """Those whose error in float32's last bits is sure to be lost when the results are rounded."""
-    results = (stage.target.symbol.dtype for stage in program.stages if stage.reducer is None)
+    results = (symbol.dtype for symbol in program.outputs)
     hidden = _HIDDEN_BY[FLOAT16].intersection(*(_HIDDEN_BY.get(dtype, ()) for dtype in results))
     values = (value for stage in program.stages for value in stage.values)
     decisive = set(sc.walk(filter(_is_step, sc.walk(values))))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
 
 from graphopt.fusion.decompose import reducers
 from graphopt.fusion.decompose.primitives import (
@@ -15,10 +14,12 @@ from graphopt.fusion.decompose.primitives import (
     extents,
     linear,
     load,
+    positions,
     unravel,
     volume,
 )
 from graphopt.fusion.plan.attention import is_attention
+from graphopt.fusion.plan.factors import Term
 from graphopt.fusion.plan.nest import Nest, refined
 from graphopt.ir import scalar as sc
 from graphopt.ir.operators import known
@@ -72,15 +73,14 @@ def _piece(product: Stage, axes: Index, offset: Expr, number: int) -> Stage:
     strides = {axis: sc.coefficient_of(offset, axis) for axis in axes if axis is not sc.ZERO}
     steps = {axis: stride.hi for axis, stride in strides.items() if stride is not None}
     rows = tuple(sorted(steps, key=lambda a: -steps[a]) if len(steps) == len(strides) else strides)
-    *kept, depth = product.axes
-    step = sc.position("k", extent(depth))
-    places = zip(kept, unravel(offset, extents(kept)), strict=True)
-    moved = sc.Rewrite({depth: step, **{axis: at for axis, at in places if axis is not sc.ZERO}})
+    kept = [axis for axis in product.axes if axis is not sc.ZERO and axis not in product.reduced]
+    depth = positions("k", extents(product.reduced))
+    places = (*unravel(offset, extents(kept)), *depth)
+    moved = sc.Rewrite(dict(zip((*kept, *product.reduced), places, strict=True)))
     symbol = sc.symbol(f"{product.target.symbol.name}_{number}", product.target.symbol.dtype)
     target, values = Buffer(symbol, volume(rows)), tuple(map(moved, product.values))
-    return Stage(
-        target, linear(rows, extents(rows)), values, (*rows, step), product.reducer, (step,)
-    )
+    offset = linear(rows, extents(rows))
+    return Stage(target, offset, values, (*rows, *depth), product.reducer, depth)
 
 
 def stacked(nest: Nest) -> Nest | None:
@@ -92,35 +92,33 @@ def stacked(nest: Nest) -> Nest | None:
     if not others:
         return nest
     terms = [stage.values[0] for stage in nest.reductions]
-    reads = [[each for each in sc.walk(term.args[1:]) if each.op == "load"] for term in terms]
-    if any(len(each) != 1 for each in reads):
+    reads = [list(stage.loads()) for stage in nest.reductions]
+    if len(set(map(len, reads))) > 1:
         return None
-    (read,) = reads[0]
-    distances = [(each.args[1] - read.args[1]).static for (each,) in reads]
-    places = sorted(distance for distance in distances if distance is not None)
+    gaps = [[b.args[1] - a.args[1] for a, b in zip(reads[0], r, strict=True)] for r in reads]
+    order = sorted(range(len(terms)), key=lambda number: sum(gap.lo for gap in gaps[number]))
+    pairs = list(zip(reads[order[0]], reads[order[1]], strict=True))
     piece = sc.position("piece", sc.const(len(terms)))
 
-    def moved(distance: Expr | int) -> Expr:
-        return sc.substitute(terms[0], {read: load(read.args[0], read.args[1] + distance)})
+    def moved(place: Expr | int) -> Expr:
+        loads = {a: load(a.args[0], a.args[1] + (b.args[1] - a.args[1]) * place) for a, b in pairs}
+        return sc.substitute(terms[order[0]], loads)
 
-    if len(set(places)) < len(terms) or len({b - a for a, b in pairwise(places)}) > 1:
+    is_even = all(moved(place) is terms[number] for place, number in enumerate(order))
+    if not is_even or not all(gap.is_const for each in gaps for gap in each):
         return None
-    if any(
-        moved(known(distance)) is not term for distance, term in zip(distances, terms, strict=True)
-    ):
+    if known(Term.of(terms[0])).left is not known(Term.of(terms[1])).left:
         return None
     start = first.offset * extent(piece)
     stack = replace(
         first,
         target=Buffer(first.target.symbol, first.target.size * extent(piece)),
         offset=start + piece,
-        values=(moved(piece * (places[1] - places[0]) + places[0]),),
+        values=(moved(piece),),
         axes=(*nest.rows, piece, *nest.columns),
     )
     results = {
-        load(stage.target.symbol, stage.offset): load(
-            stack.target.symbol, start + places.index(known(at))
-        )
-        for stage, at in zip(nest.reductions, distances, strict=True)
+        load(stage.target.symbol, stage.offset): load(stack.target.symbol, start + order.index(n))
+        for n, stage in enumerate(nest.reductions)
     }
     return replace(nest, stages=(stack, *(s.rewritten(sc.Rewrite(results)) for s in nest.stores)))

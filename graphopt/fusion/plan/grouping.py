@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import permutations, product
 
+from graphopt.fusion.decompose import reducers
 from graphopt.fusion.decompose.primitives import (
     Index,
     Program,
@@ -19,6 +20,7 @@ from graphopt.fusion.decompose.primitives import (
 from graphopt.fusion.plan.attention import is_attention, with_attention
 from graphopt.fusion.plan.caches import with_caches
 from graphopt.fusion.plan.epilogues import with_epilogues
+from graphopt.fusion.plan.factors import with_stored_factors
 from graphopt.fusion.plan.nest import Nest, connected, refined
 from graphopt.ir import scalar as sc
 from graphopt.ir.operators import known
@@ -30,7 +32,7 @@ _MAX_REDUCTIONS = 6  # in a nest: each takes shared memory, of which some GPUs h
 
 def plan_nests(program: Program) -> list[Nest]:
     nests: list[Nest] = []
-    for stage in with_epilogues(with_attention(_needed(program.stages))):
+    for stage in with_epilogues(with_stored_factors(with_attention(_needed(program)))):
         stage = replace(stage, axes=tuple(axis for axis in stage.axes if axis is not sc.ZERO))
         feeding = [i for i, n in enumerate(nests) if any(stage.reads(s.target) for s in n.stages)]
         for index in reversed(range(max(feeding, default=0), len(nests))):
@@ -39,14 +41,14 @@ def plan_nests(program: Program) -> list[Nest]:
                 break
         else:
             nests.append(_begun(stage))
-    outputs = [stage for stage in program.stages if stage.reducer is None]
+    outputs = [stage for stage in program.stages if stage.target.symbol in program.outputs]
     return connected(with_caches([refined(nest) for nest in nests], outputs), "stored")
 
 
-def _needed(stages: Sequence[Stage]) -> list[Stage]:
+def _needed(program: Program) -> list[Stage]:
     kept: list[Stage] = []
-    for stage in reversed(stages):
-        if stage.reducer is None or any(later.reads(stage.target) for later in kept):
+    for stage in reversed(program.stages):
+        if stage.target.symbol in program.outputs or any(s.reads(stage.target) for s in kept):
             kept.append(stage)
     return kept[::-1]
 
@@ -120,11 +122,16 @@ def _joined(nest: Nest, stage: Stage) -> Nest | None:
     """The nest with the stage in it, if the stage needs only its own row's reductions."""
     if stage.reducer is not None and len(nest.reductions) == _MAX_REDUCTIONS:
         return None
-    # Attention shares its nest only with its epilogue.
-    attends = is_attention(nest.stages[0])
-    if is_attention(stage) or (
-        attends and (stage.reducer or not stage.reads(nest.stages[0].target))
-    ):
+    if any(stage.reads(store.target) for store in nest.stores):
+        return None
+    # Attention and products share a nest only with their epilogues, and a product with its pieces.
+    first = nest.stages[0]
+    is_tiled = is_attention(first) or first.reducer is reducers.MMA
+    if is_attention(stage) or (stage.reducer is reducers.MMA and first.reducer is not reducers.MMA):
+        return None
+    is_piece = stage.reducer is reducers.MMA
+    is_epilogue = not stage.reducer and any(stage.reads(s.target) for s in nest.reductions)
+    if is_tiled and not (is_piece or is_epilogue):
         return None
     row = {other.target.symbol: other.offset for other in nest.reductions}
     present = {(access.buffer, access.offset) for access in nest.accesses} | set(row.items())
@@ -134,7 +141,7 @@ def _joined(nest: Nest, stage: Stage) -> Nest | None:
         # Pieces of one tensor share no element, but they can share a launch.
         alike = not nest.columns and _subdivide(tuple(names), covered)
         shares = reads & present or (alike and dict(reads).keys() & dict(present).keys())
-        if attends and covered != nest.rows:
+        if is_tiled and not is_piece and covered != nest.rows:
             continue
         if shares and all(row.get(buffer, at) is at for buffer, at in reads):
             placed = replace(placed, axes=covered, reduced=nest.columns if stage.reducer else ())

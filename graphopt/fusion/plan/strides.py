@@ -33,6 +33,12 @@ def inner_run(nest: Nest, axes: Index) -> tuple[Index, Index]:
     return axes[:start], axes[start:]
 
 
+def runs(nest: Nest, axes: Index) -> list[Index]:
+    """The axes in as few groups as each act like a single axis."""
+    lead, run = inner_run(nest, axes)
+    return [*runs(nest, lead), run] if lead else [run]
+
+
 def is_unit(stride: Expr | None) -> bool:
     """Whether a stride is 1, unless its operand is broadcast at run time."""
     return stride is not None and stride.lo >= 0 and stride.hi == 1

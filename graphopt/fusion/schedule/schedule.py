@@ -65,13 +65,14 @@ class Schedule:
         That factors the reduction: the tile sums along its depth, and the loops outside it join
         those sums in the accumulators.
         """
-        if self.domain.bound_to(Binding.SERIAL)[-3:] != [tile.depth, tile.rows, tile.vectors]:
+        innermost = [*tile.depth, tile.rows, tile.vectors]
+        if self.domain.bound_to(Binding.SERIAL)[-len(innermost) :] != innermost:
             raise ValueError("tensorize takes the innermost loops: a depth, rows and vectors")
-        if not self.domain.is_reduced(tile.depth) or not self.has_rows_in_lanes:
+        if not all(map(self.domain.is_reduced, tile.depth)) or not self.has_rows_in_lanes:
             raise ValueError("a matrix instruction reduces its depth, and none of its lanes")
         if len(self.nest.reductions) != 1:
             raise ValueError("tensorize takes a nest with one product")
-        self.domain.bind(Binding.MMA, tile.depth)
+        self.domain.bind(Binding.MMA, *tile.depth)
         self.tensorized = tile
 
     @cached_property

@@ -9,10 +9,15 @@ from graphopt.fusion.schedule.domain import Axis
 from graphopt.ir.dtypes import DType
 from graphopt.ir.scalar import Expr
 
+UNROLLED_STEPS = 4  # the last axis of a depth is unrolled if it has no more
+
 
 @dataclass(frozen=True)
 class Instruction:
-    """`name(sums, a, b)`, in a target's header, adds a number times a vector to a vector."""
+    """`name(sums, a, b)`, in a target's header, adds a number times a vector to a vector.
+
+    With `operands` of int32, each is a pair of 16-bit integers, and both products are added.
+    """
 
     name: str
     operands: DType
@@ -28,7 +33,7 @@ class Tensorized:
     """
 
     instruction: Instruction
-    depth: Axis
+    depth: tuple[Axis, ...]
     rows: Axis
     vectors: Axis
     heights: Sequence[int]
@@ -36,4 +41,5 @@ class Tensorized:
 
     def __str__(self) -> str:
         tile = f"{self.rows.name} x {self.vectors.name}"
-        return f"{tile} along {self.depth.name}, by {self.instruction.name}"
+        depth = ", ".join(axis.name for axis in self.depth)
+        return f"{tile} along {depth}, by {self.instruction.name}"

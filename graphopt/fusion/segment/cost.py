@@ -8,6 +8,7 @@ from graphopt.fusion.decompose import reducers
 from graphopt.fusion.decompose.primitives import volume
 from graphopt.fusion.kernel import Plan
 from graphopt.fusion.plan.attention import Factors
+from graphopt.fusion.plan.factors import Term
 from graphopt.fusion.plan.nest import Nest
 from graphopt.fusion.plan.strides import reduces_outer_axis
 from graphopt.ir import scalar as sc
@@ -89,13 +90,14 @@ def work_of(nest: Nest) -> Expr:
         read = (volume(factor.free.intersection(stage.axes)) for factor in stage.values[1:2])
         return 2 * volume(stage.axes) // _TERMS_PER_COPY + 4 * sc.add_all(read)
     for stage in (stage for stage in nest.reductions if stage.reducer is reducers.MMA):
-        read = (volume(factor.free.intersection(stage.axes)) for factor in stage.values[0].args)
+        factors = (Term.of(stage.values[0]) or ())[:2]
+        read = (volume(factor.free.intersection(stage.axes)) for factor in factors)
         return volume(stage.axes) // _TERMS_PER_COPY + sc.add_all(read)
     per_point = max(len(nest.stores), 1) + int(sum(map(_arithmetic, nest.expressions())) / 4)
     return nest.points * per_point
 
 
 def plan_cost(plan: Plan) -> float:
-    buffers = (*plan.program.inputs, *(s.target for nest in plan.nests for s in nest.stores))
-    sizes = {buffer.symbol: _nominal(buffer.size) for buffer in buffers}
+    stored = {s.target.symbol: s.target.size for nest in plan.nests for s in nest.stores}
+    sizes = {symbol: _nominal(size) for symbol, size in (plan.program.sizes | stored).items()}
     return NODE + sum(_nest_cost(nest, sizes) for nest in plan.nests)

@@ -9,7 +9,7 @@ import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from graphopt.ir.dtypes import BOOL, FLOAT32, INDEX, INT64, UINT64, DType
+from graphopt.ir.dtypes import BOOL, FLOAT32, INDEX, INT32, INT64, UINT64, DType
 
 
 class Speed(enum.Enum):
@@ -26,6 +26,7 @@ _KINDS: dict[str, Callable[[DType], bool]] = {
     "float": lambda dtype: dtype.is_float,
     "float32": lambda dtype: dtype is FLOAT32,
     "index": lambda dtype: dtype is INDEX,
+    "int32": lambda dtype: dtype is INT32,
     "int64": lambda dtype: dtype is INT64,
     "integer": lambda dtype: dtype.is_integer,
     "number": lambda dtype: dtype is not BOOL,
@@ -72,6 +73,11 @@ FUNCTIONS = {
     **_alike("pow", "float same", Speed.LIBRARY),
     **_alike("integer_power", "integer int64", Speed.LIBRARY),
     **_alike("floored_mod truncated_mod", "number same", Speed.LIBRARY),
+    # A pair is two 16-bit integers in an int32. It is made by rounding two floats, or from the bits
+    # of a word: by a shift, a mask and a zero point. Two pairs have a dot product.
+    "pair_of": Signature("float32 same".split(), Speed.CHEAP, INT32),
+    **_alike("pair_in", "int32 index same same", Speed.CHEAP),
+    **_alike("pair_product", "int32 same", Speed.CHEAP),
     # Of the key, the run's number, the counter's mask, the operator's place and the element.
     "uniform": Signature("uint64 same same index index".split(), Speed.VECTOR, FLOAT32),
 }

@@ -1,0 +1,55 @@
+"""The factors of a product's term, and keeping the left one in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from graphopt.fusion.decompose import reducers
+from graphopt.fusion.decompose.primitives import (
+    Buffer,
+    Stage,
+    extents,
+    is_in_memory,
+    linear,
+    load,
+    volume,
+)
+from graphopt.ir import scalar as sc
+from graphopt.ir.scalar import Expr
+
+
+class Term(NamedTuple):
+    """`left * right`, of floats or of pairs of integers; those may have a `scale` as floats."""
+
+    left: Expr
+    right: Expr
+    scale: Expr | None = None
+
+    @staticmethod
+    def of(value: Expr) -> Term | None:
+        if value.op not in ("mul", "pair_product"):
+            return None
+        left, right = value.args
+        if left.op == "cast" and left.args[0].op == "pair_product":
+            return Term(left.args[0].args[0], left.args[0].args[1], scale=right)
+        return Term(left, right)
+
+
+def with_stored_factors(stages: Sequence[Stage]) -> list[Stage]:
+    """A left factor that is computed goes to memory first, since each panel reads all of it.
+
+    Whatever leads up to a product is thereby its prologue.
+    """
+    result: list[Stage] = []
+    for stage in stages:
+        term = Term.of(stage.values[0]) if stage.reducer is reducers.MMA else None
+        axes = tuple(axis for axis in stage.axes if term and axis in term.left.free)
+        if term and axes and not is_in_memory(term.left):
+            symbol = sc.symbol(f"{stage.target.symbol.name}_rows", term.left.dtype)
+            offset = linear(axes, extents(axes))
+            result.append(Stage(Buffer(symbol, volume(axes)), offset, (term.left,), axes))
+            stage = replace(stage, values=(load(symbol, offset) * term.right,))
+        result.append(stage)
+    return result
