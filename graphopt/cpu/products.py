@@ -30,7 +30,7 @@ _MOST_TILE_ROWS = 8  # more rows than the first-level cache has ways would evict
 _BLOCK_ROWS = 144
 _LEAST_BLOCK_ROWS = 48
 _SLICE = 384
-_FEW_ROWS = 12  # up to which widening a panel first would cost more than it saves
+FEW_ROWS = 12  # up to which widening a panel first would cost more than it saves
 _ENOUGH_TASKS = 16
 _LINE_BYTES = 64
 
@@ -123,7 +123,7 @@ def tiled(product: Product, tiling: Tiling) -> Schedule:
     ahead = []
     if product.is_in_panels and volume(nest.columns).is_const:
         ahead = _ahead(product, tiling, domain, tile, steps, (vectors, lane))
-    if tiling.block_rows > _FEW_ROWS and _can_unroll(domain, depth[-1]):
+    if tiling.block_rows > FEW_ROWS and _can_unroll(domain, depth[-1]):
         rounds, unrolled = domain.split(depth[-1], UNROLLED_STEPS, "round turn")
         once = {depth[-1].index: rounds.index * UNROLLED_STEPS}
         depth, ahead = (*depth[:-1], rounds, unrolled), [sc.substitute(a, once) for a in ahead]
@@ -175,7 +175,7 @@ def _ahead(
     corner = dict.fromkeys((axis.index for axis in across), sc.ZERO)
     panel = sc.substitute(domain.express(offset), corner) - position * LANES
     next_panel, width = panel + stream * tiling.vectors, tiling.vectors * LANES
-    if tiling.block_rows <= _FEW_ROWS:
+    if tiling.block_rows <= FEW_ROWS:
         return [load(buffer, next_panel + position * width + at) for at in range(0, width, line)]
     start = sc.substitute(position, dict.fromkeys((axis.index for axis in steps), sc.ZERO))
     length = volume(axis.index for axis in steps if axis.index in position.free)
@@ -200,7 +200,7 @@ def choose(product: Product, target: Target, usual: bool) -> Choice:
     least = math.prod(size.lo for size in extents(product.tall) if size.is_const)  # unless 0
     choice.offer(rows <= 1 if least == 1 else sc.FALSE, partial(schedule, one))
     if product.is_in_panels and product.term.right is not product.weight:
-        few = replace(tiling, name="product of a few rows", block_rows=_FEW_ROWS)
-        choice.offer(rows <= _FEW_ROWS if least <= _FEW_ROWS else sc.FALSE, partial(schedule, few))
+        few = replace(tiling, name="product of a few rows", block_rows=FEW_ROWS)
+        choice.offer(rows <= FEW_ROWS if least <= FEW_ROWS else sc.FALSE, partial(schedule, few))
         tiling = replace(tiling, stages_panel=True)
     return choice.otherwise(partial(schedule, tiling))

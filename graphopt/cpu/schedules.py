@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from functools import partial
 
 from graphopt.cpu.targets import LANES
@@ -17,9 +18,11 @@ from graphopt.fusion.schedule.splitting import across_grid
 from graphopt.fusion.schedule.staging import Layout, Order
 from graphopt.fusion.schedule.transposing import through_tiles, tiled_domain
 from graphopt.ir import scalar as sc
+from graphopt.ir.scalar import Expr
 
 _SHORT_RUN = 8  # elements; below this, most of a vector would be padding
 _TASK_VECTORS = 256
+_LEAST_TAPS = 4
 _TILE_ROWS, _TILE_COLUMNS = 256, 16
 _COLUMN_VECTORS = 64  # of accumulators, which stay in the first-level cache
 _KEPT_VECTORS = 512
@@ -48,12 +51,26 @@ def _in_tiles(domain: Domain, axis: Axis, size: int, names: str) -> tuple[Axis, 
 def pointwise(nest: Nest, flat: bool = False) -> Schedule:
     domain = Domain(nest.rows)
     lead, vectors = _vectorised(domain, nest, nest.rows, flat)
-    chunks, _ = _in_tiles(domain, vectors, _TASK_VECTORS, "chunk step")
+    cut, room = vectors, _TASK_VECTORS
+    while lead and cut.extent.hi <= room // 2:
+        room, cut = room // cut.extent.hi, lead.pop()
+    chunks, _ = _in_tiles(domain, cut, room, "chunk step")
     domain.bind(Binding.GRID, *lead, chunks)
-    return Schedule("pointwise", nest, domain)
+    schedule = Schedule("pointwise", nest, domain)
+    schedule.likely = domain.express(_interior(nest))
+    return schedule
 
 
-def transpose(nest: Nest, axis: sc.Expr, accesses: list[Access]) -> Schedule:
+def _interior(nest: Nest) -> Expr:
+    """Where a window lies wholly inside its image, if the nest slides one."""
+    loads = [each for each in nest.expressions() if each.op == "load"]
+    guarded = Counter(each.args[0] for each in loads if each.args[2] is not sc.TRUE)
+    taps = (each for each in loads if guarded[each.args[0]] >= _LEAST_TAPS)
+    tests = (test for tap in taps for test in sc.conjuncts(tap.args[2]))
+    return sc.and_(*(t for t in tests if t.op == "negative" and t.free.isdisjoint(nest.rows[-1:])))
+
+
+def transpose(nest: Nest, axis: Expr, accesses: list[Access]) -> Schedule:
     """Whole cache lines are copied into a tile, where no stride makes them evict one another.
 
     Without `accesses`, the loops are tiled but the operands are read where they lie.
@@ -79,7 +96,7 @@ def inner_reduction(nest: Nest) -> Schedule:
     return Schedule("inner reduction", nest, _row_domain(nest)[0])
 
 
-def _row_vectors(nest: Nest) -> sc.Expr:
+def _row_vectors(nest: Nest) -> Expr:
     _, lead, vectors = _row_domain(nest)
     return sc.product(axis.extent for axis in (*lead, vectors))
 

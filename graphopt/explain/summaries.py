@@ -18,7 +18,7 @@ from graphopt.io.fused import import_with_calls
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
 from graphopt.io.runtime import blaming_invalid_models
-from graphopt.ir.model import CPU_PREFIX, UNPACKING, Model
+from graphopt.ir.model import CPU_PREFIX, LAYOUT_NOTES, Model
 from graphopt.ir.text import declared, listing, quoted
 from graphopt.optimization import FORMAT_KEY, Optimization, Options
 from graphopt.passes.context import TargetOption
@@ -58,7 +58,7 @@ def _cpu_kernels(proto: onnx.ModelProto, model: Model) -> list[dict[str, Any]]:
         for node in functions[name].node:
             if node.domain == model.call_domain and node.op_type in functions:
                 yield from operators(node.op_type)
-            elif node.op_type != "Constant" and node.doc_string != UNPACKING.doc:
+            elif node.op_type != "Constant" and node.doc_string not in LAYOUT_NOTES:
                 yield node.op_type
 
     return [

@@ -16,7 +16,7 @@ from graphopt.ir import dtypes
 from graphopt.ir import scalar as sc
 from graphopt.ir.graph import Graph
 from graphopt.ir.hashing import digest, graph_hashes
-from graphopt.ir.model import CPU_PREFIX, UNPACKING, Call, flattened, members
+from graphopt.ir.model import CPU_PREFIX, LAYOUT_NOTES, Call, flattened, members
 from graphopt.ir.node import DeviceData, Node, Origin, Value
 from graphopt.ir.operators import VIEWS, is_random, known, with_defaults
 from graphopt.ir.scalar import Expr
@@ -66,7 +66,8 @@ class Kernel:
     def is_cpu_only(self) -> bool:
         """Anywhere else, onnxruntime inlines its function."""
         return any(
-            node.kind in CPU_DECOMPOSITIONS or node.origin is UNPACKING for node in self.body.nodes
+            node.kind in CPU_DECOMPOSITIONS or node.origin.doc in LAYOUT_NOTES
+            for node in self.body.nodes
         )
 
     @property

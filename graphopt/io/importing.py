@@ -22,10 +22,10 @@ from graphopt.ir.attributes import from_attribute
 from graphopt.ir.dtypes import DType
 from graphopt.ir.graph import Graph
 from graphopt.ir.infer.schemas import from_type_proto
-from graphopt.ir.model import CALL_DOMAIN, UNPACKING, Model
+from graphopt.ir.model import CALL_DOMAIN, LAYOUT_NOTES, Model
 from graphopt.ir.node import ABSENT, DeviceData, Node, Origin, Value, constant, tensor_list
 from graphopt.ir.operators import is_understood, operator
-from graphopt.ir.packing import with_plain_weights
+from graphopt.ir.packing import without_packing
 from graphopt.ir.tensor import Tensor
 from graphopt.ir.types import Type, input_dim
 
@@ -84,7 +84,7 @@ class _Importer:
         if self.functions:
             validity.check_expansion(self.proto.graph, self.functions)
         graph = self._graph(self.proto.graph, Namespace())
-        graph = with_plain_weights(graph) if self.has_packed_weights else graph
+        graph = without_packing(graph) if self.has_packed_weights else graph
         return Model(graph, shell, self.opsets, self.defaults)
 
     def _graph(self, proto: onnx.GraphProto, scope: Namespace) -> Graph:
@@ -201,7 +201,7 @@ class _Importer:
             doc=as_text(proto.doc_string),
             metadata=tuple((as_text(e.key), as_text(e.value)) for e in proto.metadata_props[:]),
         )
-        self.has_packed_weights |= origin.doc == UNPACKING.doc
+        self.has_packed_weights |= origin.doc in LAYOUT_NOTES
         op = operator(proto.op_type, domain, self.opsets[domain])
         if op.kind == op.name:  # a newer opset may allow what the schemas that we have do not
             validity.check_form(op, operands, len(outputs), given, label)

@@ -15,6 +15,8 @@ from graphopt.ir.tensor import Tensor
 CALL_DOMAIN = "graphopt"
 CPU_PREFIX = "Cpu"  # of a function that only the CPU has a kernel for
 UNPACKING = Origin(doc="unpacks a weight")
+TURNING = Origin(doc="moves an image's channels")
+LAYOUT_NOTES = (UNPACKING.doc, TURNING.doc)  # mark the nodes that are not the model's own
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +67,6 @@ def members(function: Graph) -> list[Node]:
     """The model's own nodes that a function stands for."""
     found: list[Node] = []
     for node in function.operators():
-        if node.origin is not UNPACKING:
+        if node.origin.doc not in LAYOUT_NOTES:
             found += members(node.function) if isinstance(node, Call) else [node]
     return found

@@ -1,7 +1,7 @@
-"""Weights in panels, as the CPU's products read them, and the nodes that undo that.
+"""Weights and images as the CPU's kernels read them, and the nodes that undo that.
 
-A matrix of `depth` by `width` is stored as [panels, depth, PANEL], padded with zeros, in 16 bits if
-that loses nothing. One layout serves every instruction set.
+A weight is cut into panels of 16 columns, padded with zeros, and stored in 16 bits if that loses
+nothing. One layout serves every instruction set. An image has its channels last.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import numpy as np
 
 from graphopt.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from graphopt.ir.graph import Graph
-from graphopt.ir.model import UNPACKING, Model
+from graphopt.ir.model import TURNING, UNPACKING, Model
 from graphopt.ir.node import Node, Value, constant
 from graphopt.ir.operators import known
 from graphopt.ir.tensor import Array, Tensor
@@ -61,48 +61,94 @@ def _converted(array: Array, dtype: DType) -> Array:
 
 
 @dataclass(frozen=True)
-class Packed:
-    """`panels` is the stored constant. The matrix has `width` columns, of this type."""
+class Panelling:
+    """A weight, seen as `shape`, has its columns along `axis`. It is stored in this `order`.
 
-    panels: Value
-    width: int
-    dtype: DType
+    There `axis` counts the panels, and a panel's columns come before the last `within` axes.
+    """
+
+    shape: tuple[int, ...]
+    axis: int
+    order: tuple[int, ...]
+    within: int = 0
 
     @staticmethod
-    def of(weight: Value, transposed: bool, opset: int) -> Packed:
-        """The weight is [depth, width], or if `transposed`, [width, depth]."""
-        tensor = known(weight.tensor)
-        width, depth = tensor.shape if transposed else reversed(tensor.shape)
-        count, stored = math.ceil(width / PANEL), narrowest_type(tensor, opset)
+    def by_first_axis(shape: Sequence[int]) -> Panelling:
+        return Panelling(tuple(shape), 0, tuple(range(len(shape))))
+
+    @property
+    def width(self) -> int:
+        return self.shape[self.axis]
+
+    @property
+    def panels(self) -> int:
+        return math.ceil(self.width / PANEL)
+
+    def with_columns(self, *sizes: int) -> tuple[int, ...]:
+        return *self.shape[: self.axis], *sizes, *self.shape[self.axis + 1 :]
+
+    @property
+    def permutation(self) -> tuple[int, ...]:
+        """Of the axes, once the columns are split into panels and lanes."""
+        moved = [axis + (axis > self.axis) for axis in self.order]
+        moved.insert(len(moved) - self.within, self.axis + 1)
+        return tuple(moved)
+
+
+@dataclass(frozen=True)
+class Packed:
+    """`panels` is the constant that is stored in the place of `weight`."""
+
+    panels: Value
+    weight: Tensor
+    panelling: Panelling
+
+    @staticmethod
+    def of(weight: Value, panelling: Panelling, opset: int) -> Packed:
+        tensor, split = known(weight.tensor), panelling.with_columns(panelling.panels, PANEL)
+        stored = narrowest_type(tensor, opset)
 
         def panels() -> Array:
-            matrix = _converted(tensor.array(), stored).view(f"u{stored.size}")
-            matrix = matrix.T if transposed else matrix
-            if padding := count * PANEL - width:
-                matrix = np.pad(matrix, [(0, 0), (0, padding)])
-            cut = matrix.reshape(depth, count, PANEL).transpose(1, 0, 2)
+            bits = _converted(tensor.array(), stored).view(f"u{stored.size}")
+            bits, padding = bits.reshape(panelling.shape), [(0, 0)] * len(panelling.shape)
+            if panelling.width % PANEL:
+                padding[panelling.axis] = (0, -panelling.width % PANEL)
+                bits = np.pad(bits, padding)
+            cut = bits.reshape(split).transpose(panelling.permutation)
             return np.ascontiguousarray(cut).view(stored.numpy)
 
-        made = Tensor(stored, (count, depth, PANEL), panels)
-        return Packed(constant(made, weight.name), width, tensor.dtype)
+        made = Tensor(stored, tuple(split[axis] for axis in panelling.permutation), panels)
+        return Packed(constant(made, weight.name), tensor, panelling)
 
-    def unpacking(self, transposed: bool, model: Model) -> list[Node]:
-        """The nodes that give the matrix back. onnxruntime folds them, if it ever meets them."""
-        count, depth, _ = known(self.panels.tensor).shape
-        nodes: list[Node] = []
+    def unpacking(self, model: Model) -> list[Node]:
+        """The nodes that give the weight back. onnxruntime folds them, if it ever meets them."""
+        panelling, nodes = self.panelling, list[Node]()
 
         def then(name: str, *numbers: Sequence[int], **attributes: Any) -> None:
             operands = [nodes[-1].out if nodes else self.panels]
             operands += [constant(np.array(each, np.int64)) for each in numbers]
             nodes.append(Node(model.operator(name), operands, attributes, origin=UNPACKING))
 
-        then("Transpose", perm=(0, 2, 1) if transposed else (1, 0, 2))
-        then("Reshape", [count * PANEL, depth] if transposed else [depth, count * PANEL])
-        if self.width < count * PANEL:
-            then("Slice", [0], [self.width], [0 if transposed else 1])
-        if self.panels.dtype is not self.dtype:
-            then("Cast", to=self.dtype.code)
+        then("Transpose", perm=tuple(np.argsort(panelling.permutation).tolist()))
+        if panelling.width % PANEL:
+            then("Reshape", panelling.with_columns(panelling.panels * PANEL))
+            then("Slice", [0], [panelling.width], [panelling.axis])
+        if nodes[-1].out.type.static_shape != self.weight.shape:
+            then("Reshape", self.weight.shape)
+        if self.panels.dtype is not self.weight.dtype:
+            then("Cast", to=self.weight.dtype.code)
         return nodes
+
+
+def _channels_last(rank: int) -> tuple[int, ...]:
+    return 0, *range(2, rank), 1
+
+
+def turned(image: Value, model: Model, back: bool = False) -> Node:
+    """With its channels last, or with `back`, second again. onnxruntime cancels such pairs."""
+    order = _channels_last(known(image.type.rank))
+    perm = tuple(np.argsort(order).tolist()) if back else order
+    return Node(model.operator("Transpose"), [image], {"perm": perm}, origin=TURNING)
 
 
 def _undone(node: Node) -> Tensor | None:
@@ -110,23 +156,37 @@ def _undone(node: Node) -> Tensor | None:
     source = node.operand(0).tensor
     if source is None or (shape := node.out.type.static_shape) is None:
         return None
-    if node.kind == "Slice" and (len(shape) != 2 or node.operand(1).ints != (0,)):
+    if node.kind == "Slice" and (node.operand(1).ints != (0,) or node.operand(4).present):
         return None
     dtype = node.out.dtype
     steps = {
         "Transpose": lambda: source.array().transpose(node.attribute("perm")),
         "Reshape": lambda: source.array().reshape(shape),
-        "Slice": lambda: source.array()[: shape[0], : shape[-1]],
+        "Slice": lambda: source.array()[tuple(map(slice, shape))],
         "Cast": lambda: _converted(source.array(), dtype),
     }
     return Tensor(dtype, shape, steps[node.kind]) if node.kind in steps else None
 
 
-def with_plain_weights(graph: Graph) -> Graph:
-    """The graph of an optimised model as it was before its weights were packed."""
+def _turns_back(node: Node) -> bool:
+    if node.origin.doc != TURNING.doc or {node.kind, node.operand(0).kind} != {"Transpose"}:
+        return False
+    first, second = (each.attribute("perm", ()) for each in (node.operand(0).node, node))
+    return bool(first) and list(second) == np.argsort(first).tolist()
+
+
+def without_packing(graph: Graph) -> Graph:
+    """The graph of an optimised model as it was before the CPU's layouts were chosen."""
     made: dict[object, Value] = {}
 
     def visit(_: Node, node: Node) -> Sequence[Value] | None:
+        if node.bodies:
+            bodies = {name: body.transform(visit) for name, body in node.bodies.items()}
+            return (
+                None if bodies == node.bodies else node.with_bodies(bodies, node.captured).outputs
+            )
+        if _turns_back(node):
+            return node.operand(0).node.operands
         if node.origin.doc != UNPACKING.doc or (tensor := _undone(node)) is None:
             return None
         key = (node.kind, node.operand(0), node.attribute("perm"), tensor.shape)

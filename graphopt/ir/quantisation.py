@@ -1,12 +1,58 @@
-"""Where a model's result hangs on the last bit."""
+"""Weights that are quantised in blocks, and where a model's result hangs on the last bit."""
 
 from __future__ import annotations
 
+import math
+from dataclasses import dataclass
+
+from graphopt.ir.dtypes import UINT8
 from graphopt.ir.graph import Graph
 from graphopt.ir.node import Node, upstream
 
 _DYNAMIC = frozenset({"DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul"})
 _INT8_ACCURACY = 4
+BLOCKWISE = "com.microsoft::MatMulNBits"
+_BLOCK_ATTRIBUTES = ("K", "N", "bits", "block_size")
+_KNOWN_ATTRIBUTES = {*_BLOCK_ATTRIBUTES, "accuracy_level"}
+GROUP = 32  # elements along the depth, which a kernel takes together
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A matrix in which each `size` elements of a column share a scale."""
+
+    depth: int
+    width: int
+    bits: int
+    size: int
+
+    @property
+    def count(self) -> int:
+        return math.ceil(self.depth / self.size)
+
+    @property
+    def zero_bytes(self) -> int:
+        """Of a column."""
+        return math.ceil(self.count * self.bits / 8)
+
+    @staticmethod
+    def of(node: Node) -> Blocks | None:
+        """Of a MatMulNBits, if it has a form that kernels take."""
+        given = [node.attribute(name, 4 * (name == "bits")) for name in _BLOCK_ATTRIBUTES]
+        if not all(isinstance(number, int) and number > 0 for number in given):
+            return None
+        blocks = Blocks(*given)
+        if blocks.bits not in (4, 8) or blocks.size not in (32, 64, 128, 256):
+            return None
+        if node.operand(4).present or not node.attributes.keys() <= _KNOWN_ATTRIBUTES:
+            return None
+        weight_bytes = blocks.count * blocks.size * blocks.bits // 8
+        for slot, size in ((1, weight_bytes), (2, blocks.count), (3, blocks.zero_bytes)):
+            if (value := node.operand(slot)).present or slot < 3:
+                fits = math.prod(value.type.static_shape or (0,)) == size * blocks.width
+                if not fits or (value.dtype is UINT8) == (slot == 2):
+                    return None
+        return blocks
 
 
 def _quantises_dynamically(node: Node) -> bool:

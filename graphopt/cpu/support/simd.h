@@ -257,6 +257,11 @@ GRAPHOPT_BY_PART(Real, operator-(const Real& a, const Real& b), a.part[p] - b.pa
 GRAPHOPT_BY_PART(Real, operator*(const Real& a, const Real& b), a.part[p] * b.part[p])
 GRAPHOPT_BY_PART(Real, operator/(const Real& a, const Real& b), a.part[p] / b.part[p])
 GRAPHOPT_BY_PART(Real, operator-(const Real& a), -a.part[p])
+GRAPHOPT_BY_PART(Real, multiply_add(const Real& a, const Real& b, const Real& c),
+                 multiply_add(a.part[p], b.part[p], c.part[p]))
+GRAPHOPT_INLINE float multiply_add(float a, float b, float c) {
+  return multiply_add(splat(a), splat(b), splat(c))[0];
+}
 GRAPHOPT_BY_PART(Mask, operator<(const Real& a, const Real& b), a.part[p] < b.part[p])
 GRAPHOPT_BY_PART(Mask, operator<=(const Real& a, const Real& b), a.part[p] <= b.part[p])
 GRAPHOPT_BY_PART(Mask, operator==(const Real& a, const Real& b), a.part[p] == b.part[p])

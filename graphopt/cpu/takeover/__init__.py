@@ -1,4 +1,4 @@
-"""The CPU's plan, which is coarser than the GPU's: it takes in products and attention too.
+"""The CPU's plan, which is coarser than the GPU's: with products, convolutions and attention.
 
 Each becomes a function around nodes and fusions of the plan for all devices. Where it has no
 kernel, onnxruntime inlines it, folds the unpacking of its weights, and is back at that plan.
@@ -6,18 +6,24 @@ kernel, onnxruntime inlines it, folds the unpacking of its weights, and is back 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
-from graphopt.cpu.takeover import growth
+from graphopt.cpu.products import FEW_ROWS
+from graphopt.cpu.takeover import growth, images, products
+from graphopt.cpu.takeover.panels import MATRIX_PRODUCTS
 from graphopt.cpu.takeover.regions import Regions
-from graphopt.cpu.takeover.weights import PRODUCTS, Weights
+from graphopt.cpu.takeover.weights import Weights
 from graphopt.cpu.targets import targets
 from graphopt.fusion.decompose import CPU_DECOMPOSITIONS
 from graphopt.fusion.decompose.primitives import Refusal
 from graphopt.fusion.segment.segmenter import Segmenter
+from graphopt.ir import scalar as sc
 from graphopt.ir.graph import Graph
 from graphopt.ir.model import Model
 from graphopt.ir.node import Node
+from graphopt.ir.operators import known
+from graphopt.ir.quantisation import BLOCKWISE
 
 
 class Takeover:
@@ -25,12 +31,20 @@ class Takeover:
 
     def __init__(self, model: Model, segmenter: Segmenter, nested: bool) -> None:
         self._segmenter, self._weights = segmenter, Weights(model, segmenter, nested)
+        self._is_decoder = _has_cache(model.graph)
 
     def run(self, graph: Graph) -> Graph:
         if not any(target.matrix_instructions for target in targets()):
             return graph
         regions = Regions(graph, self._segmenter, self._weights)
-        steps = (self._packed_product, growth.attention, self._alone)
+        steps = (
+            images.choose_layout,
+            images.around_convolution,
+            images.between_convolutions,
+            self._packed_product,
+            growth.attention,
+            self._alone,
+        )
         for step, node in ((step, node) for step in steps for node in graph.nodes):
             if not node.is_leaf and not regions.holds(node):
                 try:
@@ -40,19 +54,36 @@ class Takeover:
         return regions.rebuilt()
 
     def _packed_product(self, node: Node, regions: Regions) -> Sequence[Node]:
-        if node.kind not in PRODUCTS:
+        if node.kind not in MATRIX_PRODUCTS:
             return []
         self._weights.packed_for(node.operand(1))
-        return growth.with_epilogue([node], regions)
+        region = products.with_epilogue(node, regions)
+        # A prologue saves a node's overhead, or a pass where the rows are to be quantised.
+        rows = sc.product(known(node.operand(0).shape)[:-1])
+        if node.kind == BLOCKWISE or self._is_decoder or rows.hi <= FEW_ROWS:
+            return products.with_prologue(region, node.operand(0), regions)
+        return region
 
     def _alone(self, node: Node, regions: Regions) -> Sequence[Node]:
         """A reader of a packed table, or one of onnxruntime's own fused operators."""
         if self._weights.unpacking(node):
             return [node]
-        if node.kind not in CPU_DECOMPOSITIONS or (
-            node.kind in PRODUCTS and not self._segmenter.always
-        ):
+        # The scores of attention would go through memory here, and an image across the vectors.
+        if node.kind in growth.ATTENTION or node.kind in images.IMAGE_OPERATORS:
+            return []
+        is_product = node.kind in MATRIX_PRODUCTS
+        if node.kind not in CPU_DECOMPOSITIONS or (is_product and not self._segmenter.always):
             return []
         regions.screen(node)
         regions.kernel([node])
-        return growth.with_epilogue([node], regions) if node.kind in PRODUCTS else [node]
+        return products.with_epilogue(node, regions) if is_product else [node]
+
+
+def _has_cache(graph: Graph) -> bool:
+    """Whether an output is an input grown longer, as in a model that takes a token at a time."""
+    given = {known(value.shape) for value in graph.inputs if value.type.rank == 4}
+    made = {known(value.shape) for value in graph.outputs if value.type.rank == 4}
+    return any(
+        old[1::2] == new[1::2] and old[2].free and old[2].free < new[2].free
+        for old, new in itertools.product(given, made)
+    )

@@ -1,11 +1,10 @@
-"""Growing a region from a product or from attention, for as long as its kernel stays quick."""
+"""Growing a region, node by node, and from attention for as long as its kernel stays quick."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
 from graphopt.cpu.attention import Attention
-from graphopt.cpu.operands import Product
 from graphopt.cpu.takeover.regions import Regions, is_shape_arithmetic
 from graphopt.fusion.decompose import CPU_DECOMPOSITIONS, DECOMPOSITIONS
 from graphopt.fusion.decompose.primitives import Refusal
@@ -17,21 +16,21 @@ from graphopt.ir.model import Call, members
 from graphopt.ir.node import Node, Value
 from graphopt.ir.operators import REDUCTIONS
 
-_ATTENTION = {  # the operands that are queries, keys, values or caches
+ATTENTION = {  # the operands that are queries, keys, values or caches
     "Attention": (0, 1, 2),
     "com.microsoft::GroupQueryAttention": (0, 1, 2),
     "com.microsoft::MultiHeadAttention": (0, 1, 2),
 }
-_ROTARY = ("RotaryEmbedding", "com.microsoft::RotaryEmbedding")
-_MOST_STEPS = 12  # in nodes, of which a fusion is one: after a product, before it, or between two
+ROTARY = ("RotaryEmbedding", "com.microsoft::RotaryEmbedding")
+MOST_STEPS = 12  # in nodes, of which a fusion is one: after a product, before it, or between two
 
 
-def _is_fusable(node: Node) -> bool:
-    is_known = isinstance(node, Call) or node.kind in DECOMPOSITIONS or node.kind in _ROTARY
+def is_fusable(node: Node) -> bool:
+    is_known = isinstance(node, Call) or node.kind in DECOMPOSITIONS or node.kind in ROTARY
     return is_known and not is_shape_arithmetic(node)
 
 
-def _readers(values: Sequence[Value], graph: Graph) -> set[Node]:
+def readers(values: Sequence[Value], graph: Graph) -> set[Node]:
     """Of their elements, and not only of their shapes."""
     found = (node for value in values for node in graph.users.get(value, ()))
     return {node for node in found if not is_shape_arithmetic(node)}
@@ -39,17 +38,17 @@ def _readers(values: Sequence[Value], graph: Graph) -> set[Node]:
 
 def _chain(value: Value, graph: Graph) -> Iterator[Node]:
     """The nodes that each alone read the one before."""
-    for _ in range(_MOST_STEPS):
-        if len(readers := _readers([value], graph)) != 1 or value in graph.output_set:
+    for _ in range(MOST_STEPS):
+        if len(found := readers([value], graph)) != 1 or value in graph.output_set:
             return
-        (node,) = readers
+        (node,) = found
         yield node
         if node.output_count > 1:
             return
         value = node.out
 
 
-def _tried(
+def tried(
     region: Sequence[Node], node: Node, regions: Regions, is_quick: Callable[[Kernel], bool]
 ) -> list[Node] | None:
     try:
@@ -60,49 +59,17 @@ def _tried(
         return None
 
 
-def with_epilogue(region: Sequence[Node], regions: Regions) -> Sequence[Node]:
-    """The product and its readers, up to a fusion. Attention's own operands are left to it."""
-    always = regions.segmenter.always
-    for node in _chain(region[-1].out, regions.graph):
-        if not _is_fusable(node) or node.kind in _ROTARY:
-            break
-        larger = _tried(region, node, regions, lambda kernel: always or _is_all_epilogue(kernel))
-        if larger is None:
-            break
-        region = larger
-        if isinstance(node, Call):
-            break
-    return region
-
-
-def _is_all_epilogue(kernel: Kernel) -> bool:
-    """Whether the products go straight from their accumulators to the results, in whole vectors."""
-    plan = kernel.usual
-    for nest in plan.nests:
-        product = Product.of(nest, plan.program.sizes)
-        if product is None or not product.is_in_panels:
-            return False
-        if any(stage.target.symbol not in plan.program.outputs for stage in nest.stores):
-            return False
-        wide = [
-            access for access in product.nest.accesses if product.wide[-1] in access.offset.free
-        ]
-        if not all(product.is_along_lanes(access.offset) for access in wide):
-            return False
-    return True
-
-
 def _core(node: Node, graph: Graph) -> tuple[list[Node], list[Value]]:
     """An attention operator, or the nodes from this product to another; and what they multiply."""
-    if node.kind in _ATTENTION:
-        return [node], [node.operand(slot) for slot in _ATTENTION[node.kind]]
+    if node.kind in ATTENTION:
+        return [node], [node.operand(slot) for slot in ATTENTION[node.kind]]
     between: list[Node] = []
-    pending = list(_readers(node.outputs, graph)) if node.kind == "MatMul" else []
-    while pending and len(between) <= _MOST_STEPS:
+    pending = list(readers(node.outputs, graph)) if node.kind == "MatMul" else []
+    while pending and len(between) <= MOST_STEPS:
         if (step := pending.pop()) not in between:
             between.append(step)
-            pending += _readers(step.outputs, graph) if _is_fusable(step) else []
-    ends = [step for step in between if not _is_fusable(step)]
+            pending += readers(step.outputs, graph) if is_fusable(step) else []
+    ends = [step for step in between if not is_fusable(step)]
     inner = (
         n
         for step in between
@@ -132,23 +99,23 @@ def attention(node: Node, regions: Regions) -> Sequence[Node]:
         return region
     mixing = next(n for n in reversed(region) if n.kind in CPU_DECOMPOSITIONS)
     pending = [value.node for value in operands if value.present]
-    for _ in range(2 * _MOST_STEPS):
+    for _ in range(2 * MOST_STEPS):
         own = [
             n
             for n in pending
-            if n not in region and _is_fusable(n) and _readers(n.outputs, graph) <= {*region}
+            if n not in region and is_fusable(n) and readers(n.outputs, graph) <= {*region}
         ]
         if not own:
             break
         pending = [each for each in pending if each is not own[0]]
-        if larger := _tried(region, own[0], regions, _is_quick_attention):
+        if larger := tried(region, own[0], regions, _is_quick_attention):
             region, pending = (
                 larger,
                 pending + [value.node for value in own[0].operands if value.present],
             )
     for reader in _chain(mixing.out, graph):
-        if not _is_fusable(reader) or not (
-            larger := _tried(region, reader, regions, _is_quick_attention)
+        if not is_fusable(reader) or not (
+            larger := tried(region, reader, regions, _is_quick_attention)
         ):
             break
         region = larger

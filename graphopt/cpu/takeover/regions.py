@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
-from graphopt.cpu.takeover.weights import Weights, screen
+from graphopt.cpu.takeover.weights import Weights, screen, with_unpacking
 from graphopt.fusion.decompose.primitives import Refusal
 from graphopt.fusion.kernel import Kernel, call_of, cut_out
 from graphopt.fusion.segment.segmenter import Segmenter
 from graphopt.ir.graph import Graph
+from graphopt.ir.model import TURNING
 from graphopt.ir.node import ABSENT, Node, Value
+from graphopt.ir.packing import turned
 
 
 def is_shape_arithmetic(node: Node) -> bool:
@@ -18,13 +20,20 @@ def is_shape_arithmetic(node: Node) -> bool:
 
 
 class Regions:
+    """The images in `turned` pass from one function to the next with their channels last."""
+
     def __init__(self, graph: Graph, segmenter: Segmenter, weights: Weights) -> None:
-        self.graph, self.segmenter, self._weights = graph, segmenter, weights
+        self.graph, self.segmenter, self.weights = graph, segmenter, weights
+        self.turned: set[Value] = set()
+        self.in_layout: set[Node] = set()  # the nodes that read or make those, in a kernel
         self._order = {node: index for index, node in enumerate(graph.nodes)}
         self._region_of: dict[Node, Sequence[Node]] = {}
 
     def holds(self, node: Node) -> bool:
         return node in self._region_of
+
+    def first(self, nodes: Collection[Node]) -> Node:
+        return min(nodes, key=self._order.__getitem__)
 
     def add(self, region: Sequence[Node]) -> None:
         self._region_of.update(dict.fromkeys(region, region))
@@ -32,7 +41,7 @@ class Regions:
     def screen(self, node: Node) -> None:
         if self.holds(node):
             raise Refusal("it is in another kernel")
-        screen(node, self.segmenter, self._weights.protected(self.graph))
+        screen(node, self.segmenter, self.weights.protected(self.graph))
 
     def _sources(self, node: Node) -> Iterator[Node]:
         """What must run before the node, or before the region that it is in."""
@@ -81,17 +90,21 @@ class Regions:
         ]
 
     def _function(self, region: Sequence[Node]) -> tuple[list[Node], list[Value]]:
-        """Its nodes, which unpack their weights, and its results."""
+        """Its nodes, between those that undo the CPU's layouts, and its results."""
         nodes: list[Node] = []
         moved: dict[Value, Value] = {}
+        model = self.weights.model
         for node in region:
+            for value in node.operands:
+                if value in self.turned and value not in moved:
+                    nodes.append(turned(turned(value, model).out, model, back=True))
+                    moved[value] = nodes[-1].out
             operands = [moved.get(value, value) for value in node.operands]
-            for slot, unpacking in self._weights.unpacking(node).items():
-                nodes += unpacking
-                operands[slot] = unpacking[-1].out
-            nodes.append(node.with_operands(operands))
-            nodes[-1].known_types = node.types
+            nodes += with_unpacking(node, operands, self.weights.unpacking(node))
             moved.update(zip(node.outputs, nodes[-1].outputs, strict=True))
+        for value in filter(self.turned.__contains__, self.results(region)):
+            nodes.append(turned(moved[value], model))
+            moved[value] = nodes[-1].out
         return nodes, [moved[value] for value in self.results(region)]
 
     def kernel(self, region: Sequence[Node]) -> Kernel:
@@ -102,19 +115,32 @@ class Regions:
         if not self._region_of:
             return self.graph
         moved: dict[Value, Value] = {}
+
+        def passed(operand: Value) -> Value:
+            if operand.node.origin is TURNING:
+                return moved[operand.node.operand(0)].node.operand(0)
+            return moved.get(operand, operand)
+
         for node in self._in_order():
             if (region := self._region_of.get(node)) is not None:
                 nodes, outputs = self._function(region)
                 kernel, operands = cut_out(nodes, outputs)
                 self.segmenter.kernels[kernel.name] = self.kernel(region)
-                call = call_of(kernel, region, [moved.get(v, v) for v in operands], outputs)
-                moved.update(zip(self.results(region), call.outputs, strict=True))
+                call = call_of(kernel, region, list(map(passed, operands)), outputs)
+                for old, new in zip(self.results(region), call.outputs, strict=True):
+                    moved[old] = self._turned_back(new, old) if old in self.turned else new
                 for each in region:
                     self.segmenter.refusals.pop((each,), None)
             elif any(value in moved for value in node.operands):
-                new = node.with_operands([moved.get(v, v) for v in node.operands], equivalent=True)
-                moved.update(zip(node.outputs, new.outputs, strict=True))
+                copy = node.with_operands([moved.get(v, v) for v in node.operands], equivalent=True)
+                moved.update(zip(node.outputs, copy.outputs, strict=True))
         return replace(self.graph, outputs=tuple(moved.get(v, v) for v in self.graph.outputs))
+
+    def _turned_back(self, image: Value, original: Value) -> Value:
+        """For the readers outside the CPU's functions, if there are any."""
+        node = turned(image, self.weights.model, back=True)
+        node.origin = replace(TURNING, outputs=(original.name,))
+        return node.out
 
     def _in_order(self) -> Iterator[Node]:
         """One node for each region, and each of the others, after all that they read."""

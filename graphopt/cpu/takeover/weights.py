@@ -2,24 +2,41 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
+from graphopt.cpu.takeover.panels import (
+    MATRIX_PRODUCTS,
+    NOT_A_WEIGHT,
+    companions,
+    has_panels,
+    panelling_of,
+)
 from graphopt.fusion.decompose.primitives import Refusal
-from graphopt.fusion.segment.protected import is_free, left_to_runtime
+from graphopt.fusion.segment.protected import (
+    BLOCKED_LAYOUT,
+    CONV_EPILOGUE,
+    QUANTISED_EPILOGUE,
+    is_free,
+    left_to_runtime,
+)
 from graphopt.fusion.segment.segmenter import MAX_RANK, Segmenter
 from graphopt.ir import operators as ops
-from graphopt.ir.dtypes import FLOAT16, FLOAT32
+from graphopt.ir.dtypes import FLOAT32
 from graphopt.ir.graph import Graph
 from graphopt.ir.model import Call, Model
 from graphopt.ir.node import Node, Value
-from graphopt.ir.packing import FIRST_OPSET, PANEL, Packed
+from graphopt.ir.packing import FIRST_OPSET, PANEL, Packed, Panelling
 
-PRODUCTS = ("Gemm", "MatMul")
 _LEAST_WEIGHTS = 1 << 12  # below this, a product's time is onnxruntime's own for any node
 _MOST_PADDING, _FREE_PADDING_BYTES = 1.125, 1 << 16
 _MOST_BYTES = 1 << 30  # that onnxruntime folds into one constant
+_OUTDONE = (
+    BLOCKED_LAYOUT,
+    CONV_EPILOGUE,
+    QUANTISED_EPILOGUE,
+)  # by a kernel that has the product too
 
 
 class _Reading(NamedTuple):
@@ -39,8 +56,10 @@ def _stored(value: Value) -> Value:
 
 class Weights:
     def __init__(self, model: Model, segmenter: Segmenter, nested: bool) -> None:
-        self._model, self._segmenter, self._nested = model, segmenter, nested
-        self._decided: dict[Value, tuple[Packed, bool] | Refusal] = {}
+        self.model, self._segmenter, self._nested = model, segmenter, nested
+        self._opset = model.opsets.get("", 1)
+        self._decided: dict[Value, Packed | Refusal] = {}
+        self._companions: dict[tuple[Value, Panelling], Packed] = {}
         self._protected: dict[Graph, dict[Node, str]] = {}
         self._readings: dict[Value, list[_Reading]] = {}
         self._shown: set[Value] = set()  # as the results of a graph
@@ -53,8 +72,8 @@ class Weights:
                     if (weight := _stored(value)).tensor is not None:
                         self._readings.setdefault(weight, []).append(_Reading(node, slot, graph))
 
-    def packed_for(self, operand: Value) -> tuple[Packed, bool]:
-        """The weight behind an operand, and whether its depth is its last axis; or a refusal."""
+    def packed_for(self, operand: Value) -> Packed:
+        """The weight behind an operand, or a refusal."""
         if (weight := _stored(operand)) not in self._decided:
             try:
                 self._decided[weight] = self._pack(weight)
@@ -66,75 +85,87 @@ class Weights:
 
     def unpacking(self, node: Node) -> dict[int, list[Node]]:
         """For each operand that is packed, the nodes that give it back."""
-        return dict(self._unpackings(node))
-
-    def _unpackings(self, node: Node) -> Iterator[tuple[int, list[Node]]]:
+        found: dict[int, list[Node]] = {}
         for slot, value in enumerate(node.operands if _stored(node.out) == node.out else ()):
-            if _stored(value) in self._readings and value.type.rank == 2:
-                try:
-                    packed, transposed = self.packed_for(value)
-                except Refusal:
-                    continue
-                nodes = packed.unpacking(transposed, self._model)
-                turn = (
-                    [] if value.tensor is not None else [value.node.with_operands([nodes[-1].out])]
-                )
-                yield slot, nodes + turn
+            if any(_multiplies(each) for each in self._readings.get(_stored(value), ())):
+                with suppress(Refusal):
+                    found |= self._unpacked(node, slot, self.packed_for(value))
+        return found
 
-    def _pack(self, weight: Value) -> tuple[Packed, bool]:
-        tensor, opset = weight.tensor, self._model.opsets.get("", 1)
-        if tensor is None or len(tensor.shape) != 2 or not tensor.size:
-            raise Refusal("onnxruntime is as quick if the second operand is not a constant matrix")
-        if tensor.dtype not in (FLOAT32, FLOAT16):
-            raise Refusal(f"the CPU's kernels have no tile for products of {tensor.dtype}")
-        if opset < FIRST_OPSET:
-            raise Refusal(f"before opset {FIRST_OPSET}, a function cannot unpack a weight")
+    def _unpacked(self, node: Node, slot: int, packed: Packed) -> dict[int, list[Node]]:
+        nodes, value = packed.unpacking(self.model), node.operand(slot)
+        turn = [] if value.tensor is not None else [value.node.with_operands([nodes[-1].out])]
+        found = {slot: nodes + turn}
+        for other, key in companions(node).items():
+            if key not in self._companions:
+                self._companions[key] = Packed.of(*key, self._opset)
+            found[other] = self._companions[key].unpacking(self.model)
+        return found
+
+    def _pack(self, weight: Value) -> Packed:
+        if (tensor := weight.tensor) is None or not tensor.size:
+            raise Refusal(NOT_A_WEIGHT)
         readings = self._readings.get(weight, [])
-        products = [each for each in readings if each.node.kind in PRODUCTS and each.slot == 1]
-        forms = {(n.operand(1) != weight) != bool(n.attribute("transB")) for n, _, _ in products}
+        products = list(filter(_multiplies, readings))
+        forms = {panelling_of(n, tensor, n.operand(1) != weight) for n, _, _ in products}
+        if self._opset < FIRST_OPSET:
+            raise Refusal(f"before opset {FIRST_OPSET}, a function cannot unpack a weight")
         is_known = all(each in products or _looks_up(each) for each in readings)
         if weight in self._shown or len(forms) != 1 or not is_known:
             raise Refusal("its weight is needed in another layout too")
-        (transposed,) = forms
-        width = tensor.shape[0 if transposed else 1]
-        padding = math.ceil(width / PANEL) * PANEL / width
+        (panelling,) = forms
+        padding = panelling.panels * PANEL / panelling.width
         if tensor.size * padding * FLOAT32.size > _MOST_BYTES:
             raise Refusal("onnxruntime could not unpack a weight this large ahead of time")
         if not self._segmenter.always:
-            if tensor.size < _LEAST_WEIGHTS or width < PANEL:
+            is_small = tensor.size < _LEAST_WEIGHTS or panelling.width < PANEL
+            if is_small and products[0].node.kind in MATRIX_PRODUCTS:
                 raise Refusal("it is too small for a kernel to beat onnxruntime")
             if padding > _MOST_PADDING and tensor.nbytes * (padding - 1) > _FREE_PADDING_BYTES:
                 raise Refusal("its weight would grow by being packed")
         for reading in readings:
-            self._screen(reading, is_product=reading in products)
-        return Packed.of(weight, transposed, opset), transposed
+            self._screen(reading)
+        packed = Packed.of(weight, panelling, self._opset)
+        for node, slot, graph in readings:
+            nodes = with_unpacking(node, node.operands, self._unpacked(node, slot, packed))
+            used = [nodes[-1].outputs[v.slot] for v in node.outputs if graph.use_count(v)]
+            self._segmenter.estimate(nodes, used)
+        return packed
 
-    def _screen(self, reading: _Reading, is_product: bool) -> None:
+    def _screen(self, reading: _Reading) -> None:
         node, _, graph = reading
-        if graph is not self._model.graph and not self._nested:
+        if graph is not self.model.graph and not self._nested:
             raise Refusal(
                 "in a nested graph, its weight would take twice the memory with no kernel"
             )
         screen(node, self._segmenter, self.protected(graph))
-        left = node.operand(0)
-        if is_product and _stored(left).tensor is not None:
+        if not _multiplies(reading):
+            return
+        if _stored(left := node.operand(0)).tensor is not None:
             raise Refusal("it does not depend on any input")
-        if is_product and (not left.shape or (left.shape[-1].static or 1) < 1):
+        if node.kind not in MATRIX_PRODUCTS:
+            return
+        if not left.shape or (left.shape[-1].static or 1) < 1:
             raise Refusal("its first operand is no matrix")
-        if (
-            is_product
-            and not (self._segmenter.always or left.node.is_leaf or left.kind in ops.VIEWS)
-            and is_free(left.node, graph)
-        ):
+        is_plain = self._segmenter.always or left.node.is_leaf or left.kind in ops.VIEWS
+        if not is_plain and is_free(left.node, graph):
             raise Refusal(f"onnxruntime folds the {left.kind} before it into the product")
-        self._segmenter.estimate(
-            [node], [value for value in node.outputs if graph.use_count(value)]
-        )
 
     def protected(self, graph: Graph) -> dict[Node, str]:
         if graph not in self._protected:
-            self._protected[graph] = {} if self._segmenter.always else left_to_runtime(graph, True)
+            reasons = {} if self._segmenter.always else left_to_runtime(graph, True)
+            self._protected[graph] = {n: why for n, why in reasons.items() if why not in _OUTDONE}
         return self._protected[graph]
+
+
+def with_unpacking(
+    node: Node, operands: Sequence[Value], before: Mapping[int, Sequence[Node]]
+) -> list[Node]:
+    """The node on these operands, after the nodes whose last result replaces some of them."""
+    given = [before[slot][-1].out if slot in before else v for slot, v in enumerate(operands)]
+    copy = node.with_operands(given)
+    copy.known_types = node.types
+    return [*(each for nodes in before.values() for each in nodes), copy]
 
 
 def screen(node: Node, segmenter: Segmenter, protected: dict[Node, str]) -> None:
@@ -146,6 +177,10 @@ def screen(node: Node, segmenter: Segmenter, protected: dict[Node, str]) -> None
     for value in (value for value in (*node.operands, *results) if value.present):
         if value.shape is None or len(value.shape) > MAX_RANK or not value.dtype.is_plain:
             raise Refusal(f"a type or a rank is unknown, or a rank is above {MAX_RANK}")
+
+
+def _multiplies(reading: _Reading) -> bool:
+    return reading.slot == 1 and has_panels(reading.node)
 
 
 def _looks_up(reading: _Reading) -> bool:

@@ -1,8 +1,17 @@
-"""PassStep 2: ONNX operators in terms of the primitives."""
+"""ONNX operators in terms of the primitives."""
 
 from __future__ import annotations
 
-from graphopt.fusion.decompose import attention, movement, pointwise, products, random, reductions
+from graphopt.fusion.decompose import (
+    attention,
+    images,
+    movement,
+    pointwise,
+    products,
+    quantised,
+    random,
+    reductions,
+)
 from graphopt.fusion.decompose.primitives import Formula, Program, Refusal
 from graphopt.fusion.decompose.registry import (
     CPU_DECOMPOSITIONS,
@@ -22,9 +31,11 @@ __all__ = [
     "SHAPE_OPERANDS",
     "attention",
     "decompose",
+    "images",
     "movement",
     "pointwise",
     "products",
+    "quantised",
     "random",
     "reductions",
 ]

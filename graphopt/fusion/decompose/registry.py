@@ -19,6 +19,7 @@ SHAPE_OPERANDS: dict[str, tuple[int, ...]] = {
     "ConstantOfShape": (0,),
     "Pad": (1, 3),
     "Range": (0, 1, 2),
+    "Resize": (1, 2, 3),
     "Slice": (1, 2, 3, 4),
 }
 

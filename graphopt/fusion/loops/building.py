@@ -64,7 +64,7 @@ class _LoopBuilder:
 
     def function(self) -> Function:
         body = self.storage.fetch(None, frozenset())
-        body += self.staging_loops.around(self.schedule.outer, {}, self._row)
+        body += self._rows()
         reads = {access.buffer for access in self.nest.accesses}
         reads -= {stage.target.symbol for stage in self.nest.stages}
         domain = self.schedule.domain
@@ -81,6 +81,23 @@ class _LoopBuilder:
             list(self.writes.values()),
             list(self.storage.shared.values()),
         )
+
+    def _rows(self) -> Sequence[Statement]:
+        """The likely case is told from the rest in the outermost loop that can."""
+        outer, likely = self.schedule.outer, self.on_grid(self.schedule.likely)
+        if likely.is_const or self.lane in likely.free:
+            return self.staging_loops.around(outer, {}, self._row)
+        count = max((i + 1 for i, leaf in enumerate(outer) if leaf.index in likely.free), default=0)
+        open_ = frozenset(leaf.index for leaf in outer[:count])
+
+        def cases(known: Known) -> list[Statement]:
+            sure = {**known, **dict.fromkeys(sc.conjuncts(likely), sc.TRUE)}
+            return [
+                When(test, self.staging_loops.around(outer[count:], given, self._row, open_))
+                for test, given in ((likely, sure), (~likely, known))
+            ]
+
+        return self.staging_loops.around(outer[:count], {}, cases)
 
     def _placed(self, expr: Expr, domain: Domain, at_hand: Known) -> Expr:
         """An expression of the nest in terms of a domain's loops, and of the staged values."""

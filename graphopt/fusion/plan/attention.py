@@ -37,7 +37,8 @@ def with_attention(stages: Sequence[Stage]) -> list[Stage]:
     """Each attention as one stage, with no buffer for its scores."""
     result = list(stages)
     for mixing in stages:
-        if mixing.reducer is reducers.MMA and (found := _recognised(mixing, result)) is not None:
+        is_product = mixing.reducer is reducers.MMA and len(mixing.reduced) == 1
+        if is_product and (found := _recognised(mixing, result)) is not None:
             attention, inner = found
             others = [stage for stage in result if stage is not mixing and stage not in inner]
             if not any(

@@ -63,6 +63,17 @@ def reduces_outer_axis(nest: Nest) -> bool:
     )
 
 
+def vector_axis(nest: Nest) -> Index:
+    """The one along which a CPU's vectors lie, if the nest has any axis."""
+    return (nest.rows if not nest.columns or reduces_outer_axis(nest) else nest.columns)[-1:]
+
+
+def is_straight(nest: Nest) -> bool:
+    """Whether no tensor of the nest's own size is read or written across the vectors."""
+    steps = (each.stride(axis) for each in streams(nest) for axis in vector_axis(nest))
+    return all(step is sc.ZERO or is_unit(step) for step in steps)
+
+
 def transposed_axis(nest: Nest, lead: Index) -> tuple[Expr, list[Access]] | None:
     """An outer axis along which some loads are contiguous that are not along the innermost."""
     for axis in reversed(lead):

@@ -35,6 +35,7 @@ class Schedule:
         self.name, self.nest, self.domain = name, nest, domain
         self.staged: list[Staged] = []
         self.tensorized: Tensorized | None = None
+        self.likely = sc.TRUE  # of the rows' leaves; where it holds, a path of its own is taken
         loops = domain.bound_to(Binding.SERIAL, Binding.UNROLLED)
         first = next((i for i, leaf in enumerate(loops) if domain.is_reduced(leaf)), len(loops))
         self.outer, self.sweep = tuple(loops[:first]), tuple(loops[first:])

@@ -10,7 +10,7 @@ from graphopt.fusion.kernel import Plan
 from graphopt.fusion.plan.attention import Factors
 from graphopt.fusion.plan.factors import Term
 from graphopt.fusion.plan.nest import Nest
-from graphopt.fusion.plan.strides import reduces_outer_axis
+from graphopt.fusion.plan.strides import vector_axis
 from graphopt.ir import scalar as sc
 from graphopt.ir.dtypes import FLOAT32, INDEX
 from graphopt.ir.scalar import Expr
@@ -38,15 +38,11 @@ def is_scalar_on_cpu(plan: Plan) -> bool:
     return any(_speed(expr) is Speed.LIBRARY for nest in plan.nests for expr in nest.expressions())
 
 
-def _vector_axis(nest: Nest) -> tuple[Expr, ...]:
-    return (nest.rows if not nest.columns or reduces_outer_axis(nest) else nest.columns)[-1:]
-
-
 def wastes_draws(plan: Plan) -> bool:
     """Whether vectors of random numbers are drawn out of order, or again for each row."""
     for nest in plan.nests:
         for draw in (expr for expr in nest.expressions() if expr.op == "uniform"):
-            for axis in draw.free.intersection(_vector_axis(nest)):
+            for axis in draw.free.intersection(vector_axis(nest)):
                 is_in_order = sc.coefficient_of(draw.args[-1], axis) is sc.ONE
                 if not (is_in_order and draw.free.issuperset((*nest.rows, *nest.columns))):
                     return True
@@ -75,7 +71,7 @@ def _nest_cost(nest: Nest, sizes: dict[Expr, int]) -> float:
         min(count, sizes[buffer]) * buffer.dtype.size for buffer, count in touched.items()
     )
     # What varies along the vector is computed at every point, however often it repeats.
-    along = _vector_axis(nest)
+    along = vector_axis(nest)
     work = sum(
         weight * (reach(expr) if expr.free.isdisjoint(along) else points)
         for expr in nest.expressions()

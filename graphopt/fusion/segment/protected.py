@@ -19,6 +19,7 @@ _KEEP_BLOCKED = (
 
 CONV_EPILOGUE = "onnxruntime fuses it into the Conv before it"
 BLOCKED_LAYOUT = "onnxruntime keeps it in the blocked layout of the Convs around it"
+QUANTISED_EPILOGUE = "onnxruntime fuses it into the integer product before it"
 QUANTISED = "onnxruntime fuses it into a quantised operator"
 ROUNDING = "(a + b) - a measures the provider's rounding, and a kernel would round less"
 CHAOTIC = "dynamic quantisation later on would turn a last-bit difference into a whole step"
@@ -51,7 +52,7 @@ def left_to_runtime(graph: Graph, for_cpu: bool) -> dict[Node, str]:
         if node.kind == "Conv" and node.out.dtype is dtypes.FLOAT32:
             follow(node, CONV_EPILOGUE, {"Add"} if is_image else set(), _ACTIVATIONS)
         elif node.kind in ("MatMulInteger", "ConvInteger"):
-            follow(node, QUANTISED, {"Cast"}, {"Mul"}, {"Add"})
+            follow(node, QUANTISED_EPILOGUE, {"Cast"}, {"Mul"}, {"Add"})
         elif node.kind == "Mul" and any(v.kind == "DynamicQuantizeLinear" for v in node.operands):
             reasons[node] = QUANTISED
         elif node.kind == "Sub" and node.out.dtype is dtypes.FLOAT16:

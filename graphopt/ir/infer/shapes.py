@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from graphopt.ir import dtypes
 from graphopt.ir import operators as ops
@@ -20,8 +21,8 @@ from graphopt.ir.types import (
     broadcast_shapes,
     fresh_dim,
     fresh_shape,
-    shape_of,
 )
+from graphopt.ir.windows import Window, windows
 
 rule = TYPE_RULES.on
 
@@ -338,9 +339,29 @@ def _attention(node: Node) -> Sequence[Type]:
 
 @rule("ConvTranspose")
 def _conv_transpose(node: Node) -> Type:
-    """onnx's inference stops short of an axis that `output_shape` shrinks, and so loses rank."""
+    with suppress(NotKnown):
+        frame, extra = windows(node), node.attribute("output_padding") or (0,) * len(dims(node)[2:])
+        if "output_shape" not in node.attributes and len(extra) == len(frame):
+            sizes = (
+                sc.maximum((w.size - 1) * w.stride + w.span + more - w.before - w.after, 0)
+                for w, more in zip(frame, extra, strict=True)
+            )
+            width = dims(node, 1)[1] * node.attribute("group", 1)
+            return _like(node, (dims(node)[0], width, *sizes))
+    # onnx's inference stops short of an axis that `output_shape` shrinks, and so loses rank.
     found = infer_from_schema(node)[0]
     return found if found.rank == node.operand(0).type.rank else Type(node.operand(0).dtype)
+
+
+def _places(window: Window, node: Node) -> Expr:
+    """onnxruntime has its own ideas on rounding up, and on too small an input to a pool."""
+    room = window.room
+    fits = node.kind == "Conv" or room.lo >= 0 or sc.is_nonnegative(room - window.size + 1)
+    if node.attribute("ceil_mode") or not fits:
+        return fresh_dim()
+    # It fails without room for one window. Saying so keeps products of quotients positive; at a
+    # stride of 1 it would only hide that the size is the input's.
+    return sc.maximum(room // window.stride + 1, int(window.stride > 1 and not room.is_const))
 
 
 @rule("Conv", "MaxPool", "AveragePool", "LpPool")
@@ -348,26 +369,12 @@ def _window(node: Node) -> Sequence[Type]:
     shape = dims(node)
     if len(shape) < 3:
         raise NotKnown
-    weights = dims(node, 1) if node.kind == "Conv" else shape[1:2]
-    kernel = shape_of(node.attribute("kernel_shape", ())) or weights[2:]
-    count = len(shape) - 2
-    strides, dilations = (node.attribute(name) or (1,) * count for name in ("strides", "dilations"))
-    pads = node.attribute("pads") or (0,) * 2 * count
-    if {len(kernel), len(strides), len(dilations), len(pads) // 2} != {count}:
-        raise NotKnown
-    spatial = []
-    for i, size in enumerate(shape[2:]):
-        room = size + pads[i] + pads[count + i] - dilations[i] * (kernel[i] - 1) - 1
-        # onnxruntime has its own ideas on automatic padding, rounding up, and too small an input.
-        plain = node.attribute("auto_pad", b"NOTSET") == b"NOTSET" and not node.attribute(
-            "ceil_mode"
-        )
-        exact = plain and (node.kind == "Conv" or sc.is_nonnegative(room))
-        # A Conv without room for one window fails. Saying so keeps products of quotients positive;
-        # at a stride of 1 it would only hide that the size is the input's.
-        least = int(strides[i] > 1 and not room.is_const)
-        spatial.append(sc.maximum(room // strides[i] + 1, least) if exact else fresh_dim())
-    result = (shape[0], weights[0], *spatial)
+    channels = dims(node, 1)[:1] if node.kind == "Conv" else shape[1:2]
+    try:
+        spatial = [_places(window, node) for window in windows(node)]
+    except NotKnown:
+        spatial = [fresh_dim() for _ in shape[2:]]
+    result = (shape[0], *channels, *spatial)
     return _like(node, result), Type(dtypes.INT64, result)
 
 

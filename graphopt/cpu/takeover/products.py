@@ -1,0 +1,70 @@
+"""Growing a region around a product or a convolution, for as long as its kernel stays quick."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from graphopt.cpu.operands import Product
+from graphopt.cpu.takeover.growth import MOST_STEPS, ROTARY, is_fusable, readers, tried
+from graphopt.cpu.takeover.regions import Regions
+from graphopt.fusion.kernel import Kernel
+from graphopt.fusion.plan.nest import Nest
+from graphopt.fusion.plan.strides import is_straight
+from graphopt.ir.model import Call
+from graphopt.ir.node import Node, Value
+from graphopt.ir.scalar import Expr
+
+
+def _other_passes(kernel: Kernel) -> list[Expr]:
+    """The points of each nest that is no product."""
+    plan = kernel.usual
+    return [nest.points for nest in plan.nests if not Product.of(nest, plan.program.sizes)]
+
+
+def _is_all_epilogue(kernel: Kernel) -> bool:
+    """Whether the products go straight from their accumulators to the results, in whole vectors."""
+    program = kernel.usual.program
+
+    def is_direct(nest: Nest) -> bool:
+        is_final = all(stage.target.symbol in program.outputs for stage in nest.stores)
+        if (product := Product.of(nest, program.sizes)) is None:
+            return not is_final or is_straight(nest)
+        wide = (each for each in product.nest.accesses if product.wide[-1] in each.offset.free)
+        is_vectorised = all(product.is_along_lanes(access.offset) for access in wide)
+        return product.is_in_panels and is_final and is_vectorised
+
+    return all(map(is_direct, kernel.usual.nests))
+
+
+def with_epilogue(core: Node, regions: Regions) -> Sequence[Node]:
+    """The node and its readers, up to a fusion. Attention's own operands are left to it."""
+    graph, passes = regions.graph, _other_passes(regions.kernel([core]))
+    region, best, seen = [core], [core], {core}
+
+    def is_quick(kernel: Kernel) -> bool:
+        is_free = _other_passes(kernel) == passes and _is_all_epilogue(kernel)
+        return is_free or regions.segmenter.always
+
+    for _ in range(MOST_STEPS):
+        waiting = readers(regions.results(region), graph) - seen
+        if not waiting or not all(is_fusable(n) and n.kind not in ROTARY for n in waiting):
+            break
+        seen.add(node := regions.first(waiting))
+        if (larger := tried(region, node, regions, is_quick)) is None:
+            break
+        region = larger
+        if all(readers([value], graph).isdisjoint(region) for value in regions.results(region)):
+            best = region
+            if isinstance(node, Call):
+                break
+    return best
+
+
+def with_prologue(region: Sequence[Node], operand: Value, regions: Regions) -> Sequence[Node]:
+    """With the node that makes an operand, unless others read that too."""
+    graph = regions.graph
+    if operand in graph.output_set or not readers([operand], graph) <= {*region}:
+        return region
+    if not is_fusable(operand.node) and operand.node not in regions.in_layout:
+        return region
+    return tried(region, operand.node, regions, lambda _: True) or region

@@ -1,0 +1,269 @@
+"""Convolutions, pooling and resizing. They are quick where the channels lie last in memory.
+
+A convolution is a product whose left factor is the padded image, read through an index map.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+
+from graphopt.fusion.decompose import reducers
+from graphopt.fusion.decompose.primitives import Formula, Index, Refusal
+from graphopt.fusion.decompose.registry import CPU_DECOMPOSITIONS, Site
+from graphopt.ir import scalar as sc
+from graphopt.ir.dtypes import FLOAT32, INT64
+from graphopt.ir.operators import known
+from graphopt.ir.scalar import Expr
+from graphopt.ir.types import Shape
+from graphopt.ir.windows import Window, windows
+
+rule = CPU_DECOMPOSITIONS.on
+MOST_DOTTED_CHANNELS = 4  # of a result: up to here, a panel would be mostly padding
+_MOST_TAPS = 64  # that are spelled out, for a window that stays in its own channel
+_LEAST_RUN = 8  # channels; an image with fewer is padded plane by plane
+
+
+def _channels_last(image: Formula) -> Formula:
+    batch, channels, *sizes = image.shape
+    return image.moved((batch, *sizes, channels), lambda i: (i[0], i[-1], *i[1:-1]))
+
+
+def _channels_first(image: Formula) -> Formula:
+    batch, *sizes, channels = image.shape
+    return image.moved((batch, channels, *sizes), lambda i: (i[0], *i[2:], i[1]))
+
+
+def _in_memory(image: Formula) -> Formula:
+    if image.shape[1].hi < _LEAST_RUN:
+        return image.stored("planes")
+    return _channels_first(_channels_last(image).stored("image"))
+
+
+def _or_else(image: Formula, fill: float, index: Index, guard: Expr) -> Expr:
+    """An element, at an index that may lie beyond the image's edge."""
+    places = zip(index[2:], image.shape[2:], strict=True)
+    within = sc.and_(*((at >= 0) & (at < size) for at, size in places))
+    return sc.where(within, image.at(index, guard & within), fill)
+
+
+def _padded(image: Formula, margins: Sequence[tuple[Expr, Expr]]) -> Formula:
+    pairs = list(zip(image.shape[2:], margins, strict=True))
+    shape = (*image.shape[:2], *(size + before + after for size, (before, after) in pairs))
+
+    def element(index: Index, guard: Expr) -> Expr:
+        inner = (at - before for at, (before, _) in zip(index[2:], margins, strict=True))
+        return _or_else(image, 0, (*index[:2], *inner), guard)
+
+    return _in_memory(Formula(image.program, image.dtype, shape, element))
+
+
+def _windows(site: Site) -> list[Window]:
+    found = windows(site.node)
+    if site[0].dtype.computed_as is not FLOAT32:
+        raise Refusal(f"kernels have no {site.node.kind} of {site[0].dtype}")
+    if not all(w.taps.is_const and sc.is_nonnegative(w.before) for w in found):
+        raise Refusal("its window is not fixed, or its padding is negative")
+    return found
+
+
+def _under(frame: Sequence[Window], place: Index, tap: Sequence[Expr | int]) -> Iterator[Expr]:
+    """Where a tap falls, in the padded image."""
+    for window, at, step in zip(frame, place, tap, strict=True):
+        yield at * window.stride + step * window.dilation
+
+
+def _taps(frame: Sequence[Window], place: Index) -> Iterator[tuple[Index, Index]]:
+    """Each tap of a window, and where it falls in the image itself."""
+    if math.prod(int(window.taps) for window in frame) > _MOST_TAPS:
+        raise Refusal(f"its window has more than {_MOST_TAPS} taps")
+    for tap in itertools.product(*(map(sc.const, range(int(w.taps))) for w in frame)):
+        padded = zip(_under(frame, place, tap), frame, strict=True)
+        yield tap, tuple(at - window.before for at, window in padded)
+
+
+def _summed(
+    site: Site, shape: Shape, depth: Shape, term: Callable[[Index, Index, Expr], Expr]
+) -> Formula:
+    """For each index of `shape`, the sum of its terms over `depth`."""
+    rank = len(shape)
+    terms = Formula(
+        site.program, site[0].dtype, (*shape, *depth), lambda i, g: term(i[:rank], i[rank:], g)
+    )
+    reducer = reducers.MMA if site.shape[1].hi > MOST_DOTTED_CHANNELS else reducers.SUM
+    return terms.reduce(reducer, range(rank, rank + len(depth))).view(shape)
+
+
+def _with_bias(site: Site, result: Formula) -> Formula:
+    if (bias := site.optional(2)) is None:
+        return result
+    by_channel = bias.view((result.shape[1], *[sc.ONE] * (len(result.shape) - 2)))
+    return site.program.pointwise(sc.add, result, by_channel)
+
+
+def _depthwise(site: Site, frame: Sequence[Window]) -> Formula:
+    image, weight = _in_memory(site[0]), site[1]
+
+    def element(index: Index, guard: Expr) -> Expr:
+        total = sc.const(0, FLOAT32)
+        for tap, under in _taps(frame, index[2:]):
+            value = _or_else(image, 0, (*index[:2], *under), guard)
+            factor = weight.at((index[1], sc.ZERO, *tap), guard)
+            total = sc.call("multiply_add", value, factor, total)
+        return total
+
+    return Formula(site.program, image.dtype, site.shape, element)
+
+
+@rule("Conv")
+def _convolution(site: Site) -> Formula:
+    frame, weight, groups = _windows(site), site[1], site.node.attribute("group", 1)
+    (batch, width, *sizes), (_, depth, *taps) = site.shape, weight.shape
+    fits = sc.eq(site[0].shape[1], depth * groups) & sc.eq(width % groups, 0)
+    site.program.require(fits, "the channels of a Conv do not fit its weights")
+    site.program.require(
+        sc.and_(*((w.room >= 0) & sc.eq(w.taps, t) for w, t in zip(frame, taps, strict=True))),
+        "the window of a Conv does not fit its image",
+    )
+    if depth is sc.ONE and width is sc.const(groups):
+        return _with_bias(site, _depthwise(site, frame))
+    image, each = _padded(site[0], [(w.before, w.after) for w in frame]), width // groups
+    if width.hi <= MOST_DOTTED_CHANNELS:
+        weight = _in_memory(weight)
+
+    def term(index: Index, step: Index, guard: Expr) -> Expr:
+        (number, *place, group, own), (*tap, source) = index, step
+        value = image.at((number, group * depth + source, *_under(frame, (*place,), tap)), guard)
+        return value * weight.at((group * each + own, source, *tap), guard)
+
+    sums = _summed(site, (batch, *sizes, sc.const(groups), each), (*taps, depth), term)
+    return _with_bias(site, _channels_first(sums.view((batch, *sizes, width))))
+
+
+@rule("ConvTranspose")
+def _transposed_convolution(site: Site) -> Formula:
+    """Each phase of the stride is a plain convolution, by every stride'th tap."""
+    frame, weight, (batch, width, *sizes) = _windows(site), site[1], site.shape
+    if site.node.attribute("group", 1) > 1 or "output_shape" in site.node.attributes:
+        raise Refusal("kernels have no ConvTranspose with groups or with an output_shape")
+    if any(w.dilation > 1 or int(w.taps) % w.stride or w.after.lo < 0 for w in frame):
+        raise Refusal("the phases of its stride do not have the same number of taps")
+    fits = sc.eq(site[0].shape[1], weight.shape[0])
+    site.program.require(fits, "the channels of a ConvTranspose do not fit its weights")
+    phases = tuple(sc.const(window.stride) for window in frame)
+    taps = tuple(window.taps // window.stride for window in frame)
+    rounds = tuple(map(sc.ceil_div, sizes, phases))
+    margins = []
+    for window, own, length in zip(frame, taps, rounds, strict=True):
+        last = length - 1 + sc.ceil_div(window.before, window.stride)
+        before = sc.maximum(own - 1 - window.before // window.stride, 0)
+        margins.append((before, sc.maximum(last + 1 - window.size, 0)))
+    image, count = _padded(site[0], margins), len(frame)
+    if width.hi <= MOST_DOTTED_CHANNELS:
+        weight = weight.moved((width, weight.shape[0], *weight.shape[2:]), _swapped)
+        weight = _in_memory(weight).moved(site[1].shape, _swapped)
+
+    def term(index: Index, step: Index, guard: Expr) -> Expr:
+        places, own_taps = [], []
+        for axis, window in enumerate(frame):
+            shifted = index[axis] + window.before
+            start = index[count + 1 + axis] + shifted // window.stride + margins[axis][0]
+            places.append(start - step[axis])
+            own_taps.append(step[axis] * window.stride + shifted % window.stride)
+        value = image.at((index[count], step[-1], *places), guard)
+        return value * weight.at((step[-1], index[-1], *own_taps), guard)
+
+    sums = _summed(site, (*phases, batch, *rounds, width), (*taps, weight.shape[0]), term)
+
+    def by_phase(index: Index) -> Index:
+        own, whole = (map(op, index[2:], phases) for op in (Expr.__mod__, Expr.__floordiv__))
+        return *own, index[0], *whole, index[1]
+
+    whole = sums.moved((batch, width, *map(sc.mul, rounds, phases)), by_phase)
+    if whole.shape != site.shape:
+        whole = _in_memory(whole).moved(site.shape, lambda index: index)
+    return _with_bias(site, whole)
+
+
+def _swapped(index: Index) -> Index:
+    return index[1], index[0], *index[2:]
+
+
+@rule("AveragePool", "MaxPool")
+def _pooling(site: Site) -> Formula:
+    site.refuse_outputs(1)
+    frame, image, is_max = _windows(site), _in_memory(site[0]), site.node.kind == "MaxPool"
+    if any(w.dilation > 1 or max(w.before.hi, w.after.hi) >= int(w.taps) for w in frame):
+        raise Refusal("a window of it may hold nothing but padding")
+    site.program.require(sc.and_(*(w.size > 0 for w in frame)), "an image to be pooled is empty")
+
+    def covered(window: Window, at: Expr) -> Expr:
+        start = at * window.stride - window.before
+        if site.node.attribute("count_include_pad"):
+            return window.taps
+        return sc.minimum(start + window.taps, window.size) - sc.maximum(start, 0)
+
+    def element(index: Index, guard: Expr) -> Expr:
+        fill = -math.inf if is_max else 0
+        taps = (
+            _or_else(image, fill, (*index[:2], *at), guard) for _, at in _taps(frame, index[2:])
+        )
+        if is_max:
+            return reduce(sc.maximum, taps)
+        return reduce(sc.add, taps) / sc.cast(sc.product(map(covered, frame, index[2:])), FLOAT32)
+
+    return Formula(site.program, image.dtype, site.shape, element)
+
+
+def _interpolated(image: Formula, axis: int, size: Expr, aligns_corners: bool) -> Formula:
+    own = image.shape[axis]
+    old, new = (sc.cast(each, FLOAT32) for each in (own, size))
+
+    def element(index: Index, guard: Expr) -> Expr:
+        at = sc.cast(index[axis], FLOAT32)
+        if aligns_corners:
+            source = at * (old - 1) / sc.maximum(new - 1, 1)
+        else:
+            source = (at + 0.5) / (new / old) - 0.5
+        source = sc.clamp(source, 0, old - 1)
+        low = sc.wrap_index(sc.cast(source, INT64), own)
+        near, far = (
+            image.at((*index[:axis], place, *index[axis + 1 :]), guard)
+            for place in (low, sc.minimum(low + 1, own - 1))
+        )
+        share = source - sc.cast(low, FLOAT32)
+        return near * (1 - share) + far * share
+
+    shape = (*image.shape[:axis], size, *image.shape[axis + 1 :])
+    return Formula(image.program, image.dtype, shape, element)
+
+
+@rule("Resize")
+def _resize(site: Site) -> Formula:
+    """Repeating each pixel a whole number of times, or interpolating linearly."""
+    setting, image = site.node.attribute, site[0]
+    mode = setting("mode", b"nearest")
+    mapping = setting("coordinate_transformation_mode", b"half_pixel")
+    is_plain = site.node.op.version >= 11 and not setting("antialias") and not setting("axes")
+    if not is_plain or image.dtype.computed_as is not FLOAT32 or image.shape[:2] != site.shape[:2]:
+        raise Refusal("kernels resize only the width and height of a float image")
+    pairs = list(zip(image.shape, site.shape, strict=True))
+    site.program.require(sc.and_(*(old > 0 for old, _ in pairs[2:])), "an image is empty")
+    if mode == b"linear" and mapping in (b"half_pixel", b"align_corners"):
+        image = _in_memory(image)
+        for axis, (old, new) in reversed(list(enumerate(pairs))):
+            if old is not new:
+                image = _interpolated(image, axis, new, mapping == b"align_corners")
+        return image
+    rounding = setting("nearest_mode", b"round_prefer_floor")
+    repeats = (mapping, rounding) in (
+        (b"asymmetric", b"floor"),
+        (b"half_pixel", b"round_prefer_floor"),
+    )
+    factors = [known((new // old).static) for old, new in pairs]
+    is_whole = all(new is old * factor for (old, new), factor in zip(pairs, factors, strict=True))
+    if mode != b"nearest" or not repeats or not is_whole:
+        raise Refusal("kernels have no such mode of Resize")
+    return image.moved(site.shape, lambda index: map(Expr.__floordiv__, index, factors))
