@@ -1,0 +1,60 @@
+"""The precisions, and what may have one."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from graphopt.ir.graph import Graph
+from graphopt.ir.node import Node, Value
+from graphopt.ir.operators import is_understood
+
+Precision = Literal["fp16", "bf16", "int8", "int4"]
+DEFAULT_BUDGETS = {"fp16": 5e-3, "bf16": 2e-2, "int8": 4e-2, "int4": 0.25}  # relative errors
+KEPT_BY_USER = "--keep names it"
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """A weight or a node. It can have any of the `precisions`, the narrowest first.
+
+    `limit` says why the one that was asked for is not among them.
+    """
+
+    name: str
+    node: Node
+    shape: tuple[int, ...]  # of its weight, if it has one
+    precisions: Sequence[Precision]
+    limit: str = ""
+
+
+Assignment: TypeAlias = Mapping[Candidate, Precision]  # the others stay as they are
+
+
+class Conversion(abc.ABC):
+    """`ladder` has the precision that was asked for, and the wider ones to fall back on."""
+
+    ladder: Sequence[Precision]
+    candidates: Sequence[Candidate]
+
+    @abc.abstractmethod
+    def applied(self, chosen: Assignment) -> Graph: ...
+
+    def simulated(self, chosen: Assignment) -> Graph:
+        """What errs on any provider as the converted graph may on some."""
+        return self.applied(chosen)
+
+
+def everywhere(graph: Graph, rewrite: Callable[[Graph], Graph]) -> Graph:
+    """`rewrite` sees each graph as it was, and must keep the types of its results."""
+    graph = rewrite(graph)
+
+    def visit(_: Node, node: Node) -> Sequence[Value] | None:
+        if not node.bodies or not is_understood(node):
+            return None
+        bodies = {name: everywhere(body, rewrite) for name, body in node.bodies.items()}
+        return node.with_bodies(bodies, node.captured).outputs
+
+    return graph.transform(visit) if graph.has_bodies else graph

@@ -1,0 +1,107 @@
+"""The pass: it measures on the reference's inputs, chooses, and says what it chose."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from graphopt.errors import InputError
+from graphopt.io.runtime import CPU, RuntimeFailure
+from graphopt.ir.graph import Graph
+from graphopt.ir.model import Maker, Model
+from graphopt.ir.node import Value
+from graphopt.precision.choices import DEFAULT_BUDGETS, Assignment, Conversion, Precision
+from graphopt.precision.halves import Halves
+from graphopt.precision.search import Search, Trial
+from graphopt.precision.weights import NarrowWeights
+from graphopt.verify import measures
+from graphopt.verify.measures import Limit
+from graphopt.verify.reference import Reference
+from graphopt.verify.trials import Side
+
+_AIM = 0.9  # of a bound on an error: the kernels round otherwise than the trials do
+
+
+def budget_of(precision: Precision, limits: Sequence[Limit]) -> tuple[Limit, ...]:
+    """The default covers the outputs that the user's limits do not."""
+    if any(not limit.output for limit in limits):
+        return tuple(limits)
+    own = (Limit("relative_error", limit.output, math.inf) for limit in limits)
+    return Limit("relative_error", "", DEFAULT_BUDGETS[precision]), *own, *limits
+
+
+class Narrowing:
+    """`graph` is the result. If the budget allows nothing to be narrowed, `breach` says why."""
+
+    def __init__(
+        self,
+        model: Model,
+        precision: Precision,
+        keep: Sequence[str],
+        reference: Reference,
+        on_trial: Callable[[], None],
+    ) -> None:
+        if not reference.cases.found:
+            raise InputError(f"--precision needs to run the model, but {reference.cases.doubt}")
+        self._model, self._reference, self._on_trial = model, reference, on_trial
+        self._conversion: Conversion = (
+            Halves(model, keep, self._peaks)
+            if precision == "fp16"
+            else NarrowWeights(model, precision, keep)
+        )
+        self._search = Search(self._conversion.candidates, self._measure)
+        self._chosen = self._search.narrowest(self._conversion.ladder)
+        self.graph: Graph = self._conversion.applied(self._chosen)
+        is_met = self._conversion.ladder[0] in self._chosen.values()
+        self.breach = "" if is_met else self._search.breach
+
+    def _peaks(self, values: Sequence[Value]) -> Sequence[float]:
+        make = Maker(self._model)
+
+        def peak(value: Value) -> Value:
+            size = make("Abs", value)
+            finite = make("Where", make("Less", size, math.inf), size, 0)
+            return make("ReduceMax", finite, keepdims=0)
+
+        probes, side = list(map(peak, values)), Side(self._model)
+        feeds = [case.feeds for case in self._reference.cases.found] if probes else []
+        found = [self._reference.trials.tensors(side, probes, each) for each in feeds]
+        return list(np.max(found, axis=0, initial=0)) if probes else []
+
+    def _measure(self, chosen: Assignment, quickly: bool) -> Trial:
+        self._on_trial()
+        reference = self._reference
+        model = replace(self._model, graph=self._conversion.simulated(chosen))
+        cases = reference.cases.found[: 1 if quickly else None]
+        try:
+            session = reference.trials.session(Side(model))
+            runs = [session.run(case.feeds, case.allowance) for case in cases]
+        except RuntimeFailure as failure:
+            return Trial(math.inf, f"the model does not run: {failure}")
+        errors, breaches = [0.0], []
+        for index, info in enumerate(model.graph.shell.output):
+            pairs = ((run[index], case.outputs[CPU][index]) for run, case in zip(runs, cases, strict=True))
+            found = measures.pooled(info.name, [measures.measure(info.name, *p) for p in pairs])
+            if not found.is_whole:
+                return Trial(math.inf, f"{info.name!r} changes its shape, or is no longer finite")
+            errors.append(found.relative_error or 0)
+            breaches += [each.tightened(_AIM).breach(found) for each in reference.limits[info.name]]
+        return Trial(max(errors), next(filter(None, breaches), ""))
+
+    def stats(self) -> dict[str, Any]:
+        wanted, chosen = self._conversion.ladder[0], self._chosen
+        kept = [
+            {
+                "name": each.name,
+                "precision": chosen.get(each),
+                "reason": self._search.reasons.get(each, each.limit),
+            }
+            for each in self._conversion.candidates
+            if chosen.get(each) != wanted
+        ]
+        return {"converted": dict(Counter(chosen.values())), "kept": kept}

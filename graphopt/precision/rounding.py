@@ -1,0 +1,61 @@
+"""Rounding a weight to fewer bits."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from graphopt.ir.dtypes import BFLOAT16, DType
+from graphopt.ir.quantisation import GROUP, Blocks
+from graphopt.ir.tensor import Array
+
+_BLOCK_SIZES = {8: (128, 64, GROUP), 4: (GROUP,)}
+_MOST_PADDING = 1 / 32  # of a column
+# Where a block's largest weight falls, among the 4-bit steps. Past 8, it is clipped.
+_INT4_REACHES = (7.0, 7.6, 8.2, 8.8)
+_BAND_ELEMENTS = 1 << 16  # that are worked on together, in the cache
+
+
+def blocks_for(depth: int, width: int, bits: int) -> Blocks:
+    fitting = (size for size in _BLOCK_SIZES[bits] if -depth % size <= depth * _MOST_PADDING)
+    return Blocks(depth, width, bits, next(fitting, GROUP))
+
+
+def rounded(values: Array, dtype: DType) -> Array:
+    """To the numbers that the type holds, but in their own type."""
+    return values.astype(dtype.numpy).astype(values.dtype)
+
+
+def _steps(blocks: Array, scales: Array, bits: int) -> Array:
+    inverse = np.divide(1, scales, out=np.zeros_like(scales), where=np.abs(scales) > 1e-37)
+    return np.asarray(np.clip(np.rint(blocks * inverse), -(1 << bits - 1), (1 << bits - 1) - 1))
+
+
+def _int4_scales(blocks: Array) -> Array:
+    """The best of a few, each refitted by least squares. The largest weight gets the sign of -8."""
+    extreme = np.take_along_axis(blocks, np.abs(blocks).argmax(1, keepdims=True), 1)
+    best, most = np.zeros_like(extreme), np.zeros_like(extreme)
+    for reach in _INT4_REACHES:
+        steps = _steps(blocks, extreme / -reach, 4)
+        along, squares = (np.einsum("ij,ij->i", steps, x)[:, None] for x in (blocks, steps))
+        scale = along / np.maximum(squares, 1)
+        explained = scale * along
+        best, most = np.where(explained > most, scale, best), np.maximum(explained, most)
+    return best
+
+
+def quantised(columns: Array, blocks: Blocks) -> tuple[Array, Array]:
+    """The bytes and the scales of a MatMulNBits, from [width, depth]. The scales fit in 16 bits."""
+    padded = np.pad(columns, [(0, 0), (0, -blocks.depth % blocks.size)]).reshape(-1, blocks.size)
+    codes, scales = np.empty(padded.shape, np.uint8), np.empty((len(padded), 1), columns.dtype)
+    band = _BAND_ELEMENTS // blocks.size
+    for rows in (slice(start, start + band) for start in range(0, len(padded), band)):
+        values = padded[rows].astype(np.float32)
+        if blocks.bits == 4:
+            scales[rows] = rounded(_int4_scales(values), BFLOAT16)
+        else:
+            scales[rows] = rounded(np.abs(values).max(1, keepdims=True) / 126.75, BFLOAT16)
+        steps = _steps(values, scales[rows].astype(np.float32), blocks.bits)
+        codes[rows] = steps + (1 << blocks.bits - 1)
+    if blocks.bits == 4:
+        codes = codes[:, ::2] | codes[:, 1::2] << 4
+    return codes.reshape(blocks.width, blocks.count, -1), scales.reshape(blocks.width, -1)
