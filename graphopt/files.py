@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import shutil
 import socket
@@ -10,17 +9,28 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import TextIO
 
 _PREFIX = ".graphopt-"
 _LOCK = f"lock-{socket.gethostname()}"  # machines that share a folder may not share its locks
+_DRAFTS = "drafts"  # it is made under the lock
+
+
+def _take(lock: TextIO, wait: bool = True) -> bool:
+    """It is held until the file is closed."""
+    import filelock  # a command that writes nothing does not pay for the import
+
+    return filelock.lock_descriptor(lock.fileno(), blocking=wait)
 
 
 def sweep(parent: Path) -> None:
     """Remove the staging folders that killed runs left here. A live run holds its folder's lock."""
     for path in list(parent.glob(f"{_PREFIX}*/{_LOCK}")):
-        with suppress(OSError), path.open("r+") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(path.parent)
+        with suppress(OSError):
+            with path.open("r+") as lock:
+                is_abandoned = path.with_name(_DRAFTS).exists() and _take(lock, wait=False)
+            if is_abandoned:
+                shutil.rmtree(path.parent)
 
 
 @contextmanager
@@ -33,12 +43,11 @@ def staging_beside(path: Path) -> Iterator[Path]:
             tempfile.TemporaryDirectory(
                 prefix=_PREFIX, dir=path.parent, ignore_cleanup_errors=True
             ) as name,
-            Path(name, "unlocked").open("w") as lock,
+            Path(name, _LOCK).open("w") as lock,
         ):
             with suppress(OSError):  # without locks, a folder is never taken for abandoned
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                Path(lock.name).rename(Path(name, _LOCK))
-            (folder := Path(name, "drafts")).mkdir()
+                _take(lock)
+            (folder := Path(name, _DRAFTS)).mkdir()
             yield folder
     except OSError as error:
         # A full disk names no file, and a draft's name means nothing to the user.
@@ -55,7 +64,7 @@ def turn_in(folder: Path) -> Iterator[None]:
         with suppress(OSError):  # a folder that cannot be written, or has no locks
             while True:
                 lock = stack.enter_context(path.open("a"))
-                fcntl.flock(lock, fcntl.LOCK_EX)
+                _take(lock)
                 # The run before removes the file, and a lock on a removed one keeps nobody out.
                 with suppress(FileNotFoundError):
                     if os.path.samestat(os.fstat(lock.fileno()), path.stat()):
@@ -65,7 +74,11 @@ def turn_in(folder: Path) -> Iterator[None]:
             yield
         finally:
             with suppress(OSError):
-                path.unlink()
+                try:
+                    path.unlink()
+                except PermissionError:  # Windows removes only a file that nobody has open
+                    stack.close()
+                    path.unlink()
 
 
 @contextmanager

@@ -130,7 +130,7 @@ def load(
     """
     import onnxruntime as ort
 
-    options, complaints = sess_options or ort.SessionOptions(), list[str]()
+    options, complaints = sess_options or ort.SessionOptions(), runtime.installation_warnings()
     chosen = runtime.providers() if providers is None else providers
     names = {each[0] if isinstance(each, tuple) else each for each in chosen}
     runtime.declare_providers(options, names if providers is not None or runtime.has_gpu() else ())

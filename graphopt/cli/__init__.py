@@ -2,7 +2,6 @@
 
 import io
 import os
-import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +17,8 @@ from graphopt.cli.passes import passes
 from graphopt.cli.verify import verify
 from graphopt.version import VERSION
 
+_BROKEN_PIPE = 141  # what a shell reports for SIGPIPE
+
 
 @contextmanager
 def _minding_the_pipe() -> Iterator[None]:
@@ -29,7 +30,7 @@ def _minding_the_pipe() -> Iterator[None]:
             raise
         for descriptor in (1, 2):  # or Python would try to flush them again
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-        sys.exit(128 + signal.SIGPIPE)
+        sys.exit(_BROKEN_PIPE)
 
 
 class _Program(click.Group):

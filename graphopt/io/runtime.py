@@ -65,12 +65,14 @@ def has_gpu() -> bool:
 
 
 def installation_warnings() -> list[str]:
-    names = ("onnxruntime", "onnxruntime-gpu")
-    if not all(any(importlib.metadata.distributions(name=name)) for name in names):
+    """graphopt requires onnxruntime, whose files have the same names as onnxruntime-gpu's."""
+    gpu = next(iter(importlib.metadata.distributions(name="onnxruntime-gpu")), None)
+    if gpu is None or CUDA in providers():
         return []
+    cure = f"-m pip install --force-reinstall --no-deps onnxruntime-gpu=={gpu.version}"
+    python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
     return [
-        "onnxruntime and onnxruntime-gpu are both installed, and overwrite each other's files: "
-        "uninstall both, then install the one that you want"
+        f"onnxruntime has overwritten onnxruntime-gpu; to restore it: {python} {cure}"
     ]
 
 

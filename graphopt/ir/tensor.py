@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import math
+import mmap
 import os
-import resource
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -37,9 +38,16 @@ class OpenFile:
         self.path, self.descriptor = path, os.open(path, os.O_RDONLY)
         self.size = os.fstat(self.descriptor).st_size
         weakref.finalize(self, os.close, self.descriptor)
-        # An exporter may write a file for each weight, and the usual soft limit is only 1,024.
+        _allow_descriptors(self.descriptor + _SPARE_DESCRIPTORS)
+
+
+def _allow_descriptors(wanted: int) -> None:
+    """An exporter may write a file for each weight, and the usual soft limit is only 1,024."""
+    if sys.platform != "win32":  # where it is 8,192, and cannot be raised
+        import resource
+
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if 0 <= soft < (wanted := self.descriptor + _SPARE_DESCRIPTORS):
+        if 0 <= soft < wanted:
             allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
             resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
 
@@ -51,10 +59,17 @@ class FileRange:
     length: int
 
     def read(self, start: int, count: int) -> bytes:
-        data = os.pread(self.file.descriptor, count, self.offset + start)
-        if len(data) != count:
-            raise InputError(f"{self.file.path} became shorter while graphopt was reading it")
-        return data
+        """Through a brief mapping, since threads and forked processes share a file's position."""
+        if not count:
+            return b""
+        file, first = self.file, self.offset + start
+        if first + count > os.fstat(file.descriptor).st_size:
+            raise InputError(f"{file.path} became shorter while graphopt was reading it")
+        lead = first % mmap.ALLOCATIONGRANULARITY
+        with mmap.mmap(
+            file.descriptor, lead + count, access=mmap.ACCESS_READ, offset=first - lead
+        ) as mapped:
+            return mapped[lead:]
 
 
 class Tensor:

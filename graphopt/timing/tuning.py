@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import json
 import math
-import os
-import platform
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
-from pathlib import Path
+from functools import cache
 from typing import Any
+
+import cpuinfo
 
 from graphopt.cpu import schedules as cpu_schedules
 from graphopt.errors import BuildError, InputError
@@ -81,12 +81,12 @@ def places(gpu: Gpu, run_bytes: int) -> int:
     return min(math.ceil(_L2_FILLS * gpu.l2_bytes / run_bytes), _MAX_PLACES)
 
 
+@cache
 def _hardware(gpu: Gpu | None) -> str:
     if gpu is not None:
         return str(gpu)
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    model = {line for line in lines if line.startswith(("model name", "CPU part"))}
-    return f"cpu {platform.machine()} {sorted(model)} {len(os.sched_getaffinity(0))}"
+    cpu = cpuinfo.get_cpu_info()
+    return f"cpu {cpu['arch']} {cpu.get('brand_raw')} {cpu['count']}"
 
 
 class Tuner:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import signal
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -112,7 +111,7 @@ def _accepted(kernel: Kernel, body: RemoteSession) -> Iterator[tuple[Feeds, Sequ
                 want = body.run(feeds, _ALLOWANCE)
             except RuntimeFailure as failure:
                 # The nodes may divide by zero. Any other crash is a kernel's damage coming out.
-                if isinstance(failure, Crash) and failure.code != -signal.SIGFPE:
+                if isinstance(failure, Crash) and not failure.is_arithmetic:
                     raise
                 continue
             accepted.append(sizes)

@@ -104,5 +104,6 @@ class Trials:
 
 @contextmanager
 def trials(custom_ops: Sequence[Path] = ()) -> Iterator[Trials]:
-    with tempfile.TemporaryDirectory(prefix="graphopt-") as folder, worker() as made:
+    scratch = tempfile.TemporaryDirectory(prefix="graphopt-", ignore_cleanup_errors=True)
+    with scratch as folder, worker() as made:
         yield Trials(Path(folder), made, custom_ops)

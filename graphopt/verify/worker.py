@@ -9,8 +9,8 @@ from __future__ import annotations
 import atexit
 import itertools
 import math
-import mmap
 import os
+import pickle
 import queue
 import signal
 import subprocess
@@ -19,15 +19,16 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from graphopt.io.runtime import CPU, PATIENCE_SECONDS, RuntimeFailure, Session, providers
 
 _WATCH_SECONDS = 0.05
+_ARITHMETIC_FAULTS = (-signal.SIGFPE, 0xC0000094, 0xC0000095)  # the last two are Windows's
 
 
 class Crash(RuntimeFailure):
@@ -35,7 +36,7 @@ class Crash(RuntimeFailure):
 
     def __init__(self, code: int) -> None:
         super().__init__(f"it crashed ({signal.strsignal(-code) if code < 0 else f'exit {code}'})")
-        self.code = code
+        self.is_arithmetic = code in _ARITHMETIC_FAULTS
 
 
 class Overrun(RuntimeFailure):
@@ -61,53 +62,71 @@ class Opening:
     threads: int = 0
 
 
+def _send(message: object, pipe: IO[bytes]) -> None:
+    pickle.dump(message, pipe)
+    pipe.flush()
+
+
+def _resident_bytes(pid: int) -> int:
+    import psutil  # the worker itself has no need of it
+
+    with suppress(psutil.Error):
+        return psutil.Process(pid).memory_info().rss
+    return 0
+
+
 class _Process:
     def __init__(self) -> None:
         self.owner, self.has_foreign_code = os.getpid(), False
         self.dropped: list[int] = []  # sessions that it may free
-        self._pipe, theirs = Pipe()
-        with theirs:
-            self._child = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=2,  # where an operator's prints cannot spoil --json
-                pass_fds=[theirs.fileno()],
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                start_new_session=True,  # Ctrl-C is for us to handle
-            )
+        path = os.pathsep.join(map(os.path.abspath, sys.path))
+        self._child = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            # What an import prints stays in a buffer until it can no longer reach the pipe.
+            env={**os.environ, "PYTHONPATH": path, "PYTHONUNBUFFERED": ""},
+            start_new_session=True,  # or Ctrl-C would reach it while it starts
+        )
 
     @property
     def is_alive(self) -> bool:
-        return not self._pipe.closed and self._child.poll() is None
+        return self._child.poll() is None
 
-    def resident_bytes(self) -> int:
-        with suppress(OSError):
-            pages = Path(f"/proc/{self._child.pid}/statm").read_text().split()[1]
-            return int(pages) * mmap.PAGESIZE
-        return 0
+    def _exchange(self, message: object) -> tuple[str | None, Any]:
+        assert self._child.stdin and self._child.stdout
+        _send(message, self._child.stdin)
+        failure, answer = pickle.load(self._child.stdout)
+        return failure, answer
 
     def ask(self, key: int, request: object, watch: Callable[[], None] = lambda: None) -> Any:
         dropped = [self.dropped.pop() for _ in range(len(self.dropped))]
-        try:
-            self._pipe.send((dropped, key, request))
-            while not self._pipe.poll(_WATCH_SECONDS):
-                watch()
-            failure, answer = self._pipe.recv()
-        except (EOFError, OSError):
-            self._pipe.close()
-            raise Crash(self._child.wait()) from None
-        except BaseException:
-            self.stop()
-            raise
+        with ThreadPoolExecutor(1) as pool:  # not every system can wait on a pipe with a timeout
+            try:
+                reply = pool.submit(self._exchange, (dropped, key, request))
+                while not wait([reply], _WATCH_SECONDS).done:
+                    watch()
+                failure, answer = reply.result()
+            except (EOFError, OSError, pickle.UnpicklingError):
+                self._close_pipes()
+                raise Crash(self._child.wait()) from None
+            except BaseException:
+                self.stop()
+                raise
         if failure is not None:
             raise RuntimeFailure(failure)
         return answer
 
+    def _close_pipes(self) -> None:
+        for pipe in filter(None, (self._child.stdin, self._child.stdout)):
+            with suppress(OSError):  # half a request may be left in its buffer
+                pipe.close()
+
     def stop(self) -> None:
-        self._pipe.close()
         if self.owner == os.getpid():
             self._child.kill()
             self._child.wait()
+        self._close_pipes()
 
 
 _idle: list[_Process] = []
@@ -175,8 +194,8 @@ class RemoteSession:
         opening = self._opening
         process.has_foreign_code |= bool(opening.library or opening.custom_ops)
         process.has_foreign_code |= opening.provider != CPU
-        process.ask(self._key, opening)
-        self._loaded_bytes = process.resident_bytes()
+        self._pid: int = process.ask(self._key, opening)  # on Windows, our child only launched it
+        self._loaded_bytes = _resident_bytes(self._pid)
         weakref.finalize(self, process.dropped.append, self._key)
 
     def run(self, feeds: Mapping[str, Any], allowance: Allowance | None = None) -> Sequence[Any]:
@@ -189,7 +208,7 @@ class RemoteSession:
         def watch() -> None:
             if time.monotonic() - started > allowed.seconds:
                 raise Overrun(f"it ran for more than {allowed.seconds:.0f} seconds")
-            if self._process.resident_bytes() - self._loaded_bytes > allowed.bytes:
+            if _resident_bytes(self._pid) - self._loaded_bytes > allowed.bytes:
                 raise Overrun(f"it took more than {allowed.bytes / 2**30:.1f} GiB of memory")
 
         try:
@@ -199,7 +218,7 @@ class RemoteSession:
         return outputs
 
 
-def _answer(sessions: dict[int, Session], key: int, request: Any) -> Sequence[Any] | None:
+def _answer(sessions: dict[int, Session], key: int, request: Any) -> Any:
     """A request opens a session, runs one, or frees them all."""
     if isinstance(request, dict):
         return sessions[key].run_here(request)
@@ -210,10 +229,10 @@ def _answer(sessions: dict[int, Session], key: int, request: Any) -> Sequence[An
         providers()  # it loads CUDA's libraries
     sessions.pop(key, None)
     sessions[key] = Session(**vars(request))
-    return None
+    return os.getpid()
 
 
-def _serve(pipe: Connection[Any, Any]) -> None:
+def _serve(incoming: IO[bytes], outgoing: IO[bytes]) -> None:
     import onnxruntime  # noqa: F401 - while the first request is still on its way
 
     requests, sessions = queue.SimpleQueue[Any](), dict[int, Session]()
@@ -222,7 +241,7 @@ def _serve(pipe: Connection[Any, Any]) -> None:
         """On a thread of its own, so that no endless run outlives the process that asked for it."""
         try:
             while True:
-                requests.put(pipe.recv())
+                requests.put(pickle.load(incoming))
         finally:
             os._exit(1)
 
@@ -232,10 +251,19 @@ def _serve(pipe: Connection[Any, Any]) -> None:
         for each in dropped:
             sessions.pop(each, None)
         try:
-            pipe.send((None, _answer(sessions, key, request)))
+            _send((None, _answer(sessions, key, request)), outgoing)
         except RuntimeFailure as failure:
-            pipe.send((str(failure), None))
+            _send((str(failure), None), outgoing)
+
+
+def _main() -> None:
+    """The pipes move to other descriptors, where an operator's prints cannot spoil them."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the command to handle
+    incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    _serve(incoming, outgoing)
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
+    _main()
