@@ -7,7 +7,7 @@ from graphopt.errors import BuildError, GraphoptError, InputError, VerificationE
 from graphopt.version import VERSION
 
 if TYPE_CHECKING:
-    from graphopt.api import optimize
+    from graphopt.api import extract, optimize
     from graphopt.result import Result
     from graphopt.serving import load
 
@@ -19,12 +19,13 @@ __all__ = [
     "Result",
     "VerificationError",
     "__version__",
+    "extract",
     "load",
     "optimize",
 ]
 
 # Imported on first use: onnx takes a second to import, and `--help` should not.
-_HOMES = {"optimize": "api", "Result": "result", "load": "serving"}
+_HOMES = {"extract": "api", "optimize": "api", "Result": "result", "load": "serving"}
 
 
 def __getattr__(name: str) -> Any:

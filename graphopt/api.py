@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 import onnx
 
 from graphopt import figures
-from graphopt.errors import InputError, VerificationError
+from graphopt.editing.extraction import extracted
+from graphopt.folder import optimize_folder
 from graphopt.io.importing import import_model
+from graphopt.io.lowering import lower
 from graphopt.io.reading import Source
-from graphopt.io.runtime import blaming_invalid_models
-from graphopt.io.shapes import with_fixed_shapes
-from graphopt.optimization import Fuse, Optimization, Options, Progress
+from graphopt.io.runtime import blaming_invalid
+from graphopt.io.writing import size_of
+from graphopt.job import Request, optimize_model
+from graphopt.optimization import Fuse, Options, Progress
 from graphopt.passes.context import TargetOption
 from graphopt.result import Result
-from graphopt.verify import feeds, measures, worker
+from graphopt.verify import measures, worker
 from graphopt.verify.feeds import FeedSource
 from graphopt.verify.measures import Bounds
+from graphopt.version import FORMAT_VERSION
 
 
 def _names(given: str | Iterable[str]) -> tuple[str, ...]:
@@ -30,7 +32,6 @@ def _names(given: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(name.strip() for part in parts for name in part.split(",") if name.strip())
 
 
-@blaming_invalid_models
 def optimize(
     model: onnx.ModelProto | str | os.PathLike[str],
     *,
@@ -38,6 +39,9 @@ def optimize(
     fuse: Fuse = "auto",
     keep: str | Sequence[str] = (),
     arch: str | Sequence[str] = (),
+    platform: str | Sequence[str] = (),
+    opset: int | None = None,
+    dynamic: Mapping[str, Mapping[int, str]] | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     dims: Mapping[str, int] | None = None,
     verify: bool = True,
@@ -58,13 +62,12 @@ def optimize(
     tune: bool = False,
     progress: Progress = lambda stage, fraction: None,
 ) -> Result:
-    """Optimise a model. The options are those of `graphopt optimize`; see docs/usage.md.
+    """Optimise a model, or a folder of them. The options are the command's; see docs/usage.md.
 
     Raises InputError for a model or an option that is not usable, BuildError if a compiler fails,
     and VerificationError if the result differs from the original or, with `strict`, if the check
     is inconclusive.
     """
-    started = time.perf_counter()
     globs = (keep,) if isinstance(keep, str) else tuple(keep)
     wanted = None if passes is None else _names(passes)
     limits = measures.limits_of(max_error, max_relative_error, min_cosine, min_top1)
@@ -73,38 +76,47 @@ def optimize(
     options = replace(
         options, limits=limits, custom_ops=tuple(Path(p).absolute() for p in libraries)
     )
-    if dump_onnx and dump_dir is None:
-        raise InputError("--dump-onnx needs --dump-dir")
-    if not verify and (strict or limits):
-        raise InputError("--strict and the limits on outputs need the check that --no-verify skips")
+    request = Request(
+        options=replace(options, opset=opset, platform=_names(platform)),
+        input_shapes=input_shapes or {},
+        dims=dims or {},
+        dynamic=dynamic or {},
+        verify=verify,
+        strict=strict,
+        inputs=inputs,
+        dump_dir=None if dump_dir is None else Path(dump_dir),
+        dump_onnx=dump_onnx,
+        report=None if report is None else Path(report),
+        progress=progress,
+    )
     if verify:
         worker.prepare()
-    progress("Reading", None)
-    source = Source(model)
-    original = with_fixed_shapes(import_model(source), input_shapes or {}, dims or {})
-    given = feeds.samples(original, inputs)
-    measures.limits_by_output(limits, [info.name for info in original.graph.shell.output])
+    given = model if isinstance(model, onnx.ModelProto) else Path(model)
+    if isinstance(given, Path) and given.is_dir():
+        return optimize_folder(given, request)
+    with blaming_invalid(given):
+        return optimize_model(given, request)
 
-    run = Optimization(source, original, options, given, progress, started)
-    steps = run.keep_steps() if verify else []
-    explainer = None
-    if dump_dir is not None or report is not None:
-        from graphopt.explain.explainer import Explainer  # a plain run does not pay for the import
 
-        folder, page = (None if path is None else Path(path) for path in (dump_dir, report))
-        explainer = Explainer(run, folder, dump_onnx, page)
-    with explainer or nullcontext():
-        run.plan()
-        run.compile()
-        if verify:
-            run.verify()
-        if run.verdict.status == "failed":
-            from graphopt.explain.blame import blame
-
-            fault, reproducer = blame(run, steps)
-            raise VerificationError(run.verdict.detail, {**run.stats(), "fault": fault}, reproducer)
-        if strict and run.verdict.status == "inconclusive":
-            raise VerificationError(run.verdict.detail, {**run.stats(), "fault": None})
-    sources = figures.annotated_sources(run.optimised.graph, run.build)
-    external = bool(source.data_files)
-    return Result(run.lowered, run.build.library, run.stats(), sources, source.files, external)
+def extract(
+    model: onnx.ModelProto | str | os.PathLike[str],
+    inputs: str | Sequence[str] = (),
+    outputs: str | Sequence[str] = (),
+) -> Result:
+    """The part of a model between some tensors, as `graphopt extract` cuts it out."""
+    starts, ends = ([names] if isinstance(names, str) else names for names in (inputs, outputs))
+    with blaming_invalid(model):
+        source = Source(model)
+        whole, declared = import_model(source), source.proto.graph.value_info
+        part = extracted(whole, starts, ends, {info.name: info for info in declared})
+        lowered = lower(part)
+    stats = {
+        "format": FORMAT_VERSION,
+        "bytes": {"before": source.size, "after": size_of(lowered)},
+        "nodes": {
+            "before": figures.node_count(whole.graph),
+            "after": figures.node_count(part.graph),
+        },
+        **figures.interface(part),
+    }
+    return Result(lowered, stats, source)

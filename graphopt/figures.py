@@ -9,9 +9,10 @@ from typing import Any
 from graphopt.fusion.kernel import Kernel
 from graphopt.ir.graph import Graph
 from graphopt.ir.model import Call, Model, members
-from graphopt.ir.text import quoted
+from graphopt.ir.text import declared, quoted
 from graphopt.library.build import Build
 from graphopt.passes.manager import PassStep
+from graphopt.platforms import host
 
 
 def node_count(graph: Graph) -> int:
@@ -25,10 +26,18 @@ def operator_counts(graph: Graph) -> dict[str, int]:
     return dict(Counter(names).most_common())
 
 
-def calls_by_kernel(graph: Graph) -> dict[str, list[Call]]:
+def interface(model: Model) -> dict[str, list[dict[str, str]]]:
+    shell = model.graph.shell
+    return {
+        role: [{"name": info.name, "type": declared(info.type)} for info in infos]
+        for role, infos in (("inputs", shell.input), ("outputs", shell.output))
+    }
+
+
+def calls_by_kernel(*graphs: Graph) -> dict[str, list[Call]]:
     """Those inside the CPU's functions too."""
     calls: dict[str, list[Call]] = {}
-    for node in graph.operators():
+    for node in (node for graph in graphs for node in graph.operators()):
         for each in (*node.function.nodes, node) if isinstance(node, Call) else ():
             if isinstance(each, Call):
                 calls.setdefault(each.op.name, []).append(each)
@@ -70,12 +79,15 @@ def fusion_stats(model: Model, kernels: Sequence[Kernel], build: Build) -> dict[
         "fusions": sum(isinstance(node, Call) for node in model.graph.operators()),
         "domain": model.call_domain if kernels else None,
         "kernels": described,
+        "platforms": {
+            platform.name: {"runs_here": platform == host()} for platform in build.libraries
+        },
         "cuda_architectures": [f"sm_{number}" for number in build.architectures],
     }
 
 
-def annotated_sources(graph: Graph, build: Build) -> dict[str, str]:
-    calls = calls_by_kernel(graph)
+def annotated_sources(graphs: Sequence[Graph], build: Build) -> dict[str, str]:
+    calls = calls_by_kernel(*graphs)
 
     def header(file: str) -> str:
         name = file.partition(".")[0]

@@ -14,6 +14,7 @@ import onnx
 
 from graphopt import figures
 from graphopt.cpu.takeover import Takeover
+from graphopt.editing.opset import with_opset
 from graphopt.errors import InputError
 from graphopt.fusion.kernel import Kernel
 from graphopt.fusion.segment.segmenter import Segmenter
@@ -27,6 +28,8 @@ from graphopt.ir.node import Node
 from graphopt.library.build import Build, build_library, library_id
 from graphopt.passes.context import Context, Pass, TargetOption
 from graphopt.passes.manager import FINAL, REPEATED, PassManager, PassStep
+from graphopt.platforms import platforms_named
+from graphopt.serving import LIBRARY_KEY
 from graphopt.verify.feeds import Sample
 from graphopt.verify.measures import Limit
 from graphopt.verify.models import Subject, verify
@@ -37,6 +40,7 @@ from graphopt.version import FORMAT_VERSION, VERSION
 Fuse = Literal["auto", "always", "never"]
 Progress = Callable[[str, float | None], None]
 FORMAT_KEY = "graphopt.format"
+OPSET_STEP = "opset"
 
 
 def _fusion(run: Callable[[Graph, Context], Graph]) -> Pass:
@@ -68,6 +72,8 @@ class Options:
     tune: bool = False
     limits: tuple[Limit, ...] = ()
     custom_ops: tuple[Path, ...] = ()
+    opset: int | None = None
+    platform: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for option, value, choices in (
@@ -84,6 +90,7 @@ class Options:
         if unknown := {*(self.passes or ()), *self.skip}.difference(names):
             known = ", ".join(names)
             raise InputError(f"there is no pass {min(unknown)!r}; the passes are: {known}")
+        platforms_named(self.platform)
         if self.tune and "fuse" not in self.enabled:
             raise InputError("--tune needs kernels, and the other options rule them out")
 
@@ -110,6 +117,8 @@ class Options:
 def _stamped(model: Model) -> Model:
     shell = onnx.ModelProto()
     shell.CopyFrom(model.shell)
+    for entry in [entry for entry in shell.metadata_props if entry.key == LIBRARY_KEY]:
+        shell.metadata_props.remove(entry)  # an earlier run's
     if all(entry.key != FORMAT_KEY for entry in shell.metadata_props):
         shell.metadata_props.add(key=FORMAT_KEY, value=str(FORMAT_VERSION))
     return replace(model, shell=shell)
@@ -135,8 +144,9 @@ class Optimization:
         self._segmenter = Segmenter(
             always=options.fuse == "always", for_cpu=options.target != "cuda", keep=options.keep
         )
+        first = original if options.opset is None else with_opset(original, options.opset)
         self._manager = PassManager(
-            original, options.target, options.enabled, self._record, options.keep
+            first, options.target, options.enabled, self._record, options.keep
         )
         self._tuned: dict[str, Any] = {}
         self.observers: list[Callable[[PassStep], None]] = []
@@ -148,6 +158,8 @@ class Optimization:
 
     def plan(self) -> None:
         self._record(PassStep("import", time.perf_counter() - self._started, self.original.graph))
+        if self._manager.graph is not self.original.graph:
+            self._record(PassStep(OPSET_STEP, 0, self._manager.graph))
         self.progress("Simplifying", None)
         try:
             self._manager.simplify()
@@ -180,7 +192,7 @@ class Optimization:
 
     def model_of(self, graph: Graph) -> Model:
         """The whole model around the graph of any step."""
-        model = self._manager.model
+        model = self.original if graph is self.original.graph else self._manager.model
         return replace(model, graph=graph, library_id=library_id(self._kernels_of(graph)))
 
     def _kernels_of(self, graph: Graph) -> list[Kernel]:
@@ -199,19 +211,14 @@ class Optimization:
     def not_attention(self) -> Mapping[Node, str]:
         return self._manager.context.not_attention
 
-    def compile(self) -> None:
-        if self.kernels:
-            compiled = partial(self.progress, "Compiling")
-            compiled(0)
-            domain, options = self.optimised.call_domain, self.options
-            self.build = build_library(
-                self.kernels, domain, options.target != "cpu", options.arch, compiled
-            )
+    def compile(self, to_run: bool = True) -> None:
+        compile_together([self], self.progress, to_run)
 
     @cached_property
     def subject(self) -> Subject:
         given = self.source.path or self.source.proto.SerializeToString()
-        return Subject(Side(self.original, given), self.optimised, self.kernels, self.build)
+        original = Side(self.original, None if self.original.has_new_inputs else given)
+        return Subject(original, self.optimised, self.kernels, self.build)
 
     @contextmanager
     def reference(self) -> Iterator[Reference]:
@@ -249,3 +256,20 @@ class Optimization:
             "warnings": [*self.build.missing, *installation_warnings()],
             "seconds": round(time.perf_counter() - self._started, 3),
         }
+
+
+def compile_together(runs: Sequence[Optimization], progress: Progress, to_run: bool) -> Build:
+    """One library serves all these plans. With `to_run`, there is one for this machine too."""
+    kernels = list({kernel.name: kernel for run in runs for kernel in run.kernels}.values())
+    if not kernels:
+        return Build()
+    compiled, options = partial(progress, "Compiling"), runs[0].options
+    compiled(0)
+    for run in runs:
+        run.optimised = replace(run.optimised, library_id=library_id(kernels))
+    domain, platforms = runs[0].optimised.call_domain, platforms_named(options.platform)
+    with_cuda = options.target != "cpu"
+    build = build_library(kernels, domain, with_cuda, options.arch, compiled, platforms, to_run)
+    for run in runs:
+        run.build = build
+    return build

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import os
 import re
 import shutil
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,10 +19,11 @@ from graphopt.errors import InputError
 from graphopt.files import staging_beside, turn_in
 from graphopt.io.formats import text_format
 from graphopt.io.lowering import Lowered
+from graphopt.io.reading import Source
 from graphopt.io.writing import data_path, write_model
 from graphopt.ir.model import CALL_DOMAIN
 from graphopt.library.sources import SUPPORT_FOLDERS
-from graphopt.serving import library_path
+from graphopt.platforms import Platform, host, library_paths
 from graphopt.version import FORMAT_VERSION
 
 _MANIFEST = "manifest.json"
@@ -36,18 +39,32 @@ def kernels_path(model: Path) -> Path:
     return model.with_suffix(".kernels")
 
 
-def paths_of(model: Path) -> dict[str, Path]:
-    """All that may be written for an output, by role, the model last."""
-    beside = {"library": library_path, "kernels": kernels_path, "data": data_path}
-    return {role: path_of(model) for role, path_of in beside.items()} | {"model": model}
+def library_files(model: Path) -> list[Path]:
+    return [*library_paths(model), kernels_path(model)]
 
 
-def _has_foreign_library(model: Path) -> bool:
-    """One of graphopt's lies beside its sources, or else holds the name of its domain."""
-    library = library_path(model)
-    if not library.is_file() or (kernels_path(model) / _MANIFEST).exists():
-        return False
-    return re.search(rf"{CALL_DOMAIN}\.\w+\0".encode(), library.read_bytes()) is None
+def paths_of(model: Path) -> list[Path]:
+    """All that may be written for an output."""
+    return [*library_files(model), data_path(model), model]
+
+
+def _is_foreign(library: Path) -> bool:
+    """One of graphopt's holds the name of its domain."""
+    pattern = rf"{CALL_DOMAIN}\.\w+\0".encode()
+    return library.is_file() and re.search(pattern, library.read_bytes()) is None
+
+
+def _earlier_libraries(model: Path) -> list[Path]:
+    """Those that the manifest beside a model lists. One with no list is from Linux alone."""
+    try:
+        manifest = json.loads((kernels_path(model) / _MANIFEST).read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except ValueError:
+        manifest = {}
+    platforms = [Platform(name) for name in manifest.get("platforms", ["linux"])]
+    listed = {each.library_path(model, len(platforms) > 1) for each in platforms}
+    return [path for path in library_paths(model) if path in listed]
 
 
 def refuse_overwriting(target: Path, originals: Sequence[Path]) -> None:
@@ -58,9 +75,9 @@ def refuse_overwriting(target: Path, originals: Sequence[Path]) -> None:
 
 def _refuse_overwriting(target: Path, originals: Sequence[Path]) -> None:
     special = target.exists() and not target.is_file()  # a rename would replace /dev/null
-    if special or target in (library_path(target), folder := kernels_path(target)):
+    if special or target in (*library_paths(target), folder := kernels_path(target)):
         raise InputError(f"{target} cannot be the output: name a file such as model.opt.onnx")
-    for path in (target, data_path(target), library_path(target)):
+    for path in (target, data_path(target), *library_paths(target)):
         if path.exists() and any(path.samefile(each) for each in originals if each.exists()):
             raise InputError(f"writing {path} would overwrite the original model")
     if (
@@ -71,42 +88,76 @@ def _refuse_overwriting(target: Path, originals: Sequence[Path]) -> None:
         raise InputError(f"{folder} is in the way, and graphopt did not write it")
 
 
-def _put_in_place(
-    draft: Mapping[str, Path], final: Mapping[str, Path], discarded: Path
+def write_library(
+    model: Path,
+    libraries: Mapping[Platform, Path],
+    sources: Mapping[str, str],
+    stats: Mapping[str, Any],
 ) -> dict[str, Path]:
-    written = {role: each for role, each in final.items() if draft[role].exists()}
-    if "library" in written and _has_foreign_library(final["model"]):
-        raise InputError(f"{final['library']} is in the way, and graphopt did not write it")
-    if (final["kernels"] / _MANIFEST).exists():  # an earlier run's
-        final["kernels"].replace(discarded)
-        if "library" not in written:
-            final["library"].unlink(missing_ok=True)
-    if "data" in written:  # the earlier model must never be found with these weights
-        final["model"].unlink(missing_ok=True)
-    for role, each in written.items():
-        draft[role].replace(each)
-    return written
+    """Write each platform's library, and the sources, beside a model. Returns them by role."""
+    written, are_several = {}, len(libraries) > 1
+    for platform, library in libraries.items():
+        path = platform.library_path(model, are_several)
+        shutil.copyfile(library, path)
+        path.chmod(0o755)
+        written["library" + f" {platform.name}" * are_several] = path
+    if not sources:
+        return written
+    folder = kernels_path(model)
+    for support in SUPPORT_FOLDERS:
+        shutil.copytree(
+            support, folder / "support", dirs_exist_ok=True, copy_function=shutil.copyfile
+        )
+        (folder / "support").chmod(0o755)
+    for name, text in sources.items():
+        (folder / name).write_text(text, encoding="utf-8")
+    manifest = {"format": FORMAT_VERSION, "domain": stats["domain"], "kernels": stats["kernels"]}
+    manifest["platforms"] = [platform.name for platform in libraries]
+    (folder / _MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+    return written | {"kernels": folder}
+
+
+def _put_in_place(drafts: Mapping[str, Path], target: Path, discarded: Path) -> dict[str, Path]:
+    final = {role: target.with_name(draft.name) for role, draft in drafts.items()}
+    earlier = _earlier_libraries(target)
+    for path in set(library_paths(target)).intersection(final.values()).difference(earlier):
+        if _is_foreign(path):
+            raise InputError(f"{path} is in the way, and graphopt did not write it")
+    if (kernels_path(target) / _MANIFEST).exists():  # an earlier run's
+        kernels_path(target).replace(discarded)
+    for path in set(earlier).difference(final.values()):
+        path.unlink(missing_ok=True)
+    if "data" in final:  # the earlier model must never be found with these weights
+        target.unlink(missing_ok=True)
+    for role, path in final.items():
+        drafts[role].replace(path)
+    return final
 
 
 class Result:
-    """An optimised model.
-
-    `library` is the path of its custom-op library, or None if it has none. `stats` is what
-    `graphopt optimize --json` prints.
-    """
+    """An optimised model. `stats` is what `graphopt optimize --json` prints."""
 
     def __init__(
         self,
         lowered: Lowered,
-        library: Path | None,
         stats: dict[str, Any],
-        sources: Mapping[str, str],
-        originals: Sequence[Path],
-        external: bool,
+        original: Source,
+        libraries: Mapping[Platform, Path] | None = None,
+        sources: Mapping[str, str] | None = None,
     ) -> None:
-        self.library, self.stats = library, stats
-        self._lowered, self._sources = lowered, sources
-        self._originals, self._external = originals, external
+        self.stats, self._lowered = stats, lowered
+        self._libraries, self._sources = libraries or {}, sources or {}
+        self._originals, self._external = original.files, bool(original.data_files)
+
+    @property
+    def libraries(self) -> dict[str, Path]:
+        """The custom-op libraries in the cache, by platform."""
+        return {platform.name: path for platform, path in self._libraries.items()}
+
+    @property
+    def library(self) -> Path | None:
+        """The one that this machine can load, if there is one."""
+        return self._libraries.get(host())
 
     @cached_property
     def model(self) -> onnx.ModelProto:
@@ -124,25 +175,17 @@ class Result:
         """
         target = Path(path)
         refuse_overwriting(target, self._originals)
-        final = paths_of(target)
         with staging_beside(target) as folder:
-            draft = {role: folder / each.name for role, each in final.items()}
-            write_model(self._lowered, draft["model"], external_data or self._external)
-            if self.library is not None:
-                shutil.copyfile(self.library, draft["library"])
-                draft["library"].chmod(0o755)
-            if self._sources:
-                self._write_sources(draft["kernels"])
+            model = folder / target.name
+            self.write_model(model, external_data, {})
+            drafts = write_library(model, self._libraries, self._sources, self.stats)
+            drafts |= {"data": data_path(model)} if data_path(model).exists() else {}
             with turn_in(target.parent):
-                return _put_in_place(draft, final, folder / ".earlier")
+                return _put_in_place(drafts | {"model": model}, target, folder / ".earlier")
 
-    def _write_sources(self, folder: Path) -> None:
-        for support in SUPPORT_FOLDERS:
-            shutil.copytree(
-                support, folder / "support", dirs_exist_ok=True, copy_function=shutil.copyfile
-            )
-            (folder / "support").chmod(0o755)
-        for name, text in self._sources.items():
-            (folder / name).write_text(text, encoding="utf-8")
-        manifest = {"format": FORMAT_VERSION, **{k: self.stats[k] for k in ("domain", "kernels")}}
-        (folder / _MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+    def write_model(self, path: Path, external_data: bool, metadata: Mapping[str, str]) -> None:
+        """The model and its weights alone, straight to a path that nobody reads yet."""
+        lowered = replace(self._lowered, proto=copy.copy(self._lowered.proto))
+        for key, value in metadata.items():
+            lowered.proto.metadata_props.add(key=key, value=value)
+        write_model(lowered, path, external_data or self._external)

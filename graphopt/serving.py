@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
+import re
 import struct
 import sys
 import warnings
@@ -17,10 +19,14 @@ import onnx
 from graphopt.io import runtime
 from graphopt.io.reading import Source
 from graphopt.ir.model import CALL_DOMAIN
+from graphopt.library.cache import cache_folder, cached
+from graphopt.platforms import host, library_paths
 
+FOLDER_LIBRARY = "graphopt"  # the stem of the one that serves all the models in a folder
+LIBRARY_KEY = "graphopt.library"  # in such a model's metadata: the way up to it
+_REFERENCE = re.compile(rf"(\.\./)*{FOLDER_LIBRARY}")
 _ELF_HEADER = struct.Struct("=4s36xQ10xHH")  # the magic number, and the table of sections
 _FAULTS = {
-    "present": "is for Linux",
     "missing": "is missing",
     "damaged": "is cut off, or is not a library",
     "stale": "is stale: it was built for another model",
@@ -39,21 +45,36 @@ _UNFUSED_ATTENTION = 16
 _domains_in: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()  # by SessionOptions
 
 
-def library_path(model: Path) -> Path:
-    return model.with_suffix(".so")
+def library_reference(name: Path) -> dict[str, str]:
+    """The metadata of a model that has this path within a folder."""
+    return {LIBRARY_KEY: "../" * len(name.parent.parts) + FOLDER_LIBRARY}
+
+
+def library_path(model: Path, proto: onnx.ModelProto) -> Path:
+    """Where this machine's library for a model is, or should be."""
+    for entry in proto.metadata_props:
+        if entry.key == LIBRARY_KEY and _REFERENCE.fullmatch(entry.value):
+            model = model.parent / entry.value
+    among_several = host().library_path(model, among_several=True)
+    return among_several if among_several.is_file() else host().library_path(model)
 
 
 @cache
 def _path_by_content(library: bytes) -> Path:
-    """A path that no other library ever has: `dlopen` knows a file by its name alone."""
-    descriptor = os.memfd_create("graphopt")
+    """A path that no other library ever has: a loader knows a file by its name alone."""
+    if sys.platform != "linux":
+        name = hashlib.sha256(library).hexdigest()[:32] + host().suffix
+        return cached(cache_folder() / "libraries" / name, lambda path: path.write_bytes(library))
+    descriptor = os.memfd_create("graphopt")  # a server may have no folder that it can write
     with os.fdopen(descriptor, "wb", closefd=False) as file:
         file.write(library)
     return Path(f"/proc/self/fd/{descriptor}")
 
 
 def _is_whole(library: bytes) -> bool:
-    """`dlopen` crashes the process on a file that is cut off. A linker writes the sections last."""
+    """Linux crashes on loading a file that is cut off. A linker writes the sections last."""
+    if host().suffix != ".so":
+        return True
     if len(library) < _ELF_HEADER.size:
         return False
     magic, table, entry_bytes, entries = _ELF_HEADER.unpack_from(library)
@@ -65,30 +86,34 @@ def _domain_of(model: onnx.ModelProto) -> str | None:
     return next((name for name in imported if name.startswith(f"{CALL_DOMAIN}.")), None)
 
 
-def read_library(model: Path, domain: str) -> tuple[str, bytes]:
-    """Whether the one beside a model is "present", "missing", "damaged" or "stale"; its bytes."""
-    if not (library := library_path(model)).is_file():
+def read_library(library: Path, domain: str) -> tuple[str, bytes]:
+    """Whether it is "present", "missing", "damaged" or "stale"; and its bytes."""
+    if not library.is_file():
         return "missing", b""
     if not _is_whole(code := library.read_bytes()):
         return "damaged", code
     return "present" if f"{domain}\0".encode() in code else "stale", code
 
 
-def _without_kernels(model: Path, fault: str) -> str:
-    return f"{library_path(model)} {fault}, so {model} runs without its kernels"
+def _without_kernels(model: Path, library: Path, fault: str) -> str:
+    return f"{library} {fault}, so {model} runs without its kernels"
 
 
 def find_library(model: Path, complaints: list[str]) -> Path | None:
     """A path from which to load the model's kernels. If it has some but they cannot be had, why."""
-    domain = _domain_of(Source(model).proto)
-    return None if domain is None else _library_of(model, domain, complaints)
+    proto = Source(model).proto
+    domain = _domain_of(proto)
+    return _loadable(model, library_path(model, proto), domain, complaints) if domain else None
 
 
-def _library_of(model: Path, domain: str, complaints: list[str]) -> Path | None:
-    state, code = read_library(model, domain)
-    if state == "present" and sys.platform == "linux":
+def _loadable(model: Path, library: Path, domain: str, complaints: list[str]) -> Path | None:
+    state, code = read_library(library, domain)
+    if state == "present":
         return _path_by_content(code)
-    complaints.append(_without_kernels(model, _FAULTS[state]))
+    fault = _FAULTS[state]
+    if state == "missing" and (others := [p.name for p in library_paths(library) if p.exists()]):
+        fault += f" (there is {', '.join(others)}, but this machine is {host().name})"
+    complaints.append(_without_kernels(model, library, fault))
     return None
 
 
@@ -137,14 +162,14 @@ def load(
     proto = Source(Path(path)).proto
     domain, registered = _domain_of(proto), _domains_in.setdefault(options, set())
     # onnxruntime refuses a domain a second time, and older libraries do not see to that.
-    is_new = domain not in registered
-    if domain and is_new and (library := _library_of(Path(path), domain, complaints)):
+    is_new, stored = domain not in registered, library_path(Path(path), proto)
+    if domain and is_new and (library := _loadable(Path(path), stored, domain, complaints)):
         try:
             options.register_custom_ops_library(str(library))
             registered.add(domain)
         except Exception as error:
             fault = f"does not load on this machine ({runtime.RuntimeFailure(error)})"
-            complaints.append(_without_kernels(Path(path), fault))
+            complaints.append(_without_kernels(Path(path), stored, fault))
     for complaint in complaints:
         warnings.warn(complaint, stacklevel=2)
     model = runtime.openable(Path(path), options)

@@ -5,9 +5,14 @@ from hypothesis import settings
 
 import graphopt
 from graphopt.io.runtime import has_gpu
+from tests.arm import emulate_arm
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--arm", action="store_true", help="run the CPU's kernels under qemu-aarch64")
 
 
 def pytest_configure(config):
@@ -18,6 +23,12 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("no GPU, or no CUDA provider")
+
+
+@pytest.fixture(autouse=True)
+def _on_arm_if_asked(request):
+    if request.config.getoption("--arm"):
+        emulate_arm(*map(request.getfixturevalue, ("monkeypatch", "tmp_path")))
 
 
 @pytest.fixture

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import graphopt
 
-LAYERS = """errors version files | ir | io | passes fusion serving | cpu gpu | library
-    | verify figures result | timing | optimization | explain | diff api
+LAYERS = """errors version files | platforms | ir | io | passes fusion editing | cpu gpu | library
+    | serving | verify figures result | timing folder_result | optimization | explain | diff job
+    | folder | api
     | cli | __init__ __main__"""
 
 

@@ -11,6 +11,7 @@ import click
 
 from graphopt.cli.bench import bench
 from graphopt.cli.diff import diff
+from graphopt.cli.extract import extract
 from graphopt.cli.inspect import inspect
 from graphopt.cli.optimize import optimize
 from graphopt.cli.passes import passes
@@ -49,7 +50,7 @@ class _Program(click.Group):
 
 @click.group(
     cls=_Program,
-    commands=[bench, diff, inspect, optimize, passes, verify],
+    commands=[bench, diff, extract, inspect, optimize, passes, verify],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(VERSION, prog_name="graphopt")

@@ -15,9 +15,19 @@ from typing import Any
 import click
 
 from graphopt.errors import GraphoptError
+from graphopt.platforms import PLATFORMS
 
 _SHAPE = re.compile(r"(?:(.*):)?\[?(\d+(?:, ?\d+)*)?\]?", re.DOTALL)
-_LISTS = {"--input-shape": r".*:\d+(,\d+)*", "--dim": r".+=\d+", "--arch": r"sm_\d+"}
+_AXIS = re.compile(r"(?:(.*):)?(\d+)=(.+)", re.DOTALL)
+_LISTS = {
+    "--arch": r"sm_\d+",
+    "--dim": r".+=\d+",
+    "--dynamic": r".*:\d+=.+",
+    "--from": r".+",
+    "--input-shape": r".*:\d+(,\d+)*",
+    "--platform": "|".join(PLATFORMS),
+    "--to": r".+",
+}
 Function = Callable[..., None]
 FILE = click.Path(dir_okay=False, path_type=Path)
 TARGETS = click.Choice(["all", "cuda", "cpu", "onnx"])
@@ -148,6 +158,17 @@ def _parse_shapes(
             raise click.BadParameter(f"{text!r} is not like input:1,3,224,224")
         shapes[match[1] or ""] = [int(size) for size in match[2].split(",")] if match[2] else []
     return shapes
+
+
+def parse_axes(
+    _: click.Context, __: click.Parameter, given: tuple[str, ...]
+) -> dict[str, dict[int, str]]:
+    axes: dict[str, dict[int, str]] = {}
+    for text in given:
+        if (match := _AXIS.fullmatch(text)) is None:
+            raise click.BadParameter(f"{text!r} is not like input:0=batch")
+        axes.setdefault(match[1] or "", {})[int(match[2])] = match[3]
+    return axes
 
 
 def _parse_dims(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, int]:

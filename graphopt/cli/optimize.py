@@ -15,15 +15,22 @@ from graphopt.cli.common import (
     Command,
     check_options,
     echo_json,
+    parse_axes,
     size_options,
     warn,
 )
 from graphopt.errors import InputError, VerificationError
+from graphopt.platforms import PLATFORMS
 
 
 @click.command(cls=Command)
-@click.argument("model", type=FILE)
-@click.option("-o", "--output", type=FILE, help="The optimised model.  [default: MODEL.opt.onnx]")
+@click.argument("model", type=click.Path(path_type=Path))
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(path_type=Path),
+    help="The optimised model or folder.  [default: MODEL.opt.onnx, or FOLDER.opt]",
+)
 @click.option(
     "--external-data",
     is_flag=True,
@@ -52,6 +59,20 @@ from graphopt.errors import InputError, VerificationError
     metavar="sm_NN...",
     help="CUDA architectures.  [default: the GPUs present, else sm_80 and sm_90]",
 )
+@click.option(
+    "--platform",
+    multiple=True,
+    metavar="NAME...",
+    help=f"Build a library for each of: {', '.join(PLATFORMS)}.  [default: this machine's]",
+)
+@click.option("--opset", type=int, metavar="N", help="Convert the model to this opset first.")
+@click.option(
+    "--dynamic",
+    multiple=True,
+    callback=parse_axes,
+    metavar="[INPUT:]0=batch...",
+    help="Free a batch that is fixed, in this input or in all of them.",
+)
 @size_options("Fix an input's shape.", "Fix a named dim.")
 @click.option(
     "--tune", is_flag=True, help="Time each kernel's schedules on this machine; keep the fastest."
@@ -73,24 +94,33 @@ def optimize(
 ) -> None:
     """Write a smaller model, and a library of fused kernels beside it.
 
+    MODEL may be a folder: its models then share one library, and its other files are copied.
+
     Exits 0 on success, 1 if the result fails verification, and 2 on bad usage or input. An
     inconclusive check exits 0, or 1 with --strict.
     """
     # A graph is many small objects, and few of them are garbage: least of all the older ones.
     gc.set_threshold(200_000, 1000)
-    from graphopt import api, result
+    from graphopt import api, folder_result, result
     from graphopt.explain import terminal
 
-    output = output or result.default_output(model)
-    result.refuse_overwriting(output, [model])
     extras = {"report": options["report"], "dumps": options["dump_dir"]}
     explained = {role: path for role, path in extras.items() if path is not None}
+    if model.is_dir():
+        output = output or folder_result.default_folder(model)
+        folder_result.refuse_replacing(output, model)
+        for path in explained.values():
+            if path.resolve().is_relative_to(output.resolve()):
+                raise InputError(f"{path} cannot be inside {output}, which is replaced whole")
+    else:
+        output = output or result.default_output(model)
+        result.refuse_overwriting(output, [model])
     taken = dict.fromkeys(options["inputs"], "the file of inputs")
     taken |= dict.fromkeys(options["custom_ops"], "the library of custom operators")
-    for path in result.paths_of(output).values():
+    for path in result.paths_of(output):
         if path.resolve() in (each.resolve() for each in options["custom_ops"]):
             raise InputError(f"writing {path} would overwrite the library of custom operators")
-    taken |= dict.fromkeys(result.paths_of(output).values(), "the output")
+    taken |= dict.fromkeys(result.paths_of(output), "the output")
     for path, role in taken.items():
         if path.resolve() in (each.resolve() for each in explained.values()):
             raise InputError(f"{path} is {role}, and cannot be anything else as well")

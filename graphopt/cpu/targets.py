@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import platform
 from dataclasses import dataclass
 
 from graphopt.fusion.schedule.tensorizing import Instruction
 from graphopt.ir.dtypes import FLOAT32
+from graphopt.platforms import Platform, host
 
 LANES = 16  # of a vector, whatever its registers, so that all targets sum in the same order
 
@@ -73,9 +73,18 @@ _X86 = (
         second_cache_bytes=1 << 20,
     ),
 )
+_ARM = (
+    Target(
+        "neon",
+        register_lanes=4,
+        registers=32,
+        outruns_runtime="!arm::has_sme()",
+        matrix_instructions=(_FUSED,),
+    ),
+)
 _PORTABLE = (Target("baseline", register_lanes=4, registers=16, outruns_runtime="false"),)
 
 
-def targets() -> tuple[Target, ...]:
+def targets(platform: Platform | None = None) -> tuple[Target, ...]:
     """Every one that the library may be served on, whatever this machine has. The best is last."""
-    return _X86 if platform.machine() == "x86_64" else _PORTABLE
+    return {"x86_64": _X86, "aarch64": _ARM}.get((platform or host()).machine, _PORTABLE)

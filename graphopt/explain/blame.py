@@ -16,7 +16,7 @@ from graphopt.explain.reproducer import Reproducer, cuts, storable
 from graphopt.figures import calls_by_kernel
 from graphopt.ir.model import CPU_PREFIX, Call, Model, members
 from graphopt.ir.node import Node
-from graphopt.optimization import Optimization, Options
+from graphopt.optimization import OPSET_STEP, Optimization, Options
 from graphopt.passes.manager import PassStep
 from graphopt.verify.divergence import first_divergence
 from graphopt.verify.reference import Reference
@@ -142,8 +142,9 @@ def _reproduce(
     """A piece that fails with the guilty pass alone, and the suspect that it ends in."""
     if culprit.name == "import":
         return None, None
-    passes = ("fuse", culprit.name) if culprit.name == "fuse-products" else (culprit.name,)
-    whole = replace(run.options, passes=passes, skip=(), tune=False)
+    needs = {"fuse-products": ("fuse", "fuse-products"), OPSET_STEP: ()}
+    passes = needs.get(culprit.name, (culprit.name,))
+    whole = replace(run.options, passes=passes, skip=(), tune=False, platform=())
     alone, depths = replace(whole, keep=(), limits=()), _DEPTHS
     if culprit.kernels:  # each try is a build
         target = run.options.target if len(run.subject.providers) > 1 else "cpu"
@@ -163,7 +164,7 @@ def _advise(
     """What to add to the options, and whether a run with that has not failed."""
     advice, given = Options(), run.options
     for attempt in range(_MAX_FAULTS):
-        if culprit is None or culprit.name == "import":
+        if culprit is None or culprit.name in ("import", OPSET_STEP):
             break
         globs = _globs(run, culprit.kernels) if attempt < _MAX_FAULTS - 1 else []
         if globs and len(advice.keep) + len(globs) <= _MAX_GLOBS:

@@ -12,9 +12,8 @@ from typing import Any
 
 from graphopt.explain.listings import difference
 from graphopt.explain.record import Record, by_reason
-from graphopt.explain.summaries import interface
 from graphopt.explain.wording import fault_rows, verdict_notes
-from graphopt.figures import calls_by_kernel, operator_counts
+from graphopt.figures import calls_by_kernel, interface, operator_counts
 from graphopt.ir.graph import Graph
 from graphopt.ir.text import Lister, quoted
 from graphopt.optimization import Optimization

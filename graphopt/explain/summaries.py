@@ -13,26 +13,18 @@ import onnx
 from graphopt.explain.listings import entries
 from graphopt.explain.record import Record
 from graphopt.explain.recorder import Recorder
-from graphopt.figures import calls_by_kernel, node_count, operator_counts
+from graphopt.figures import calls_by_kernel, interface, node_count, operator_counts
 from graphopt.io.fused import import_with_calls
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
-from graphopt.io.runtime import blaming_invalid_models
+from graphopt.io.runtime import blaming_invalid
 from graphopt.ir.model import CPU_PREFIX, UNPACKING, Model
-from graphopt.ir.text import declared, listing, quoted
+from graphopt.ir.text import listing, quoted
 from graphopt.optimization import FORMAT_KEY, Optimization, Options
 from graphopt.passes.context import TargetOption
-from graphopt.serving import read_library
+from graphopt.serving import library_path, read_library
 
 _LARGEST_WEIGHTS = 5
-
-
-def interface(model: Model) -> dict[str, list[dict[str, str]]]:
-    shell = model.graph.shell
-    return {
-        role: [{"name": info.name, "type": declared(info.type)} for info in infos]
-        for role, infos in (("inputs", shell.input), ("outputs", shell.output))
-    }
 
 
 def _weights(model: Model) -> dict[str, Any]:
@@ -80,7 +72,7 @@ def model_listing(path: Path, hashes: bool) -> list[str]:
 
 def of_model(path: Path) -> dict[str, Any]:
     source = Source(path)
-    model = import_with_calls(source)
+    model, library = import_with_calls(source), library_path(path, source.proto)
     kernels = [
         {
             "name": name,
@@ -99,20 +91,20 @@ def of_model(path: Path) -> dict[str, Any]:
         "operators": operator_counts(model.graph),
         "weights": _weights(model),
         "optimised": any(entry.key == FORMAT_KEY for entry in model.shell.metadata_props),
-        "library": read_library(path, model.call_domain)[0] if model.library_id else None,
+        "library": read_library(library, model.call_domain)[0] if model.library_id else None,
         "kernels": kernels,
         "cpu_kernels": _cpu_kernels(source.proto, model),
     }
 
 
-@blaming_invalid_models
 def planned(path: Path, target: TargetOption) -> Record:
     """What `optimize` would do, short of compiling."""
-    source = Source(path)
-    run = Optimization(source, import_model(source), Options(target))
-    recorder = Recorder(run)
-    run.plan()
-    return recorder.record()
+    with blaming_invalid(path):
+        source = Source(path)
+        run = Optimization(source, import_model(source), Options(target))
+        recorder = Recorder(run)
+        run.plan()
+        return recorder.record()
 
 
 def of_record(record: Record) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from graphopt.explain.wording import counted, fault_rows, mention, tuning_note, 
 from graphopt.io.reading import Source
 from graphopt.io.runtime import CPU, CPU_ONLY_KEY, CUDA
 from graphopt.ir.text import printable, quoted
+from graphopt.platforms import host
 from graphopt.serving import cuda_options
 
 _COLOURS = {"passed": "green", "failed": "red", "inconclusive": "yellow", "skipped": "yellow"}
@@ -136,7 +137,7 @@ def _kernel_table(kernels: list[dict[str, Any]]) -> Table:
 
 
 def show_summary(stats: Mapping[str, Any], files: Mapping[str, Path]) -> None:
-    nodes, size = stats["nodes"], stats["bytes"]
+    nodes, size, models = stats["nodes"], stats["bytes"], stats.get("models")
     stages = [f"{nodes['before']:,}", f"{nodes['simplified']:,} simplified"]
     stages += [f"{nodes['after']:,} fused"] * bool(stats["fusions"])
     rows: list[tuple[str, Cell]] = [
@@ -151,18 +152,55 @@ def show_summary(stats: Mapping[str, Any], files: Mapping[str, Path]) -> None:
     if stats["cuda_architectures"]:
         ran = "and run" if stats["verification"]["ran_cuda"] else "but not run"
         rows.append(("CUDA", f"compiled for {', '.join(stats['cuda_architectures'])} {ran}"))
+    if foreign := [name for name, own in stats["platforms"].items() if not own["runs_here"]]:
+        rows.append(("Platforms", f"compiled for {', '.join(foreign)} but not run"))
     rows.append(("Verification", verdict(stats["verification"])))
-    rows.append(("Wrote", "\n".join(map(str, reversed(list(files.values()))))))
+    rows.append(_wrote(files))
     show(facts(rows))
+    if models:
+        show("", _model_table(models))
     _show_outputs(stats["verification"]["outputs"])
     if stats["kernels"]:
         show("", _kernel_table(stats["kernels"]))
-    if "library" in files:
+    if stats["platforms"]:
         show("\nTo serve it:", *(f"  {line}" for line in _serving_lines(stats, files)))
 
 
+def show_part(stats: Mapping[str, Any], files: Mapping[str, Path]) -> None:
+    nodes, size = stats["nodes"], stats["bytes"]
+    rows = [
+        ("Nodes", f"{nodes['after']:,} of {nodes['before']:,}"),
+        ("Size", f"{decimal(size['after'])} of {decimal(size['before'])}"),
+    ]
+    for role in ("inputs", "outputs"):
+        lines = (f"{quoted(each['name'])}: {each['type']}" for each in stats[role])
+        rows.append((role.title(), "\n".join(lines)))
+    show(facts([*rows, _wrote(files)]))
+
+
+def _wrote(files: Mapping[str, Path]) -> tuple[str, str]:
+    return "Wrote", "\n".join(map(str, reversed(list(files.values()))))
+
+
+def _model_table(models: Mapping[str, Mapping[str, Any]]) -> Table:
+    rows = (
+        (
+            name,
+            *(own["nodes"][when] for when in ("before", "after")),
+            own["fusions"],
+            decimal(own["bytes"]["after"]),
+            own["verification"]["status"],
+        )
+        for name, own in models.items()
+    )
+    return table(("Model", ">Nodes", ">Now", ">Fusions", ">Size", "Verification"), rows)
+
+
 def _serving_lines(stats: Mapping[str, Any], files: Mapping[str, Path]) -> Iterator[str]:
-    model, library = (str(files[role].absolute()) for role in ("model", "library"))
+    """For a folder's first model, and for this machine if it has a library."""
+    model = str((files.get("model") or files["folder"] / min(stats["models"])).absolute())
+    roles = ("library", *(f"library {name}" for name in (host().name, *stats["platforms"])))
+    library = str(next(files[role] for role in roles if role in files).absolute())
     yield "options = onnxruntime.SessionOptions()"
     if not stats["cuda_architectures"] and any(kernel["cpu_only"] for kernel in stats["kernels"]):
         yield f"options.add_session_config_entry({CPU_ONLY_KEY!r}, '1')"

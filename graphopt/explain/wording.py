@@ -42,7 +42,9 @@ def verdict_notes(found: Mapping[str, Any]) -> list[str]:
 def fault_rows(fault: Mapping[str, Any]) -> list[tuple[str, str]]:
     if fault["pass"] == "import":
         return [("At fault", "reading or writing the model: it is wrong with no pass at all")]
-    rows = [] if fault["kernels"] else [("At fault", f"the pass {fault['pass']}")]
+    is_converter = fault["pass"] == "opset"
+    step = "onnx's version converter" if is_converter else f"the pass {fault['pass']}"
+    rows = [] if fault["kernels"] else [("At fault", step)]
     for kernel in fault["kernels"]:
         rows.append(("At fault", f"the fusion {kernel['name']}"))
         rows += [("", f"  {mention(node)}") for node in kernel["nodes"]]
@@ -50,6 +52,8 @@ def fault_rows(fault: Mapping[str, Any]) -> list[tuple[str, str]]:
     rows += [(label, f"{each['rule']}, at {mention(each['node'])}") for each in fault["rewrites"]]
     if fault["tensor"] is not None:
         rows.append(("First wrong", f"%{quoted(fault['tensor'])}, after step {fault['step']}"))
+    if is_converter:
+        return [*rows, ("To avoid it", "leave out --opset, or export the model at that opset")]
     rows.append(("To avoid it", shlex.join(fault["advice"])))
     tried = "no longer fails" if fault["advice_verified"] else "still fails, for another reason"
     return [*rows, ("", f"(tried: with this added, verification {tried})")]

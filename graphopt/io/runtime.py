@@ -12,10 +12,10 @@ import importlib.metadata
 import os
 import re
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -25,9 +25,6 @@ CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 CPU_ONLY_KEY = "graphopt.cpu_only"
 PATIENCE_SECONDS = 300  # a made-up input can keep a Loop going for ever
 _INVALID = re.compile("INVALID_GRAPH|InferenceError|Type Error")
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 class RuntimeFailure(Exception):
@@ -71,9 +68,7 @@ def installation_warnings() -> list[str]:
         return []
     cure = f"-m pip install --force-reinstall --no-deps onnxruntime-gpu=={gpu.version}"
     python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
-    return [
-        f"onnxruntime has overwritten onnxruntime-gpu; to restore it: {python} {cure}"
-    ]
+    return [f"onnxruntime has overwritten onnxruntime-gpu; to restore it: {python} {cure}"]
 
 
 def openable(model: bytes | Path, options: Any) -> bytes | Path:
@@ -171,31 +166,26 @@ class Session:
             raise RuntimeFailure(error) from None
 
 
-def blaming_invalid_models(function: Callable[P, T]) -> Callable[P, T]:
-    """For a function of a model. If it crashes on one that is invalid, that is the error.
+@contextlib.contextmanager
+def blaming_invalid(model: Any) -> Iterator[None]:
+    """If work on a model crashes, and the model is invalid, that is the error.
 
     The rules take operands to have the types and ranks that their operators allow. Checking that
     ahead of time would cost every valid model a load in onnxruntime.
     """
+    try:
+        yield
+    except (GraphoptError, OSError, MemoryError):
+        raise
+    except Exception as error:
+        import onnx
 
-    @functools.wraps(function)
-    def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
         try:
-            return function(*args, **kwargs)
-        except (GraphoptError, OSError, MemoryError):
-            raise
-        except Exception as error:
-            import onnx
-
-            model: Any = args[0] if args else kwargs.get("model")
-            try:
-                Session(model.SerializeToString() if isinstance(model, onnx.ModelProto) else model)
-            except RuntimeFailure as failure:
-                if _INVALID.search(str(failure)):
-                    raise InputError(f"the model is not valid: {failure}") from error
-            raise
-
-    return guarded
+            Session(model.SerializeToString() if isinstance(model, onnx.ModelProto) else model)
+        except RuntimeFailure as failure:
+            if _INVALID.search(str(failure)):
+                raise InputError(f"the model is not valid: {failure}") from error
+        raise
 
 
 # `run` has no NumPy type for bfloat16, so such models exchange raw memory.

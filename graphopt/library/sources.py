@@ -38,12 +38,12 @@ def _cpu_code(kernel: Kernel, target: Target) -> list[str]:
     return ["namespace {\n", *functions, "}  // namespace\n", entry]
 
 
-def cpu_source(kernel: Kernel) -> str:
+def cpu_source(kernel: Kernel, built_for: Sequence[Target] = targets()) -> str:
     """It is compiled once for each target. Only products are scheduled for each in its own way."""
     parts: list[str] = []
-    for target in targets() if kernel.has_products else ():
+    for target in built_for if kernel.has_products else ():
         parts += [f"#ifdef GRAPHOPT_FOR_{target.name}", *_cpu_code(kernel, target), "#endif"]
-    return _file(["call.h", "cpu.h"], *(parts or _cpu_code(kernel, targets()[-1])))
+    return _file(["call.h", "cpu.h"], *(parts or _cpu_code(kernel, built_for[-1])))
 
 
 def device_source(functions: Sequence[Printed], *others: str) -> str:
@@ -86,7 +86,7 @@ def library_source(
     images: Mapping[str, int],
 ) -> str:
     """The table of ops. `images` gives the architecture of each kernel's device code by suffix."""
-    head, lines, entries = ["table.h", "x86.h"], [], []
+    head, lines, entries = ["arm.h", "table.h", "x86.h"], [], []
     for kernel in kernels:
         name = kernel.name
         lines += [f"namespace {target.name} {{ void {name}(Call&); }}" for target in built_for]

@@ -44,8 +44,8 @@ def _elements(feeds: dict[str, Any]) -> int:
 class Guesser:
     """Each method gives alternatives, the most telling first."""
 
-    def __init__(self, model: Model) -> None:
-        self._graph = inlined(model.graph)
+    def __init__(self, model: Model, seed: int = 0) -> None:
+        self._graph, self._seed = inlined(model.graph), seed
         self._inputs = [value for value in model.graph.inputs if value.name not in model.defaults]
 
     @cached_property
@@ -100,7 +100,9 @@ class Guesser:
             for style in styles:
                 arrays = [
                     draw(value.dtype, shape, self.uses[value], sizes, style, seed)
-                    for seed, (value, shape) in enumerate(zip(self._inputs, shapes, strict=True))
+                    for seed, (value, shape) in enumerate(
+                        zip(self._inputs, shapes, strict=True), self._seed * len(shapes)
+                    )
                 ]
                 if not any(all(map(np.array_equal, arrays, earlier)) for earlier in drawn):
                     drawn.append(arrays)

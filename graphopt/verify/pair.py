@@ -96,7 +96,9 @@ def verify_files(
         "inputs": ", ".join(map(str, inputs)) or None,
         "input_sets": [sample.label for sample in given],
         "libraries": [
-            str(library_path(path)) for path, side in ((first, a), (second, b)) if side.library
+            str(library_path(path, side.model.shell))
+            for path, side in ((first, a), (second, b))
+            if side.library
         ],
         "first_divergence": divergence and _described(divergence),
         "warnings": warnings,

@@ -93,13 +93,17 @@ class Trials:
         self, side: Side, values: Sequence[Value], feeds: Feeds, provider: str = CPU
     ) -> Sequence[Any]:
         """What these values of the main graph hold."""
+        return self.probe(side, values, provider).run(feeds)
+
+    def probe(self, side: Side, values: Sequence[Value], provider: str = CPU) -> RemoteSession:
+        """A session whose outputs are these values of the main graph."""
         graph = side.model.graph
         outputs = graph_of([], values).shell.output
         for info in outputs:
             info.name = f"graphopt.probe.{info.name}"
         shell = onnx.GraphProto(name="probe", input=graph.shell.input, output=outputs)
         probe = replace(side.model, graph=Graph(graph.inputs, tuple(values), shell))
-        return self.session(Side(probe, library=side.library), provider).run(feeds)
+        return self.session(Side(probe, library=side.library), provider)
 
 
 @contextmanager

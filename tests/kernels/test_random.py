@@ -227,7 +227,7 @@ def test_both_checks_see_a_wrong_kernel(tmp_path, monkeypatch):
     assert (verification["status"], verification["kernels_checked"]) == ("passed", 1)
 
     right = sources.cpu_source
-    monkeypatch.setattr(sources, "cpu_source", lambda k: right(k).replace("cos(", "sin("))
+    monkeypatch.setattr(sources, "cpu_source", lambda *args: right(*args).replace("cos(", "sin("))
     monkeypatch.setenv("GRAPHOPT_CACHE_DIR", str(tmp_path / "cache"))
     with pytest.raises(graphopt.VerificationError, match="a kernel differs from its nodes"):
         graphopt.optimize(original, target="cpu")

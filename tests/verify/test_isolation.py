@@ -23,9 +23,9 @@ def break_softsign(patch):
     """Makes each kernel that has a Softsign write to address 0."""
     emit = sources.cpu_source
 
-    def crashing(each):
+    def crashing(each, built_for):
         fault = "*(volatile int*)0 = 1;" * ("Softsign" in each.operators)
-        return emit(each).replace("(Call& call) {", f"(Call& call) {{{fault}")
+        return emit(each, built_for).replace("(Call& call) {", f"(Call& call) {{{fault}")
 
     patch(sources, "cpu_source", crashing)
     patch(kernel, "generator_digest", lambda: "Softsign writes to address 0")

@@ -1,4 +1,5 @@
 // What the CPU in hand can run. Each test is named for the compiler's flag.
+// They ask the CPU itself, since __builtin_cpu_supports needs a compiler's runtime library.
 #pragma once
 #ifdef __x86_64__
 
@@ -6,22 +7,33 @@
 
 namespace graphopt::x86 {
 
-#define GRAPHOPT_FEATURE(name) \
-  inline bool has_##name() { return __builtin_cpu_init(), __builtin_cpu_supports(#name); }
-GRAPHOPT_FEATURE(avx)
-GRAPHOPT_FEATURE(avx2)
-GRAPHOPT_FEATURE(avx512bw)
-GRAPHOPT_FEATURE(avx512dq)
-GRAPHOPT_FEATURE(avx512f)
-GRAPHOPT_FEATURE(avx512vl)
-GRAPHOPT_FEATURE(fma)
-#undef GRAPHOPT_FEATURE
+enum Register { eax, ebx, ecx, edx };
+constexpr unsigned kYmm = 0x06, kZmm = 0xe6;  // what the system must save for such registers
 
-// Not every compiler's __builtin_cpu_supports knows this one.
-inline bool has_f16c() {
-  unsigned a, b, c, d;
-  return __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+inline bool reports(unsigned leaf, unsigned subleaf, Register in, int bit) {
+  unsigned words[4];
+  return __get_cpuid_count(leaf, subleaf, words + eax, words + ebx, words + ecx, words + edx) &&
+         (words[in] >> bit & 1);
 }
+
+inline bool saves(unsigned state) {
+  if (!reports(1, 0, ecx, 27)) return false;  // the system has not enabled xgetbv
+  unsigned low, high;
+  asm volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+  return (low & state) == state;
+}
+
+#define GRAPHOPT_FEATURE(name, state, ...) \
+  inline bool has_##name() { return reports(__VA_ARGS__) && saves(state); }
+GRAPHOPT_FEATURE(avx, kYmm, 1, 0, ecx, 28)
+GRAPHOPT_FEATURE(avx2, kYmm, 7, 0, ebx, 5)
+GRAPHOPT_FEATURE(avx512bw, kZmm, 7, 0, ebx, 30)
+GRAPHOPT_FEATURE(avx512dq, kZmm, 7, 0, ebx, 17)
+GRAPHOPT_FEATURE(avx512f, kZmm, 7, 0, ebx, 16)
+GRAPHOPT_FEATURE(avx512vl, kZmm, 7, 0, ebx, 31)
+GRAPHOPT_FEATURE(f16c, kYmm, 1, 0, ecx, 29)
+GRAPHOPT_FEATURE(fma, kYmm, 1, 0, ecx, 12)
+#undef GRAPHOPT_FEATURE
 
 }  // namespace graphopt::x86
 #endif

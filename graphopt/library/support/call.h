@@ -94,12 +94,26 @@ class Call {
   void* scratch_[kMaxScratch];
 };
 
+// numerator * 2^64 / size, for a numerator below the size. The compiler's own division of 128 bits
+// is in a runtime library that is not linked.
+inline uint64 binary_fraction(uint64 numerator, uint64 size) {
+  const int room = __builtin_clzll(size);
+  uint64 digits = 0;
+  for (int left = 64; left > 0; left -= room) {
+    const int step = minimum(room, left);
+    numerator <<= step;
+    digits = digits << step | numerator / size;
+    numerator %= size;
+  }
+  return digits;
+}
+
 template <class Index> GRAPHOPT_INLINE Divisor<Index> divisor(int64 size) {
   if (size < 2) return {1, 1, 0};  // nothing is ever divided by 0 but padding
   const int shift = 64 - __builtin_clzll(size - 1);
   const uint64 excess = (uint64(1) << shift) - size;
   if constexpr (sizeof(Index) == 4) return {Index(size), uint32((excess << 32) / size + 1), shift};
-  else return {size, uint64((static_cast<unsigned __int128>(excess) << 64) / size + 1), shift};
+  else return {size, binary_fraction(excess, size) + 1, shift};
 }
 
 }  // namespace graphopt

@@ -1,8 +1,8 @@
 #include "cuda_driver.h"
 
-#include <dlfcn.h>
-#include <pthread.h>
 #include <stdlib.h>
+
+#include "system.h"
 
 namespace graphopt {
 namespace {
@@ -48,7 +48,6 @@ struct Loaded {
   Loaded* next;
 };
 
-pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
 Loaded* loaded;
 
 const char* message(int result) {
@@ -64,11 +63,11 @@ const char* message(int result) {
 
 const char* open_driver() {
   if (driver.cuLaunchKernelEx) return nullptr;
-  void* handle = dlopen("libcuda.so.1", RTLD_NOW);
-  if (!handle) return "the NVIDIA driver, libcuda.so.1, is not installed";
-#define FIND(name)                                                              \
-  if (!(driver.name = reinterpret_cast<decltype(driver.name)>(dlsym(handle, #name)))) \
-  return "the NVIDIA driver is too old: it lacks " #name
+  void* handle = system::open_cuda_driver();
+  if (!handle) return "the NVIDIA driver is not installed";
+#define FIND(name)                                                                         \
+  driver.name = reinterpret_cast<decltype(driver.name)>(system::find_symbol(handle, #name)); \
+  if (!driver.name) return "the NVIDIA driver is too old: it lacks " #name
   FIND(cuInit);
   FIND(cuGetErrorString);
   FIND(cuDeviceGet);
@@ -147,10 +146,8 @@ const char* find_or_load(const Operator& op, int device, const DeviceKernels** k
 }  // namespace
 
 const char* load_kernels(const Operator& op, int device, const DeviceKernels** kernels) {
-  pthread_mutex_lock(&loading);
-  const char* error = find_or_load(op, device, kernels);
-  pthread_mutex_unlock(&loading);
-  return error;
+  system::Lock lock;
+  return find_or_load(op, device, kernels);
 }
 
 const char* launch_kernel(void* function, const Call::Geometry& geometry, void* stream,

@@ -1,8 +1,6 @@
 // The state of a node's random operators.
-#include <sys/syscall.h>
-#include <unistd.h>
-
 #include "kernel.h"
+#include "system.h"
 
 namespace graphopt {
 
@@ -17,7 +15,7 @@ OrtStatus* prepare_generator(Kernel& kernel, const OrtKernelInfo* info) {
   }
   ort::ReleaseStatus(api, absent);
   generator.mask = ~uint64(0);
-  if (syscall(SYS_getrandom, &generator.key, sizeof generator.key, 0) != sizeof generator.key)
+  if (!system::random_key(&generator.key))
     return error_status(api, ort::kFail, kernel.op->name, "the system gives no random key");
   // Any number will do for the first run, so a GPU's memory needs no launch or copy to clear it.
   void* runs = nullptr;

@@ -1,11 +1,10 @@
 // The library's entry point: each operator becomes a custom op for the CPU, and one for CUDA.
-#include <dlfcn.h>
-#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "kernel.h"
+#include "system.h"
 
 namespace graphopt {
 namespace {
@@ -99,8 +98,7 @@ CustomOp custom_op(const Operator& op, bool on_gpu) {
 }
 
 // Sessions keep pointers to a domain and its ops, so those are never freed, and the library is
-// linked so that it is never unloaded. The second domain also has the ops for the CPU alone.
-pthread_mutex_t registering = PTHREAD_MUTEX_INITIALIZER;
+// never unloaded. The second domain also has the ops for the CPU alone.
 OrtCustomOpDomain* domains[2];
 
 // By its version string: asking onnxruntime for an API that it lacks prints an error.
@@ -111,8 +109,8 @@ bool is_at_least(const OrtApiBase* base, int release) {
 }
 
 bool has_gpu_driver() {
-  void* driver = dlopen("libcuda.so.1", RTLD_LAZY);
-  if (driver) dlclose(driver);
+  void* driver = system::open_cuda_driver();
+  if (driver) system::close_library(driver);
   return driver;
 }
 
@@ -174,18 +172,18 @@ OrtStatus* add_once(const OrtApi* api, OrtSessionOptions* options, OrtCustomOpDo
 }  // namespace
 }  // namespace graphopt
 
-extern "C" __attribute__((visibility("default"))) OrtStatus* RegisterCustomOps(
-    OrtSessionOptions* options, const OrtApiBase* base) {
+GRAPHOPT_EXPORT OrtStatus* RegisterCustomOps(OrtSessionOptions* options, const OrtApiBase* base) {
   using namespace graphopt;
   const OrtApi* api = base->GetApi(ort::kVersion);
   if (!api) return error_status(base->GetApi(1), ort::kFail, kDomain, "needs onnxruntime 1.18");
   bool with_cpu_only;
   if (OrtStatus* status = runs_on_cpu_alone(api, options, &with_cpu_only)) return status;
   with_cpu_only &= getenv("GRAPHOPT_MAX_ISA") || kTargets.items[best_target()].outruns_runtime();
-  pthread_mutex_lock(&registering);
-  if (!domains[0] && !domains[1])
+  system::Lock lock;
+  if (!domains[0] && !domains[1]) {
+    system::stay_loaded();
     has_shape_reference = is_at_least(base, ort::kShapeReferenceRelease);
+  }
   OrtStatus* status = domains[with_cpu_only] ? nullptr : create_domain(api, with_cpu_only);
-  pthread_mutex_unlock(&registering);
   return status ? status : add_once(api, options, domains[with_cpu_only]);
 }

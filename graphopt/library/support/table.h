@@ -44,8 +44,14 @@ struct Operator {
 
 #define LIST(array) {array, sizeof(array) / sizeof(*(array))}
 
-#define EMBED(symbol, file)                                                         \
-  asm(".pushsection .rodata; .balign 16; " #symbol ": .incbin \"" file "\"; .popsection"); \
+#ifdef _WIN32
+#define GRAPHOPT_CONSTANTS ".pushsection .rdata, \"dr\""
+#else
+#define GRAPHOPT_CONSTANTS ".pushsection .rodata"
+#endif
+
+#define EMBED(symbol, file)                                                               \
+  asm(GRAPHOPT_CONSTANTS "; .balign 16; " #symbol ": .incbin \"" file "\"; .popsection"); \
   extern "C" __attribute__((visibility("hidden"))) const char symbol[]
 
 extern const char kDomain[];

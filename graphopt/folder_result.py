@@ -1,0 +1,127 @@
+"""An optimised folder, and how it is saved: whole, or not at all."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from graphopt.errors import InputError
+from graphopt.files import staging_beside, turn_in
+from graphopt.io.writing import data_path
+from graphopt.platforms import Platform
+from graphopt.result import Result, library_files, write_library
+from graphopt.serving import FOLDER_LIBRARY, library_reference
+from graphopt.version import FORMAT_VERSION
+
+_LEDGER = "graphopt.json"  # it lists what graphopt wrote, which a later run may replace
+
+
+def _walk(folder: Path, with_hidden: bool) -> list[Path]:
+    def fail(error: OSError) -> None:
+        raise error
+
+    found = []
+    for parent, folders, files in os.walk(folder, onerror=fail, followlinks=True):
+        folders[:] = [name for name in folders if with_hidden or not name.startswith(".")]
+        found += [Path(parent, name).relative_to(folder) for name in files]
+    return sorted(found)
+
+
+def files_in(folder: Path) -> list[Path]:
+    """Less those of hidden folders such as .git, and the library of an earlier run."""
+    own = {_LEDGER, *(path.name for path in library_files(Path(FOLDER_LIBRARY)))}
+    is_ours = _written(folder) is not None
+    return [name for name in _walk(folder, False) if not (is_ours and name.parts[0] in own)]
+
+
+def _written(folder: Path) -> set[str] | None:
+    try:
+        return set(json.loads((folder / _LEDGER).read_bytes())["files"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def default_folder(source: Path) -> Path:
+    named = source if source.name not in ("", "..") else source.resolve()
+    return named.with_name(f"{named.name}.opt")
+
+
+def refuse_replacing(target: Path, source: Path) -> None:
+    """Refuse an output folder that holds anything which graphopt did not write."""
+    output, original = target.resolve(), source.resolve()
+    if output.is_relative_to(original) or original.is_relative_to(output):
+        raise InputError(f"{target} cannot be the output: it must lie apart from {source}")
+    if output.exists() and not output.is_dir():
+        raise InputError(f"{target} cannot be the output: it is not a folder")
+    if os.path.ismount(output) or Path.cwd().is_relative_to(output):
+        raise InputError(f"{target} cannot be replaced whole: name a new folder inside it")
+    present = {name.as_posix() for name in _walk(output, True)} if output.exists() else set()
+    if foreign := present - (_written(output) or set()):
+        raise InputError(f"{target / min(foreign)} is in the way, and graphopt did not write it")
+
+
+class FolderResult(Result):
+    """An optimised folder. `models` has each model's result, by its path in the folder."""
+
+    def __init__(
+        self,
+        folder: Path,
+        models: Mapping[Path, Result],
+        others: Sequence[Path],
+        stats: dict[str, Any],
+        libraries: Mapping[Platform, Path],
+        sources: Mapping[str, str],
+    ) -> None:
+        self.models, self.stats, self._libraries = models, stats, libraries
+        self._folder, self._others, self._sources = folder, others, sources
+
+    @property
+    def model(self) -> Any:
+        raise InputError(f"{self._folder} is a folder: see `models`")
+
+    def save(self, path: str | os.PathLike[str], external_data: bool = False) -> dict[str, Path]:
+        """Write the models, their library, and a copy of every other file, as a new folder."""
+        target = Path(path).resolve()
+        refuse_replacing(Path(path), self._folder)
+        with staging_beside(target) as staging:
+            (draft := staging / "new").mkdir()
+            written = self._write(draft, external_data)
+            with turn_in(target.parent):
+                refuse_replacing(Path(path), self._folder)
+                _swap(draft, target, staging / "earlier")
+        return {role: Path(path, each.name) for role, each in written.items()} | {
+            "folder": Path(path)
+        }
+
+    def _write(self, draft: Path, external_data: bool) -> dict[str, Path]:
+        for name, result in self.models.items():
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            notes = library_reference(name) if result.stats["domain"] else {}
+            result.write_model(draft / name, external_data, notes)
+        written = write_library(draft / FOLDER_LIBRARY, self._libraries, self._sources, self.stats)
+        (draft / _LEDGER).touch()
+        for name in self._others:
+            if (draft / name).exists():
+                what = "weights" if name in map(data_path, self.models) else "own files"
+                raise InputError(f"{self._folder / name} has the name of the output's {what}")
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(self._folder / name, draft / name)
+        files = [name.as_posix() for name in _walk(draft, True)]
+        ledger = {"format": FORMAT_VERSION, "files": files}
+        (draft / _LEDGER).write_text(json.dumps(ledger, indent=1) + "\n")
+        return written
+
+
+def _swap(draft: Path, target: Path, earlier: Path) -> None:
+    try:
+        if target.exists():
+            target.rename(earlier)
+        draft.rename(target)
+    except BaseException:
+        if earlier.exists() and not target.exists():
+            earlier.rename(target)
+        raise
