@@ -2,7 +2,6 @@
 
 import io
 import os
-import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,11 +11,14 @@ import click
 
 from graphopt.cli.bench import bench
 from graphopt.cli.diff import diff
+from graphopt.cli.extract import extract
 from graphopt.cli.inspect import inspect
 from graphopt.cli.optimize import optimize
 from graphopt.cli.passes import passes
 from graphopt.cli.verify import verify
 from graphopt.version import VERSION
+
+_BROKEN_PIPE = 141  # what a shell reports for SIGPIPE
 
 
 @contextmanager
@@ -29,7 +31,7 @@ def _minding_the_pipe() -> Iterator[None]:
             raise
         for descriptor in (1, 2):  # or Python would try to flush them again
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-        sys.exit(128 + signal.SIGPIPE)
+        sys.exit(_BROKEN_PIPE)
 
 
 class _Program(click.Group):
@@ -48,7 +50,7 @@ class _Program(click.Group):
 
 @click.group(
     cls=_Program,
-    commands=[bench, diff, inspect, optimize, passes, verify],
+    commands=[bench, diff, extract, inspect, optimize, passes, verify],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(VERSION, prog_name="graphopt")

@@ -39,10 +39,27 @@ def verdict_notes(found: Mapping[str, Any]) -> list[str]:
     return notes
 
 
+def precision_notes(found: Mapping[str, Any]) -> list[str]:
+    """What was narrowed and on what evidence, and then what was kept wider, a line to a reason."""
+    converted = ", ".join(f"{count:,} in {name}" for name, count in found["converted"].items())
+    notes = [f"{converted or 'nothing to convert'}; the budget is {' '.join(found['budget'])}"]
+    if found["made_up_inputs"]:
+        notes.append("chosen on made-up inputs alone: give real ones with --inputs")
+    groups: dict[tuple[str | None, str], list[str]] = {}
+    for each in found["kept"]:
+        groups.setdefault((each["precision"], each["reason"]), []).append(quoted(each["name"]))
+    for (precision, reason), (first, *others) in groups.items():
+        names = f"{first} and {len(others)} more" if others else first
+        notes.append(f"{f'in {precision}' if precision else 'unchanged'}: {names}; {reason}")
+    return notes
+
+
 def fault_rows(fault: Mapping[str, Any]) -> list[tuple[str, str]]:
     if fault["pass"] == "import":
         return [("At fault", "reading or writing the model: it is wrong with no pass at all")]
-    rows = [] if fault["kernels"] else [("At fault", f"the pass {fault['pass']}")]
+    is_converter = fault["pass"] == "opset"
+    step = "onnx's version converter" if is_converter else f"the pass {fault['pass']}"
+    rows = [] if fault["kernels"] else [("At fault", step)]
     for kernel in fault["kernels"]:
         rows.append(("At fault", f"the fusion {kernel['name']}"))
         rows += [("", f"  {mention(node)}") for node in kernel["nodes"]]
@@ -50,6 +67,8 @@ def fault_rows(fault: Mapping[str, Any]) -> list[tuple[str, str]]:
     rows += [(label, f"{each['rule']}, at {mention(each['node'])}") for each in fault["rewrites"]]
     if fault["tensor"] is not None:
         rows.append(("First wrong", f"%{quoted(fault['tensor'])}, after step {fault['step']}"))
+    if is_converter:
+        return [*rows, ("To avoid it", "leave out --opset, or export the model at that opset")]
     rows.append(("To avoid it", shlex.join(fault["advice"])))
     tried = "no longer fails" if fault["advice_verified"] else "still fails, for another reason"
     return [*rows, ("", f"(tried: with this added, verification {tried})")]

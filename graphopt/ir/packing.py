@@ -17,13 +17,19 @@ from graphopt.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from graphopt.ir.graph import Graph
 from graphopt.ir.model import TURNING, UNPACKING, Model
 from graphopt.ir.node import Node, Value, constant
-from graphopt.ir.operators import known
+from graphopt.ir.operators import known, permutation
 from graphopt.ir.tensor import Array, Tensor
 
 PANEL = 16
 FIRST_OPSET = 10  # in which Slice takes its bounds as operands
-_OPSET_WITH_BFLOAT16 = 13
+OPSET_WITH_BFLOAT16 = 13
 _PROBED_ELEMENTS = 1 << 12
+
+
+def stored_weight(value: Value) -> Value:
+    """The matrix that an operand is the transpose of, as a tied embedding is; or else itself."""
+    is_transpose = value.kind == "Transpose" and value.type.rank == 2
+    return value.node.operand(0) if is_transpose and permutation(value.node) == (1, 0) else value
 
 
 def _is_exact(values: Array, dtype: DType) -> bool:
@@ -38,7 +44,7 @@ def narrowest_type(tensor: Tensor, opset: int) -> DType:
     """Many float32 weights were 16-bit numbers before they were exported."""
     if tensor.dtype is not FLOAT32:
         return tensor.dtype
-    candidates = [BFLOAT16, FLOAT16] if opset >= _OPSET_WITH_BFLOAT16 else [FLOAT16]
+    candidates = [BFLOAT16, FLOAT16] if opset >= OPSET_WITH_BFLOAT16 else [FLOAT16]
     for chunk in tensor.chunks():
         values = np.frombuffer(chunk, np.float32)
         candidates = [each for each in candidates if _is_exact(values[:_PROBED_ELEMENTS], each)]

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from graphopt.ir.dtypes import UINT8
-from graphopt.ir.graph import Graph
-from graphopt.ir.node import Node, upstream
+from graphopt.ir.node import Node
 
 _DYNAMIC = frozenset({"DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul"})
 _INT8_ACCURACY = 4
@@ -34,6 +33,10 @@ class Blocks:
     def zero_bytes(self) -> int:
         """Of a column."""
         return math.ceil(self.count * self.bits / 8)
+
+    @property
+    def attributes(self) -> dict[str, int]:
+        return dict(zip(_BLOCK_ATTRIBUTES, astuple(self), strict=True))
 
     @staticmethod
     def of(node: Node) -> Blocks | None:
@@ -65,8 +68,3 @@ def _quantises_dynamically(node: Node) -> bool:
 def quantises(node: Node) -> bool:
     """Whether it rounds a computed value to a few bits; com.microsoft's forms count too."""
     return node.op.name == "QuantizeLinear" or _quantises_dynamically(node)
-
-
-def chaotic_nodes(graph: Graph) -> set[Node]:
-    """Those ahead of a dynamic quantiser, which turns a change of rounding into a whole step."""
-    return set(upstream(list(filter(_quantises_dynamically, graph.nodes)), lambda _: True))

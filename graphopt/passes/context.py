@@ -11,7 +11,6 @@ from graphopt.ir.dtypes import DType
 from graphopt.ir.graph import Graph
 from graphopt.ir.model import Model
 from graphopt.ir.node import Node, Value, constant
-from graphopt.ir.quantisation import chaotic_nodes
 from graphopt.ir.tensor import Array, Tensor
 from graphopt.passes.unrolling import UnrollingBudget
 
@@ -84,7 +83,7 @@ class Context:
 
     def untouchable(self, graph: Graph) -> set[Node]:
         """The nodes that must stay as they are, though joining them to others would pay."""
-        return chaotic_nodes(graph) | {n for n in graph.nodes if n.origin.matches(self._keep)}
+        return {n for n in graph.nodes if n.origin.matches(self._keep)}
 
     def derived(
         self, dtype: DType, shape: tuple[int, ...], recipe: Callable[[], Array], name: str = ""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from graphopt.errors import GraphoptError
 from graphopt.ir.graph import Graph
@@ -96,12 +97,20 @@ class PassManager:
 
     def run(self, each: Pass) -> bool:
         """Run a pass on every graph, if it is enabled; say whether it changed anything."""
-        if each.name not in self._enabled or self._settled_on.get(each.name) is self.graph:
+        is_settled = self._settled_on.get(each.name) is self.graph
+        return not is_settled and self._step(each, partial(self._everywhere, each))
+
+    def run_on_whole(self, each: Pass) -> bool:
+        """For a pass that sees to the nested graphs itself."""
+        return self._step(each, lambda graph: each.run(graph, self.context))
+
+    def _step(self, each: Pass, run: Callable[[Graph], Graph]) -> bool:
+        if each.name not in self._enabled:
             return False
         start = time.perf_counter()
         self.context.begin(self.graph)
         try:
-            result = self._everywhere(each, self.graph)
+            result = run(self.graph)
         except GraphoptError:
             raise
         except Exception as error:

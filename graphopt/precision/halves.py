@@ -14,7 +14,8 @@ import numpy as np
 from graphopt.ir import operators as ops
 from graphopt.ir.dtypes import FLOAT16, FLOAT32
 from graphopt.ir.graph import Graph
-from graphopt.ir.model import Maker, Model
+from graphopt.ir.making import Maker
+from graphopt.ir.model import Model
 from graphopt.ir.node import Node, Value, constant
 from graphopt.ir.operators import known
 from graphopt.ir.packing import stored_weight
@@ -94,7 +95,9 @@ class Halves(Conversion):
         probed = [
             value
             for value in dict.fromkeys(touched)
-            if value.dtype is FLOAT32 and stored_weight(value).tensor is None and value.slot not in value.node.omitted
+            if value.dtype is FLOAT32
+            and stored_weight(value).tensor is None
+            and value.slot not in value.node.omitted
         ]
         self._peaks = dict(zip(probed, peaks_of(probed), strict=True))
         self._masks = set[Value]().union(*map(_masks, reached))
@@ -106,7 +109,9 @@ class Halves(Conversion):
         """The nodes that are float16 if nothing is kept wider."""
         found: dict[Node, None] = {}
         for node in graph.nodes:
-            follows = node.kind in _FOLLOWERS | _PRODUCTS and any(v.node in found for v in node.operands)
+            follows = node.kind in _FOLLOWERS | _PRODUCTS and any(
+                v.node in found for v in node.operands
+            )
             is_float = not node.is_leaf and node.out.dtype is FLOAT32
             if is_float and (follows or _starts(node)) and _takes_float16(node):
                 found[node] = None
@@ -115,7 +120,9 @@ class Halves(Conversion):
     def _candidate(self, node: Node, keep: Sequence[str]) -> Candidate | None:
         """None for a node that stays float32 as a matter of course."""
         weight = _weight_of(node)
-        named = partial(Candidate, (*node.origin.names, node.kind)[0], node, weight.shape if weight else ())
+        named = partial(
+            Candidate, (*node.origin.names, node.kind)[0], node, weight.shape if weight else ()
+        )
         if node.origin.matches(keep):
             return named((), KEPT_BY_USER)
         operands = [node.operands[i] for i in _floats(node) if i != _MASK_SLOTS.get(node.kind)]
@@ -132,7 +139,7 @@ class Halves(Conversion):
         return everywhere(self._model.graph, partial(self._converted, chosen, is_real=True))
 
     def simulated(self, chosen: Assignment) -> Graph:
-        """On a CPU, onnxruntime would compute a run of float16 nodes without rounding in between."""
+        """On a CPU, onnxruntime would not round between one float16 node and the next."""
         return everywhere(self._model.graph, partial(self._converted, chosen, is_real=False))
 
     def _constant(self, weight: Value, is_real: bool) -> Value:
@@ -146,7 +153,9 @@ class Halves(Conversion):
     def _converted(self, chosen: Assignment, graph: Graph, is_real: bool) -> Graph:
         """Each result keeps its type by a Cast, and `halves` has what that is a Cast of."""
         make, allowed = self._make, {candidate.node for candidate in chosen}
-        overflowing = {c.node for c in self.candidates if not c.precisions and c.limit != KEPT_BY_USER}
+        overflowing = {
+            c.node for c in self.candidates if not c.precisions and c.limit != KEPT_BY_USER
+        }
         halves: dict[Value, Value] = {}
         narrow: set[Node] = set()
 
@@ -154,7 +163,9 @@ class Halves(Conversion):
             if value not in halves:
                 if (weight := stored_weight(value)).tensor is not None:
                     made = self._constant(weight, is_real)
-                    halves[value] = made if weight == value else value.node.with_operands([made]).out
+                    halves[value] = (
+                        made if weight == value else value.node.with_operands([made]).out
+                    )
                 else:
                     made = make.cast(value, FLOAT16)
                     halves[value] = made if is_real else make.cast(made, FLOAT32)
@@ -176,14 +187,18 @@ class Halves(Conversion):
                 weights = (v for v in operands if v.tensor and v.dtype is FLOAT32)
                 swapped = {v: self._constant(v, is_real=False) for v in weights}
                 return node.with_operands([swapped.get(v, v) for v in operands]).outputs
-            if old not in allowed or not (_starts(old) or any(v.node in narrow for v in old.operands)):
+            if old not in allowed or not (
+                _starts(old) or any(v.node in narrow for v in old.operands)
+            ):
                 return None
             narrow.add(old)
             for slot in _floats(old):
                 is_mask = slot == _MASK_SLOTS.get(old.kind)
                 operands[slot] = halved(floored(operands[slot]) if is_mask else operands[slot])
             results = []
-            for before, value in zip(old.outputs, node.with_operands(operands).outputs, strict=True):
+            for before, value in zip(
+                old.outputs, node.with_operands(operands).outputs, strict=True
+            ):
                 if before.dtype is FLOAT32 and value.slot not in old.omitted:
                     half = value if is_real else halved(value)
                     value = make.cast(half, FLOAT32)

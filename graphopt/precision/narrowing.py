@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,8 @@ import numpy as np
 from graphopt.errors import InputError
 from graphopt.io.runtime import CPU, RuntimeFailure
 from graphopt.ir.graph import Graph
-from graphopt.ir.model import Maker, Model
+from graphopt.ir.making import Maker
+from graphopt.ir.model import Model
 from graphopt.ir.node import Value
 from graphopt.precision.choices import DEFAULT_BUDGETS, Assignment, Conversion, Precision
 from graphopt.precision.halves import Halves
@@ -36,19 +37,20 @@ def budget_of(precision: Precision, limits: Sequence[Limit]) -> tuple[Limit, ...
 
 
 class Narrowing:
-    """`graph` is the result. If the budget allows nothing to be narrowed, `breach` says why."""
+    """`graph` is the result. If the budget allows nothing to be narrowed, `complaint` says so."""
 
     def __init__(
         self,
         model: Model,
         precision: Precision,
         keep: Sequence[str],
+        budget: Sequence[Limit],
         reference: Reference,
-        on_trial: Callable[[], None],
     ) -> None:
         if not reference.cases.found:
             raise InputError(f"--precision needs to run the model, but {reference.cases.doubt}")
-        self._model, self._reference, self._on_trial = model, reference, on_trial
+        self._model, self._reference = model, reference
+        self._limits = measures.limits_by_output(budget, [i.name for i in model.graph.shell.output])
         self._conversion: Conversion = (
             Halves(model, keep, self._peaks)
             if precision == "fp16"
@@ -58,7 +60,15 @@ class Narrowing:
         self._chosen = self._search.narrowest(self._conversion.ladder)
         self.graph: Graph = self._conversion.applied(self._chosen)
         is_met = self._conversion.ladder[0] in self._chosen.values()
-        self.breach = "" if is_met else self._search.breach
+        breach = "" if is_met else self._search.breach
+        self.complaint = breach and f"the budget allows no {precision} at all; throughout, {breach}"
+        self.stats = {
+            "requested": precision,
+            "budget": [limit.flag for limit in budget if limit.bound < math.inf],
+            "made_up_inputs": reference.is_made_up,
+            "converted": dict(Counter(self._chosen.values())),
+            "kept": self._kept(),
+        }
 
     def _peaks(self, values: Sequence[Value]) -> Sequence[float]:
         make = Maker(self._model)
@@ -74,7 +84,6 @@ class Narrowing:
         return list(np.max(found, axis=0, initial=0)) if probes else []
 
     def _measure(self, chosen: Assignment, quickly: bool) -> Trial:
-        self._on_trial()
         reference = self._reference
         model = replace(self._model, graph=self._conversion.simulated(chosen))
         cases = reference.cases.found[: 1 if quickly else None]
@@ -85,17 +94,24 @@ class Narrowing:
             return Trial(math.inf, f"the model does not run: {failure}")
         errors, breaches = [0.0], []
         for index, info in enumerate(model.graph.shell.output):
-            pairs = ((run[index], case.outputs[CPU][index]) for run, case in zip(runs, cases, strict=True))
+            pairs = (
+                (run[index], case.outputs[CPU][index])
+                for run, case in zip(runs, cases, strict=True)
+            )
             found = measures.pooled(info.name, [measures.measure(info.name, *p) for p in pairs])
             if not found.is_whole:
                 return Trial(math.inf, f"{info.name!r} changes its shape, or is no longer finite")
             errors.append(found.relative_error or 0)
-            breaches += [each.tightened(_AIM).breach(found) for each in reference.limits[info.name]]
+            breaches += [each.tightened(_AIM).breach(found) for each in self._limits[info.name]]
+            if found.top1 not in (None, 1) and not measures.is_limited(
+                found, self._limits[info.name]
+            ):
+                breaches.append(f"{info.name!r} changes")
         return Trial(max(errors), next(filter(None, breaches), ""))
 
-    def stats(self) -> dict[str, Any]:
+    def _kept(self) -> list[dict[str, Any]]:
         wanted, chosen = self._conversion.ladder[0], self._chosen
-        kept = [
+        return [
             {
                 "name": each.name,
                 "precision": chosen.get(each),
@@ -104,4 +120,3 @@ class Narrowing:
             for each in self._conversion.candidates
             if chosen.get(each) != wanted
         ]
-        return {"converted": dict(Counter(chosen.values())), "kept": kept}

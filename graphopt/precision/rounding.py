@@ -57,5 +57,5 @@ def quantised(columns: Array, blocks: Blocks) -> tuple[Array, Array]:
         steps = _steps(values, scales[rows].astype(np.float32), blocks.bits)
         codes[rows] = steps + (1 << blocks.bits - 1)
     if blocks.bits == 4:
-        codes = codes[:, ::2] | codes[:, 1::2] << 4
+        codes = np.asarray(codes[:, ::2] | codes[:, 1::2] << 4, np.uint8)
     return codes.reshape(blocks.width, blocks.count, -1), scales.reshape(blocks.width, -1)

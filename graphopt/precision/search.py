@@ -70,7 +70,9 @@ class Search:
 
         def reason(group: tuple[Candidate, ...]) -> str:
             who = "alone" if len(group) == 1 else f"with {len(group) - 1} like it"
-            how = f"errs by {errors[group]:.2g}" if errors[group] < math.inf else "breaks the budget"
+            how = (
+                f"errs by {errors[group]:.2g}" if errors[group] < math.inf else "breaks the budget"
+            )
             return f"in {precision}, {who}, it {how}"
 
         return [(each, reason(g)) for g in sorted(errors, key=harm, reverse=True) for each in g]

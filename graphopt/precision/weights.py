@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
 from graphopt.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from graphopt.ir.graph import Graph
-from graphopt.ir.model import Maker, Model
+from graphopt.ir.making import Maker
+from graphopt.ir.model import Model
 from graphopt.ir.node import Node, Value, constant
 from graphopt.ir.operators import known
 from graphopt.ir.packing import OPSET_WITH_BFLOAT16, narrowest_type, stored_weight
@@ -38,7 +37,7 @@ def in_16_bits(weight: Value, dtype: DType) -> Value:
     return constant(made, weight.name)
 
 
-def stored_narrow(graph: Graph, model: Model) -> Graph:
+def stored_narrow(model: Model) -> Graph:
     """Each float32 weight that 16 bits hold exactly, as those and a Cast that onnxruntime folds."""
     make, stored = Maker(model), dict[Value, Value]()
 
@@ -51,7 +50,7 @@ def stored_narrow(graph: Graph, model: Model) -> Graph:
             stored[node.out] = node.out if dtype is tensor.dtype else constant(made, node.out.name)
         return [make.cast(stored[node.out], tensor.dtype)]
 
-    return everywhere(graph, lambda inner: inner.transform(visit))
+    return everywhere(model.graph, lambda inner: inner.transform(visit))
 
 
 def _is_depth_last(reader: Node) -> bool:
@@ -149,7 +148,9 @@ class NarrowWeights(Conversion):
         domain, _, name = BLOCKWISE.partition("::")
         operands = [node.operand(0), codes, scales]
         origin = replace(node.origin, outputs=(), sources=node.origin.names)
-        result = Node(self._model.operator(name, domain), operands, blocks.attributes, origin=origin)
+        result = Node(
+            self._model.operator(name, domain), operands, blocks.attributes, origin=origin
+        )
         bias = node.operand(2)
         return self._make("Add", result.out, bias) if bias.present else result.out
 

@@ -37,8 +37,12 @@ GRAPHOPT_INLINE void add_product(Floats& sum, Floats a, Floats b) {
 
 // The products are of 16-bit numbers, and so never saturate as those of bytes would.
 GRAPHOPT_INLINE void add_pair_products(Ints& sum, Ints a, Ints b) {
+#ifdef GRAPHOPT_FOR_avx512vnni
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
   Ints products;
   asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
+#endif
 }
 
 GRAPHOPT_INLINE Longs multiply_low_halves(Longs a, Longs b) {

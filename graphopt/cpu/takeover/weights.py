@@ -27,7 +27,7 @@ from graphopt.ir.dtypes import FLOAT32
 from graphopt.ir.graph import Graph
 from graphopt.ir.model import Call, Model
 from graphopt.ir.node import Node, Value
-from graphopt.ir.packing import FIRST_OPSET, PANEL, Packed, Panelling
+from graphopt.ir.packing import FIRST_OPSET, PANEL, Packed, Panelling, stored_weight
 
 _LEAST_WEIGHTS = 1 << 12  # below this, a product's time is onnxruntime's own for any node
 _MOST_PADDING, _FREE_PADDING_BYTES = 1.125, 1 << 16
@@ -47,13 +47,6 @@ class _Reading(NamedTuple):
     graph: Graph
 
 
-def _stored(value: Value) -> Value:
-    is_turned = (
-        value.kind == "Transpose" and value.type.rank == 2 and ops.permutation(value.node) == (1, 0)
-    )
-    return value.node.operand(0) if is_turned else value
-
-
 class Weights:
     def __init__(self, model: Model, segmenter: Segmenter, nested: bool) -> None:
         self.model, self._segmenter, self._nested = model, segmenter, nested
@@ -64,17 +57,17 @@ class Weights:
         self._readings: dict[Value, list[_Reading]] = {}
         self._shown: set[Value] = set()  # as the results of a graph
         for graph in model.graph.all_graphs():
-            self._shown.update(map(_stored, graph.outputs))
+            self._shown.update(map(stored_weight, graph.outputs))
             for node in graph.nodes:
                 for slot, value in enumerate(
-                    node.operands if _stored(node.out) == node.out else ()
+                    node.operands if stored_weight(node.out) == node.out else ()
                 ):
-                    if (weight := _stored(value)).tensor is not None:
+                    if (weight := stored_weight(value)).tensor is not None:
                         self._readings.setdefault(weight, []).append(_Reading(node, slot, graph))
 
     def packed_for(self, operand: Value) -> Packed:
         """The weight behind an operand, or a refusal."""
-        if (weight := _stored(operand)) not in self._decided:
+        if (weight := stored_weight(operand)) not in self._decided:
             try:
                 self._decided[weight] = self._pack(weight)
             except Refusal as refusal:
@@ -86,8 +79,8 @@ class Weights:
     def unpacking(self, node: Node) -> dict[int, list[Node]]:
         """For each operand that is packed, the nodes that give it back."""
         found: dict[int, list[Node]] = {}
-        for slot, value in enumerate(node.operands if _stored(node.out) == node.out else ()):
-            if any(_multiplies(each) for each in self._readings.get(_stored(value), ())):
+        for slot, value in enumerate(node.operands if stored_weight(node.out) == node.out else ()):
+            if any(_multiplies(each) for each in self._readings.get(stored_weight(value), ())):
                 with suppress(Refusal):
                     found |= self._unpacked(node, slot, self.packed_for(value))
         return found
@@ -141,7 +134,7 @@ class Weights:
         screen(node, self._segmenter, self.protected(graph))
         if not _multiplies(reading):
             return
-        if _stored(left := node.operand(0)).tensor is not None:
+        if stored_weight(left := node.operand(0)).tensor is not None:
             raise Refusal("it does not depend on any input")
         if node.kind not in MATRIX_PRODUCTS:
             return

@@ -1,17 +1,17 @@
 // The library's entry point: each operator becomes a custom op for the CPU, and one for CUDA.
-#include <dlfcn.h>
-#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "kernel.h"
+#include "system.h"
 
 namespace graphopt {
 namespace {
 
 struct CustomOp : OrtCustomOp {
   const Operator* op;
+  Launcher launcher;
   bool on_gpu;
 };
 
@@ -56,7 +56,7 @@ OrtStatus* create_kernel(const OrtCustomOp* custom, const OrtApi* api, const Ort
   const bool on_gpu = self(custom).on_gpu;
   Kernel* kernel = static_cast<Kernel*>(malloc(sizeof(Kernel)));
   if (!kernel) return error_status(api, ort::kFail, op.name, "out of memory");
-  *kernel = {api, &op, on_gpu ? op.cuda : op.cpu[best_target()], nullptr, nullptr};
+  *kernel = {api, &op, self(custom).launcher, nullptr, nullptr};
   OrtStatus* status = prepare(*kernel, info, on_gpu);
   if (!status && op.is_random) status = prepare_generator(*kernel, info);
   if (status) destroy_kernel(kernel);
@@ -71,11 +71,12 @@ OrtStatus* compute(void* state, OrtKernelContext* context) {
   return call.finish();
 }
 
-CustomOp custom_op(const Operator& op, bool on_gpu) {
+CustomOp custom_op(const Operator& op, int target, bool on_gpu) {
   using Op = const OrtCustomOp*;
   CustomOp made = {};
   made.version = ort::kVersion;
   made.op = &op;
+  made.launcher = on_gpu ? op.cuda : op.cpu[target];
   made.on_gpu = on_gpu;
   made.GetName = [](Op o) { return self(o).op->name; };
   made.GetExecutionProviderType = [](Op o) {
@@ -99,9 +100,9 @@ CustomOp custom_op(const Operator& op, bool on_gpu) {
 }
 
 // Sessions keep pointers to a domain and its ops, so those are never freed, and the library is
-// linked so that it is never unloaded. The second domain also has the ops for the CPU alone.
-pthread_mutex_t registering = PTHREAD_MUTEX_INITIALIZER;
-OrtCustomOpDomain* domains[2];
+// never unloaded. A target's second domain also has the ops for the CPU alone.
+OrtCustomOpDomain* domains[kMostTargets][2];
+bool is_set_up;
 
 // By its version string: asking onnxruntime for an API that it lacks prints an error.
 bool is_at_least(const OrtApiBase* base, int release) {
@@ -111,8 +112,8 @@ bool is_at_least(const OrtApiBase* base, int release) {
 }
 
 bool has_gpu_driver() {
-  void* driver = dlopen("libcuda.so.1", RTLD_LAZY);
-  if (driver) dlclose(driver);
+  void* driver = system::open_cuda_driver();
+  if (driver) system::close_library(driver);
   return driver;
 }
 
@@ -141,22 +142,22 @@ OrtStatus* runs_on_cpu_alone(const OrtApi* api, const OrtSessionOptions* options
   return ort::ReleaseAvailableProviders(api, names, count);
 }
 
-OrtStatus* create_domain(const OrtApi* api, bool with_cpu_only) {
+OrtStatus* create_domain(const OrtApi* api, int target, bool with_cpu_only) {
   auto* next = static_cast<CustomOp*>(malloc(2 * kOperators.count * sizeof(CustomOp)));
   if (!next) return error_status(api, ort::kFail, kDomain, "out of memory");
   OrtCustomOpDomain* made;
   if (OrtStatus* status = ort::CreateCustomOpDomain(api, kDomain, &made)) return status;
   for (const Operator& op : kOperators) {
-    if (op.is_cpu_only && !with_cpu_only) continue;
+    if (op.is_cpu_only && !(with_cpu_only && op.cpu[target])) continue;
     for (int on_gpu = 0; on_gpu < (op.cuda ? 2 : 1); ++on_gpu) {
-      *next = custom_op(op, on_gpu);
+      *next = custom_op(op, target, on_gpu);
       if (OrtStatus* status = ort::CustomOpDomain_Add(api, made, next++)) {
         ort::ReleaseCustomOpDomain(api, made);
         return status;
       }
     }
   }
-  domains[with_cpu_only] = made;
+  domains[target][with_cpu_only] = made;
   return nullptr;
 }
 
@@ -174,18 +175,21 @@ OrtStatus* add_once(const OrtApi* api, OrtSessionOptions* options, OrtCustomOpDo
 }  // namespace
 }  // namespace graphopt
 
-extern "C" __attribute__((visibility("default"))) OrtStatus* RegisterCustomOps(
-    OrtSessionOptions* options, const OrtApiBase* base) {
+GRAPHOPT_EXPORT OrtStatus* RegisterCustomOps(OrtSessionOptions* options, const OrtApiBase* base) {
   using namespace graphopt;
   const OrtApi* api = base->GetApi(ort::kVersion);
   if (!api) return error_status(base->GetApi(1), ort::kFail, kDomain, "needs onnxruntime 1.18");
   bool with_cpu_only;
   if (OrtStatus* status = runs_on_cpu_alone(api, options, &with_cpu_only)) return status;
-  with_cpu_only &= getenv("GRAPHOPT_MAX_ISA") || kTargets.items[best_target()].outruns_runtime();
-  pthread_mutex_lock(&registering);
-  if (!domains[0] && !domains[1])
+  const int target = best_target();
+  with_cpu_only &= getenv("GRAPHOPT_MAX_ISA") || kTargets.items[target].outruns_runtime();
+  system::Lock lock;
+  if (!is_set_up) {
+    is_set_up = true;
+    system::stay_loaded();
     has_shape_reference = is_at_least(base, ort::kShapeReferenceRelease);
-  OrtStatus* status = domains[with_cpu_only] ? nullptr : create_domain(api, with_cpu_only);
-  pthread_mutex_unlock(&registering);
-  return status ? status : add_once(api, options, domains[with_cpu_only]);
+  }
+  OrtCustomOpDomain* const& domain = domains[target][with_cpu_only];
+  OrtStatus* status = domain ? nullptr : create_domain(api, target, with_cpu_only);
+  return status ? status : add_once(api, options, domain);
 }

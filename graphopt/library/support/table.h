@@ -7,6 +7,8 @@ namespace graphopt {
 
 using Launcher = void (*)(Call&);
 
+constexpr int kMostTargets = 8;
+
 struct Target {
   const char* name;
   bool (*runs_here)();
@@ -34,7 +36,7 @@ template <class T> struct List {
 struct Operator {
   const char* name;
   List<Operand> inputs, outputs;
-  const Launcher* cpu;  // for each target
+  const Launcher* cpu;  // for each target; null where onnxruntime is to inline it
   bool is_cpu_only;     // it is registered only for sessions that have no other device
   bool is_random;
   Launcher cuda;        // null if the library has no CUDA kernels
@@ -44,8 +46,14 @@ struct Operator {
 
 #define LIST(array) {array, sizeof(array) / sizeof(*(array))}
 
-#define EMBED(symbol, file)                                                         \
-  asm(".pushsection .rodata; .balign 16; " #symbol ": .incbin \"" file "\"; .popsection"); \
+#ifdef _WIN32
+#define GRAPHOPT_CONSTANTS ".pushsection .rdata, \"dr\""
+#else
+#define GRAPHOPT_CONSTANTS ".pushsection .rodata"
+#endif
+
+#define EMBED(symbol, file)                                                               \
+  asm(GRAPHOPT_CONSTANTS "; .balign 16; " #symbol ": .incbin \"" file "\"; .popsection"); \
   extern "C" __attribute__((visibility("hidden"))) const char symbol[]
 
 extern const char kDomain[];
