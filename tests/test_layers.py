@@ -7,7 +7,8 @@ from pathlib import Path
 import graphopt
 
 LAYERS = """errors version files | platforms | ir | io | passes fusion editing | cpu gpu | library
-    | serving | verify figures result | precision timing folder_result | optimization | explain | diff job
+    | serving | verify figures result | precision timing folder_result | optimization | explain
+    | diff job
     | folder | api
     | cli | __init__ __main__"""
 

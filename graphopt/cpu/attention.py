@@ -38,6 +38,7 @@ from graphopt.ir.scalar import Expr
 from graphopt.ir.scalar.expr import MAX_DIM
 
 _SLICE_KEYS = 256
+_SCORES_APART = _SLICE_KEYS + LANES  # so that the rows of a tile fall in different cache sets
 _BLOCK_QUERIES = 48  # which the height of every tile divides
 _FEW_QUERIES = 16
 _FEW_QUERIES_HEIGHT = 4
@@ -117,7 +118,7 @@ class _Block:
         depth, width = int(extent(attention.depth)), int(extent(self.wide))
         self.queries, self.scores = (
             _buffer("queries", most * depth),
-            _buffer("scores", most * _SLICE_KEYS),
+            _buffer("scores", most * _SCORES_APART),
         )
         self.mixed, self.mixed_at = _buffer("mixed", most * width), self.row * width + self.wide
         self.peaks, self.totals, self.raised, self.added, self.kept = (
@@ -219,13 +220,13 @@ class _Block:
         term = load(self.queries.symbol, self.row * extent(depth) + depth) * placed(
             factors.key if self.panels is None else self.panels
         )
-        store = (self.scores, self.row * _SLICE_KEYS + key, placed(factors.score))
+        store = (self.scores, self.row * _SCORES_APART + key, placed(factors.score))
         return self._product("scores", (self.row, key, depth), term, store, self.panels is not None)
 
     def _softmax(self, key: Expr) -> list[Part]:
         """The scores become powers, under the highest peak so far. `kept` rescales earlier sums."""
         row, axes, stages = self.row, (self.row, key), list[Stage]()
-        at = row * _SLICE_KEYS + key
+        at = row * _SCORES_APART + key
 
         def reduced(name: str, reducer: Reducer, value: Expr) -> Expr:
             target = _buffer(name, self.most)
@@ -254,7 +255,7 @@ class _Block:
         return [powers, rescaled]
 
     def _mixing(self, placed: sc.Rewrite, key: Expr) -> Schedule:
-        term = load(self.scores.symbol, self.row * _SLICE_KEYS + key) * placed(
+        term = load(self.scores.symbol, self.row * _SCORES_APART + key) * placed(
             self.attention.factors.value
         )
         store = (self.mixed, self.mixed_at, self.state[2] * self._at_row(self.kept) + DOT)

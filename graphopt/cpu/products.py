@@ -33,6 +33,7 @@ _SLICE = 384
 FEW_ROWS = 12  # up to which widening a panel first would cost more than it saves
 _ENOUGH_TASKS = 16
 _LINE_BYTES = 64
+_UNPACKING_REGISTERS = 4  # for the words, the mask and the zero point
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,11 @@ class Tiling:
     stages_panel: bool = False  # whether each slice is first copied to the stack, and widened
 
 
-def tiling_for(product: Product, target: Target) -> Tiling:
+def tiling_for(product: Product, target: Target, reserved: int = 0) -> Tiling:
     """The tile that fills the registers best, and wastes least of the last panel."""
     instruction = known(target.instruction_for(product.term.left.dtype))
     parts = LANES // target.register_lanes
-    room = (target.registers - instruction.spare_registers) // parts
+    room = (target.registers - instruction.spare_registers - reserved) // parts
     total = sc.ceil_div(volume(product.wide), LANES).static
 
     def height(vectors: int) -> int:
@@ -194,13 +195,15 @@ def choose(product: Product, target: Target, usual: bool) -> Choice:
     schedule = partial(tiled, product)
     if not usual:
         return choice.otherwise(partial(schedule, replace(tiling, heights=tiling.heights[-1:])))
-    held = target.registers * target.register_lanes // LANES
+    reserved = _UNPACKING_REGISTERS * (product.term.right.op == "pair_in")
+    held = (target.registers - 2 * reserved) * target.register_lanes // LANES
     vectors = min(sc.ceil_div(volume(product.wide), LANES).hi, _MOST_VECTORS, held // 2)
     one = replace(tiling, name="product of one row", heights=(1,), vectors=vectors, block_rows=1)
     least = math.prod(size.lo for size in extents(product.tall) if size.is_const)  # unless 0
     choice.offer(rows <= 1 if least == 1 else sc.FALSE, partial(schedule, one))
     if product.is_in_panels and product.term.right is not product.weight:
-        few = replace(tiling, name="product of a few rows", block_rows=FEW_ROWS)
+        few = tiling_for(product, target, reserved)
+        few = replace(few, name="product of a few rows", block_rows=FEW_ROWS)
         choice.offer(rows <= FEW_ROWS if least <= FEW_ROWS else sc.FALSE, partial(schedule, few))
         tiling = replace(tiling, stages_panel=True)
     return choice.otherwise(partial(schedule, tiling))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from graphopt.fusion.loops.combining import Accumulator
 from graphopt.fusion.loops.limits import Loops
@@ -29,6 +30,12 @@ def _at(expr: Expr, axis: Axis, index: Expr | int) -> Expr:
     return expr if axis.index is sc.ZERO else sc.substitute(expr, {axis.index: sc.add(index, None)})
 
 
+def _looped(axis: Axis, trips: Expr, body: Sequence[Statement], unrolled: bool = False) -> Sequence[Statement]:
+    if axis.index is sc.ZERO:
+        return [When(trips > 0, body)]
+    return [Loop(axis.index, sc.ZERO, trips, body, unrolled)]
+
+
 class Tiles:
     """A tile has no predicates. Past the matrix's edge, it repeats the last row or vector.
 
@@ -40,34 +47,37 @@ class Tiles:
         self._real_rows, self._real_vectors = map(loops.real_trips, (tile.rows, tile.vectors))
 
     def product(self, term: Term, ahead: Sequence[Prefetch]) -> Iterator[Statement]:
-        for lower, height in itertools.pairwise([0, *self._tile.heights]):
+        tile, total, width = self._tile, self._total, int(self._tile.vectors.extent)
+        corner = _at(_at(total.slot, tile.rows, 0), tile.vectors, 0)
+        join = Join(total.parts[0], corner, sc.symbol("sums", term.left.dtype), 0, self._is_first)
+        if term.scale is not None:
+            # They wait in memory, so that the scales take no registers from the tile.
+            unscaled = sc.symbol("unscaled", term.left.dtype)
+            join = replace(join, totals=unscaled, slot=sc.ZERO, is_first=sc.TRUE)
+            yield Declare(unscaled, tile.heights[-1] * width)
+        for lower, height in itertools.pairwise([0, *tile.heights]):
             applies = (self._real_rows > lower) & (self._real_rows <= height)
             if applies is not sc.FALSE:
-                yield When(applies, list(self._of_height(height, lower + 1, term, ahead)))
+                lines = self._of_height(height, lower + 1, term, join.sums, ahead)
+                yield When(applies, [*lines, replace(join, count=height * width)])
+        if term.scale is not None:
+            own = read(join.totals, tile.rows.index * width + tile.vectors.index, total.lane)
+            terms = sc.cast(own, term.scale.dtype), term.scale, total.result(by_lane=True)
+            scaled = total.assign((sc.call("multiply_add", *terms),))
+            yield from _looped(tile.rows, self._real_rows, _looped(tile.vectors, self._real_vectors, [scaled]))
 
     def _of_height(
-        self, height: int, sure_rows: int, term: Term, ahead: Sequence[Prefetch]
+        self, height: int, sure_rows: int, term: Term, sums: Expr, ahead: Sequence[Prefetch]
     ) -> Iterator[Statement]:
-        tile, total, width = self._tile, self._total, int(self._tile.vectors.extent)
-        rows = [i if i < sure_rows else sc.minimum(i, self._real_rows - 1) for i in range(height)]
-        vectors = [sc.minimum(j, self._real_vectors - 1) if j else 0 for j in range(width)]
+        tile, width = self._tile, int(self._tile.vectors.extent)
+        rows = (i if i < sure_rows else sc.minimum(i, self._real_rows - 1) for i in range(height))
+        vectors = (sc.minimum(j, self._real_vectors - 1) if j else 0 for j in range(width))
         left = [_at(term.left, tile.rows, row) for row in rows]
         right = [_at(term.right, tile.vectors, vector) for vector in vectors]
-        sums, count = sc.symbol("sums", term.left.dtype), height * width
+        count, zero = height * width, sc.const(0, sums.dtype)
         yield Declare(sums, count)
-        zero = sc.const(0, sums.dtype)
         yield from (Assign([sums], sc.const(slot), [zero]) for slot in range(count))
-        step = Mma(tile.instruction.name, sums, left, right)
-        yield from self._along_depth(step, ahead)
-        corner = _at(_at(total.slot, tile.rows, 0), tile.vectors, 0)
-        if term.scale is None:
-            yield Join(total.parts[0], corner, sums, count, self._is_first)
-            return
-        for slot, (row, vector) in enumerate(itertools.product(rows, vectors)):
-            scale = _at(_at(term.scale, tile.rows, row), tile.vectors, vector)
-            own = sc.cast(read(sums, sc.const(slot), total.lane), scale.dtype)
-            place = total.in_slot(corner + slot)
-            yield place.assign((sc.call("multiply_add", own, scale, place.result(by_lane=True)),))
+        yield from self._along_depth(Mma(tile.instruction.name, sums, left, right), ahead)
 
     def _along_depth(self, step: Mma, ahead: Sequence[Prefetch]) -> Sequence[Statement]:
         """Each hint goes in the innermost loop that moves it."""
@@ -77,6 +87,5 @@ class Tiles:
             own = [hint for hint in pending if axis.index in hint.offset.free]
             pending = [hint for hint in pending if hint not in own]
             unrolled = axis == self._tile.depth[-1] and axis.extent.hi <= UNROLLED_STEPS
-            lines = [*own, *body]
-            body = [Loop(axis.index, sc.ZERO, self._loops.real_trips(axis), lines, unrolled)]
+            body = _looped(axis, self._loops.real_trips(axis), [*own, *body], unrolled)
         return [*pending, *body]
