@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from graphopt.cpu.targets import LANES
 from graphopt.fusion.decompose import reducers
-from graphopt.fusion.decompose.primitives import Index
+from graphopt.fusion.decompose.primitives import Index, extent
 from graphopt.fusion.plan.epilogues import stacked
 from graphopt.fusion.plan.factors import Term
 from graphopt.fusion.plan.nest import Nest
@@ -67,6 +67,21 @@ class Product:
             return is_aligned and size % LANES is sc.ZERO and guard is sc.TRUE
 
         return all(is_whole(*each.args) for each in self._wide_loads(value))
+
+    @property
+    def repeat(self) -> tuple[Expr, Expr] | None:
+        """A tall axis, and how many neighbours along it have the same left factor."""
+        left = self.term.left
+        for axis in self.tall[-1:] if self.nest.piece is not sc.ZERO else ():
+            if axis not in left.free:
+                return axis, extent(axis)
+            for part in sc.walk([left]):
+                is_quotient = (
+                    part.op == "floordiv" and part.args[0] is axis and part.args[1].is_const
+                )
+                if is_quotient and axis not in sc.substitute(left, {part: sc.ZERO}).free:
+                    return axis, part.args[1]
+        return None
 
     @property
     def weight(self) -> Expr | None:

@@ -29,6 +29,8 @@ _MOST_VECTORS = 4  # of a tile
 _MOST_TILE_ROWS = 8  # more rows than the first-level cache has ways would evict one another
 _BLOCK_ROWS = 144
 _LEAST_BLOCK_ROWS = 48
+_SMALL_WEIGHTS, _SMALL_BLOCK_ROWS = 1 << 13, 24
+_MANY_ROWS = 256  # from which a last tile that is too tall wastes nothing to speak of
 _SLICE = 384
 FEW_ROWS = 12  # up to which widening a panel first would cost more than it saves
 _ENOUGH_TASKS = 16
@@ -73,6 +75,11 @@ def tiling_for(product: Product, target: Target, reserved: int = 0) -> Tiling:
     return Tiling("product", instruction, heights, vectors, stages_panel=not product.is_in_panels)
 
 
+def _is_small(product: Product) -> bool:
+    """Whether the whole right factor stays near at hand, so that the results are what moves."""
+    return volume((*product.wide, *product.nest.columns)).hi <= _SMALL_WEIGHTS
+
+
 def _evenly(total: Expr, most: int, pieces: Expr | int = 1) -> Expr:
     """The size of at least that many equal pieces, none above `most`."""
     count = sc.maximum(sc.ceil_div(total, most), pieces)
@@ -105,7 +112,11 @@ def tiled(product: Product, tiling: Tiling) -> Schedule:
     domain = Domain((*nest.rows, nest.piece), nest.columns)
     (pieces,) = domain.axes([nest.piece])
     wide = domain.merge(domain.axes(product.wide), "wide")
-    tall = domain.merge(domain.axes(product.tall), "tall")
+    distinct = domain.axes(product.tall)
+    if (repeat := product.repeat) is not None:
+        distinct[-1], copies = domain.split(distinct[-1], repeat[1], "distinct copy")
+        domain.bind(Binding.REPEAT, copies)
+    tall = domain.merge(distinct, "tall")
     panels, columns = domain.split(wide, tiling.vectors * LANES, "panel column")
     tiles, rows = domain.split(tall, tiling.heights[-1], "tiles row")
     block_tiles = _block_tiles(tiles.extent, panels.extent * volume(product.batch), tiling)
@@ -122,7 +133,7 @@ def tiled(product: Product, tiling: Tiling) -> Schedule:
     scaled = () if product.term.scale is None else domain.express(product.term.scale).free
     depth = tuple(axis for axis in steps if axis.index not in scaled)
     ahead = []
-    if product.is_in_panels and volume(nest.columns).is_const:
+    if product.is_in_panels and volume(nest.columns).is_const and not _is_small(product):
         ahead = _ahead(product, tiling, domain, tile, steps, (vectors, lane))
     if tiling.block_rows > FEW_ROWS and _can_unroll(domain, depth[-1]):
         rounds, unrolled = domain.split(depth[-1], UNROLLED_STEPS, "round turn")
@@ -200,10 +211,16 @@ def choose(product: Product, target: Target, usual: bool) -> Choice:
     vectors = min(sc.ceil_div(volume(product.wide), LANES).hi, _MOST_VECTORS, held // 2)
     one = replace(tiling, name="product of one row", heights=(1,), vectors=vectors, block_rows=1)
     least = math.prod(size.lo for size in extents(product.tall) if size.is_const)  # unless 0
-    choice.offer(rows <= 1 if least == 1 else sc.FALSE, partial(schedule, one))
+    choice.offer(
+        rows <= 1 if least == 1 and product.repeat is None else sc.FALSE, partial(schedule, one)
+    )
     if product.is_in_panels and product.term.right is not product.weight:
         few = tiling_for(product, target, reserved)
         few = replace(few, name="product of a few rows", block_rows=FEW_ROWS)
         choice.offer(rows <= FEW_ROWS if least <= FEW_ROWS else sc.FALSE, partial(schedule, few))
         tiling = replace(tiling, stages_panel=True)
+    if _is_small(product) and not tiling.stages_panel:
+        tiling = replace(tiling, block_rows=_SMALL_BLOCK_ROWS)
+    if least >= _MANY_ROWS:
+        tiling = replace(tiling, heights=tiling.heights[-1:])
     return choice.otherwise(partial(schedule, tiling))

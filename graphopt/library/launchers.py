@@ -113,7 +113,7 @@ class Launcher(abc.ABC):
         """Add the schedule's function, and return the lines that start it."""
 
     def _plan(self, plan: Plan, usual: bool) -> list[str]:
-        stored = [stage.target for nest in plan.nests for stage in nest.stores]
+        stored = dict.fromkeys(stage.target for nest in plan.nests for stage in nest.stores)
         lines = [_scratch(buffer) for buffer in stored if buffer.symbol not in plan.program.outputs]
         existing = {buffer.symbol for buffer in stored}
         for choice in self.choices(plan, usual):

@@ -60,7 +60,8 @@ class Takeover:
         region = products.with_epilogue(node, regions)
         # A prologue saves a node's overhead, or a pass where the rows are to be quantised.
         rows = sc.product(known(node.operand(0).shape)[:-1])
-        if node.kind == BLOCKWISE or self._is_decoder or rows.hi <= FEW_ROWS:
+        pays = node.kind == BLOCKWISE or self._is_decoder or rows.hi <= FEW_ROWS
+        if pays and growth.normalises(node.operand(0).node):
             return products.with_prologue(region, node.operand(0), regions)
         return region
 

@@ -30,6 +30,12 @@ def is_fusable(node: Node) -> bool:
     return is_known and not is_shape_arithmetic(node)
 
 
+def normalises(node: Node) -> bool:
+    if isinstance(node, Call):
+        return any(map(normalises, members(node.function)))
+    return node.kind in REDUCTIONS or "Norm" in node.kind
+
+
 def readers(values: Sequence[Value], graph: Graph) -> set[Node]:
     """Of their elements, and not only of their shapes."""
     found = (node for value in values for node in graph.users.get(value, ()))
@@ -126,8 +132,7 @@ def _is_quick_attention(kernel: Kernel) -> bool:
     """Whether it is one nest of attention, which writes the results in whole vectors."""
     plan = kernel.usual
     found = [Attention(nest) for nest in plan.nests if any(map(is_attention, nest.stages))]
-    reduces = any(node.kind in REDUCTIONS or "Norm" in node.kind for node in members(kernel.body))
-    if len(found) != 1 or reduces:
+    if len(found) != 1 or any(map(normalises, members(kernel.body))):
         return False
     stores, last = found[0].epilogue, found[0].wide[-1]
     is_direct = all(store.target.symbol in plan.program.outputs for store in stores)

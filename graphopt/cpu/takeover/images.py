@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from graphopt.cpu.takeover import products
 from graphopt.cpu.takeover.growth import is_fusable
@@ -12,6 +13,7 @@ from graphopt.fusion.decompose.primitives import Refusal
 from graphopt.fusion.plan.strides import is_straight
 from graphopt.fusion.segment.cost import is_scalar_on_cpu
 from graphopt.ir.node import Node, Value
+from graphopt.ir.operators import known
 
 IMAGE_OPERATORS = (*CONVOLUTIONS, "AveragePool", "MaxPool", "Resize")
 
@@ -44,17 +46,24 @@ def _start(convolution: Node, regions: Regions) -> None:
 
 
 def _follow(node: Node, image: Value, regions: Regions) -> None:
-    """Its results are images too, or else it is the region's edge, as a Transpose may be."""
+    """Its results are images too, or else it is the region's edge, as a Transpose may be.
+
+    A residual from outside the region may have to be turned for it.
+    """
     regions.screen(node)
-    for images in (_images_made_by(node, image.type.rank), []):
-        regions.turned.update(images)
-        try:
+    images = _images_made_by(node, image.type.rank)
+    alike = (v for v in node.operands if v.type.rank == image.type.rank and v not in regions.turned)
+    residuals = [(node, v) for v in alike if v.tensor is None and known(v.shape)[1].lo > 1]
+    for results, entering in ((images, []), ([], []), (images, residuals)):
+        regions.turned.update(results)
+        regions.entering.update(entering)
+        with suppress(Refusal):
             plan = regions.kernel([node]).usual
             if all(map(is_straight, plan.nests)) and not is_scalar_on_cpu(plan):
                 regions.in_layout.add(node)
                 return
-        finally:
-            regions.turned.difference_update([] if node in regions.in_layout else images)
+        regions.turned.difference_update(results)
+        regions.entering.difference_update(entering)
 
 
 def around_convolution(node: Node, regions: Regions) -> Sequence[Node]:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 
-from graphopt.fusion.decompose.images import MOST_DOTTED_CHANNELS
+import numpy as np
+
+from graphopt.fusion.decompose.images import MOST_DOTTED_CHANNELS, uses_winograd
 from graphopt.fusion.decompose.primitives import Refusal
 from graphopt.ir.dtypes import FLOAT16, FLOAT32
 from graphopt.ir.node import Node, Value
-from graphopt.ir.operators import known
+from graphopt.ir.operators import NotKnown, known
 from graphopt.ir.packing import PANEL, Panelling
 from graphopt.ir.quantisation import BLOCKWISE, GROUP, Blocks
 from graphopt.ir.tensor import Tensor
@@ -61,6 +64,9 @@ def _filters(node: Node, weight: Tensor) -> Panelling:
     if node.kind == "Conv":
         if groups not in (1, shape[0] * shape[1]) and shape[0] % (groups * PANEL):
             raise Refusal("its groups do not fill whole panels")
+        with suppress(NotKnown):
+            if uses_winograd(node) and not np.any(weight.array() % 1):
+                raise Refusal("its weights are whole numbers, whose sums may have to be exact")
         return Panelling(shape, 0, (0, *range(2, len(shape)), 1))
     strides = node.attribute("strides") or (1,) * (len(shape) - 2)
     by_phase = [n for taps, s in zip(shape[2:], strides, strict=False) for n in (taps // s, s)]

@@ -31,7 +31,7 @@ def _is_all_epilogue(kernel: Kernel) -> bool:
             return not is_final or is_straight(nest)
         wide = (each for each in product.nest.accesses if product.wide[-1] in each.offset.free)
         is_vectorised = all(product.is_along_lanes(access.offset) for access in wide)
-        return product.is_in_panels and is_final and is_vectorised
+        return is_final and is_vectorised and (product.is_in_panels or product.repeat is not None)
 
     return all(map(is_direct, kernel.usual.nests))
 

@@ -25,6 +25,7 @@ class Regions:
     def __init__(self, graph: Graph, segmenter: Segmenter, weights: Weights) -> None:
         self.graph, self.segmenter, self.weights = graph, segmenter, weights
         self.turned: set[Value] = set()
+        self.entering: set[tuple[Node, Value]] = set()  # images that are turned for one reader
         self.in_layout: set[Node] = set()  # the nodes that read or make those, in a kernel
         self._order = {node: index for index, node in enumerate(graph.nodes)}
         self._region_of: dict[Node, Sequence[Node]] = {}
@@ -96,7 +97,8 @@ class Regions:
         model = self.weights.model
         for node in region:
             for value in node.operands:
-                if value in self.turned and value not in moved:
+                is_turned = value in self.turned or (node, value) in self.entering
+                if is_turned and value not in moved:
                     nodes.append(turned(turned(value, model).out, model, back=True))
                     moved[value] = nodes[-1].out
             operands = [moved.get(value, value) for value in node.operands]
@@ -118,7 +120,9 @@ class Regions:
 
         def passed(operand: Value) -> Value:
             if operand.node.origin is TURNING:
-                return moved[operand.node.operand(0)].node.operand(0)
+                if (image := operand.node.operand(0)) in self.turned:
+                    return moved[image].node.operand(0)
+                return turned(moved.get(image, image), self.weights.model).out
             return moved.get(operand, operand)
 
         for node in self._in_order():

@@ -10,11 +10,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 
-from graphopt.fusion.decompose import reducers
+from graphopt.fusion.decompose import reducers, winograd
 from graphopt.fusion.decompose.primitives import Formula, Index, Refusal
 from graphopt.fusion.decompose.registry import CPU_DECOMPOSITIONS, Site
 from graphopt.ir import scalar as sc
 from graphopt.ir.dtypes import FLOAT32, INT64
+from graphopt.ir.node import Node
 from graphopt.ir.operators import known
 from graphopt.ir.scalar import Expr
 from graphopt.ir.types import Shape
@@ -23,6 +24,7 @@ from graphopt.ir.windows import Window, windows
 rule = CPU_DECOMPOSITIONS.on
 MOST_DOTTED_CHANNELS = 4  # of a result: up to here, a panel would be mostly padding
 _MOST_TAPS = 64  # that are spelled out, for a window that stays in its own channel
+_LEAST_WINOGRAD_CHANNELS, _LEAST_WINOGRAD_WIDTH = 16, 12
 _LEAST_RUN = 8  # channels; an image with fewer is padded plane by plane
 
 
@@ -57,7 +59,7 @@ def _padded(image: Formula, margins: Sequence[tuple[Expr, Expr]]) -> Formula:
         inner = (at - before for at, (before, _) in zip(index[2:], margins, strict=True))
         return _or_else(image, 0, (*index[:2], *inner), guard)
 
-    return _in_memory(Formula(image.program, image.dtype, shape, element))
+    return Formula(image.program, image.dtype, shape, element)
 
 
 def _windows(site: Site) -> list[Window]:
@@ -117,6 +119,68 @@ def _depthwise(site: Site, frame: Sequence[Window]) -> Formula:
     return Formula(site.program, image.dtype, site.shape, element)
 
 
+def uses_winograd(node: Node) -> bool:
+    """Whether the transforms cost less than the products that they save."""
+    weight, last = known(node.operand(1).shape), windows(node)[-1]
+    is_plain = (
+        node.kind == "Conv" and node.attribute("group", 1) == last.stride == last.dilation == 1
+    )
+    is_large = min(weight[0].lo, weight[1].lo) >= _LEAST_WINOGRAD_CHANNELS
+    return (
+        is_plain
+        and is_large
+        and last.taps.static in winograd.TAPS
+        and last.room.hi + 1 >= _LEAST_WINOGRAD_WIDTH
+    )
+
+
+def _by_winograd(site: Site, padded: Formula, frame: Sequence[Window]) -> Formula:
+    """Along the last axis. The image's transform takes the place of its padding."""
+    program, weight, (batch, width, *sizes) = site.program, site[1], site.shape
+    *taps, last_taps = weight.shape[2:]
+    matrices, step = winograd.Transforms.of(int(last_taps)), winograd.RESULTS
+    points, depth = sc.const(len(matrices.image)), weight.shape[1]
+
+    def image_at(index: Index, guard: Expr) -> Expr:
+        number, *place, tile, point, channel = index
+        wide = ((number, channel, *place, tile * step + at) for at in range(int(points)))
+        pixels = (_or_else(padded, 0, each, guard) for each in wide)
+        return winograd.combination(matrices.image[int(point)], pixels)
+
+    def factor_at(index: Index, _: Expr) -> Expr:
+        numbers = [sc.const(each, FLOAT32) for row in matrices.filter for each in row]
+        return winograd.picked(numbers, index[0] * last_taps + index[1])
+
+    shape = (batch, *padded.shape[2:-1], sc.ceil_div(sizes[-1], step), points, depth)
+    image = Formula(program, FLOAT32, shape, image_at).stored("transformed", unrolled=-2)
+    factors = Formula(program, FLOAT32, (points, last_taps), factor_at).stored("factors")
+
+    def term(index: Index, steps: Index, guard: Expr) -> Expr:
+        (number, *place, at, point, channel), (*tap, source) = index, steps
+        pixel = image.at(
+            (number, *_under(frame[:-1], (*place,), tap), at // step, point, source), guard
+        )
+        total = sc.const(0, FLOAT32)
+        for last in map(sc.const, range(int(last_taps))):
+            own = weight.at((channel, source, *tap, last), guard)
+            total = sc.call("multiply_add", own, factors.at((point, last), guard), total)
+        return pixel * total
+
+    # The results of one tile share their products, and the scheduler computes them once.
+    products = _summed(site, (batch, *sizes, points, width), (*taps, depth), term)
+
+    def result_at(index: Index, guard: Expr) -> Expr:
+        own = [
+            products.at((index[0], *index[2:], sc.const(p), index[1]), guard)
+            for p in range(int(points))
+        ]
+        return winograd.picked(
+            [winograd.combination(row, own) for row in matrices.output], index[-1] % step
+        )
+
+    return Formula(program, site[0].dtype, site.shape, result_at)
+
+
 @rule("Conv")
 def _convolution(site: Site) -> Formula:
     frame, weight, groups = _windows(site), site[1], site.node.attribute("group", 1)
@@ -129,7 +193,10 @@ def _convolution(site: Site) -> Formula:
     )
     if depth is sc.ONE and width is sc.const(groups):
         return _with_bias(site, _depthwise(site, frame))
-    image, each = _padded(site[0], [(w.before, w.after) for w in frame]), width // groups
+    image = _padded(site[0], [(w.before, w.after) for w in frame])
+    if uses_winograd(site.node):
+        return _with_bias(site, _by_winograd(site, image, frame))
+    image, each = _in_memory(image), width // groups
     if width.hi <= MOST_DOTTED_CHANNELS:
         weight = _in_memory(weight)
 
@@ -160,7 +227,7 @@ def _transposed_convolution(site: Site) -> Formula:
         last = length - 1 + sc.ceil_div(window.before, window.stride)
         before = sc.maximum(own - 1 - window.before // window.stride, 0)
         margins.append((before, sc.maximum(last + 1 - window.size, 0)))
-    image, count = _padded(site[0], margins), len(frame)
+    image, count = _in_memory(_padded(site[0], margins)), len(frame)
     if width.hi <= MOST_DOTTED_CHANNELS:
         weight = weight.moved((width, weight.shape[0], *weight.shape[2:]), _swapped)
         weight = _in_memory(weight).moved(site[1].shape, _swapped)

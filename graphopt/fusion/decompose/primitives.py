@@ -156,20 +156,28 @@ class Formula:
     def map(self, function: Callable[[Expr], Expr], dtype: DType | None = None) -> Formula:
         return self.program.pointwise(function, self, dtype=dtype)
 
-    def stored(self, name: str) -> Formula:
-        """Computed once into scratch memory, unless it lies in memory along its last axis."""
-        index, dtype = positions("i", self.shape), self.dtype.computed_as
-        value = self.at(index, sc.TRUE)
-        if is_in_memory(value) and (
+    def stored(self, name: str, unrolled: int | None = None) -> Formula:
+        """Computed once into scratch memory, unless it lies in memory along its last axis.
+
+        Each place along the `unrolled` axis has a stage of its own, so that they can share work.
+        """
+        index, stages = positions("i", self.shape), self.program.stages
+        indices = [index]
+        if unrolled is not None:
+            places = map(sc.const, range(int(self.shape[unrolled])))
+            indices = [tuple(at if i is index[unrolled] else i for i in index) for at in places]
+        elif is_in_memory(value := self.at(index, sc.TRUE)) and (
             index[-1] is sc.ZERO or sc.coefficient_of(value.args[1], index[-1]) is sc.ONE
         ):
             return self
-        stages = self.program.stages
-        target = Buffer(sc.symbol(f"{name}{len(stages)}", dtype), sc.product(self.shape))
-        stages.append(Stage(target, linear(index, self.shape), (value,), index))
+        symbol = sc.symbol(f"{name}{len(stages)}", self.dtype.computed_as)
+        target = Buffer(symbol, sc.product(self.shape))
+        for own in indices:
+            axes = tuple(filter(sc.is_position, own))
+            stages.append(Stage(target, linear(own, self.shape), (self.at(own, sc.TRUE),), axes))
 
         def element(index: Index, guard: Expr) -> Expr:
-            return load(target.symbol, linear(index, self.shape), guard)
+            return load(symbol, linear(index, self.shape), guard)
 
         return Formula(self.program, self.dtype, self.shape, element)
 

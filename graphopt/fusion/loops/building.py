@@ -142,6 +142,7 @@ class _LoopBuilder:
             for a in self.schedule.inner_rows
             if a.extent is sc.ONE or a.index is not self.nest.piece
         ]
+        rows += self.schedule.domain.bound_to(Binding.REPEAT)
         return [*body, *self._looped(rows, known, self._finish_row)]
 
     def _sweep(

@@ -26,7 +26,7 @@ class Loops:
     ) -> None:
         self._domain, self._lane, self._peel, self._entering = domain, lane, peel, entering
         self._bounds = [bound for bound in sc.conjuncts(bounds) if bound.op == "negative"]
-        serial = domain.bound_to(Binding.SERIAL, Binding.UNROLLED, Binding.MMA)
+        serial = domain.bound_to(Binding.SERIAL, Binding.UNROLLED, Binding.MMA, Binding.REPEAT)
         self._serial = {leaf.index for leaf in serial} - {sc.ZERO}
 
     def around(
@@ -59,8 +59,10 @@ class Loops:
 
     def real_trips(self, axis: Axis) -> Expr:
         """How many iterations of an innermost loop stand for a real point in their first lane."""
-        bounds = [bound for bound in self._bounds if axis.index in bound.free]
-        return self._trips(bounds, axis.index, sc.ZERO)
+        first = {leaf.index: sc.ZERO for leaf in self._domain.bound_to(Binding.REPEAT)}
+        bounds = (sc.substitute(bound, first) for bound in self._bounds if axis.index in bound.free)
+        limiting = [b for b in bounds if b.op == "negative" and self._limits(b, axis.index)]
+        return self._trips(limiting, axis.index, sc.ZERO)
 
     def _decided(self, known: Known, open_: frozenset[Expr]) -> list[Expr]:
         return [b for b in self._bounds if b not in known and b.free & self._serial <= open_]

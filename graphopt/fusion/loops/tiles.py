@@ -30,7 +30,9 @@ def _at(expr: Expr, axis: Axis, index: Expr | int) -> Expr:
     return expr if axis.index is sc.ZERO else sc.substitute(expr, {axis.index: sc.add(index, None)})
 
 
-def _looped(axis: Axis, trips: Expr, body: Sequence[Statement], unrolled: bool = False) -> Sequence[Statement]:
+def _looped(
+    axis: Axis, trips: Expr, body: Sequence[Statement], unrolled: bool = False
+) -> Sequence[Statement]:
     if axis.index is sc.ZERO:
         return [When(trips > 0, body)]
     return [Loop(axis.index, sc.ZERO, trips, body, unrolled)]
@@ -64,13 +66,16 @@ class Tiles:
             own = read(join.totals, tile.rows.index * width + tile.vectors.index, total.lane)
             terms = sc.cast(own, term.scale.dtype), term.scale, total.result(by_lane=True)
             scaled = total.assign((sc.call("multiply_add", *terms),))
-            yield from _looped(tile.rows, self._real_rows, _looped(tile.vectors, self._real_vectors, [scaled]))
+            yield from _looped(
+                tile.rows, self._real_rows, _looped(tile.vectors, self._real_vectors, [scaled])
+            )
 
     def _of_height(
         self, height: int, sure_rows: int, term: Term, sums: Expr, ahead: Sequence[Prefetch]
     ) -> Iterator[Statement]:
         tile, width = self._tile, int(self._tile.vectors.extent)
-        rows = (i if i < sure_rows else sc.minimum(i, self._real_rows - 1) for i in range(height))
+        last = sc.maximum(self._real_rows - 1, 0)  # an index that is not negative divides faster
+        rows = (i if i < sure_rows else sc.minimum(i, last) for i in range(height))
         vectors = (sc.minimum(j, self._real_vectors - 1) if j else 0 for j in range(width))
         left = [_at(term.left, tile.rows, row) for row in rows]
         right = [_at(term.right, tile.vectors, vector) for vector in vectors]

@@ -19,10 +19,8 @@ from graphopt.fusion.decompose.primitives import (
     volume,
 )
 from graphopt.fusion.plan.attention import is_attention
-from graphopt.fusion.plan.factors import Term
 from graphopt.fusion.plan.nest import Nest, refined
 from graphopt.ir import scalar as sc
-from graphopt.ir.operators import known
 from graphopt.ir.scalar import Expr
 
 
@@ -32,7 +30,7 @@ def with_epilogues(stages: Sequence[Stage]) -> list[Stage]:
     A gate reads two halves of a product, and a split into heads three thirds, in other orders.
     """
     result = list(stages)
-    for target in [stage.target for stage in stages]:
+    for target in [stage.target for stage in stages if stage.reducer]:
         product = next(stage for stage in result if stage.target == target)
         is_product = product.reducer is reducers.MMA or is_attention(product)
         if is_product and (replaced := _in_pieces(product, result)):
@@ -106,8 +104,6 @@ def stacked(nest: Nest) -> Nest | None:
 
     is_even = all(moved(place) is terms[number] for place, number in enumerate(order))
     if not is_even or not all(gap.is_const for each in gaps for gap in each):
-        return None
-    if known(Term.of(terms[0])).left is not known(Term.of(terms[1])).left:
         return None
     start = first.offset * extent(piece)
     stack = replace(

@@ -26,6 +26,7 @@ class Binding(enum.Enum):
     SERIAL = "serial"
     UNROLLED = "unrolled"
     MMA = "mma"  # the depth of a product, along which a matrix instruction is repeated
+    REPEAT = "repeat"  # rows that share their reductions, and differ only in what they store
     VECTOR = "vector"
     THREAD_X = "thread.x"
     THREAD_Y = "thread.y"
