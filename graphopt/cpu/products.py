@@ -6,6 +6,7 @@ time, so that the panel's slice stays in the cache while each tile of rows meets
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -49,6 +50,7 @@ class Tiling:
     block_rows: int = _BLOCK_ROWS
     least_tasks: int = _ENOUGH_TASKS
     stages_panel: bool = False  # whether each slice is first copied to the stack, and widened
+    fetches_results: bool = False
 
 
 def tiling_for(product: Product, target: Target, reserved: int = 0) -> Tiling:
@@ -107,22 +109,29 @@ def _sliced(domain: Domain, nest: Nest) -> tuple[list[Axis], list[Axis]]:
     return [*outer, slices], [step, *inner]
 
 
+def _tall(domain: Domain, product: Product) -> Axis:
+    """The rows whose left factors differ."""
+    distinct = domain.axes(product.tall)
+    if (repeat := product.repeat) is not None:
+        distinct[-1], copies = domain.split(distinct[-1], repeat[1], "distinct copy")
+        domain.bind(Binding.REPEAT, copies)
+    return domain.merge(distinct, "tall")
+
+
 def tiled(product: Product, tiling: Tiling) -> Schedule:
     nest = product.nest
     domain = Domain((*nest.rows, nest.piece), nest.columns)
     (pieces,) = domain.axes([nest.piece])
     wide = domain.merge(domain.axes(product.wide), "wide")
-    distinct = domain.axes(product.tall)
-    if (repeat := product.repeat) is not None:
-        distinct[-1], copies = domain.split(distinct[-1], repeat[1], "distinct copy")
-        domain.bind(Binding.REPEAT, copies)
-    tall = domain.merge(distinct, "tall")
     panels, columns = domain.split(wide, tiling.vectors * LANES, "panel column")
-    tiles, rows = domain.split(tall, tiling.heights[-1], "tiles row")
+    tiles, rows = domain.split(_tall(domain, product), tiling.heights[-1], "tiles row")
     block_tiles = _block_tiles(tiles.extent, panels.extent * volume(product.batch), tiling)
     blocks, tile = domain.split(tiles, block_tiles, "block tile")
     slices, steps = _sliced(domain, nest)
-    domain.reorder(blocks, panels, *slices, pieces, tile, *steps, rows, columns)
+    # With a single slice, each tile's epilogue follows at once and hides behind the next tile.
+    is_single = all(axis.extent is sc.ONE for axis in (*slices, pieces))
+    passes = (tile, *slices, pieces) if is_single else (*slices, pieces, tile)
+    domain.reorder(blocks, panels, *passes, *steps, rows, columns)
     domain.bind(Binding.GRID, *domain.axes(product.batch), blocks, panels)
 
     along_depth = domain.clone()
@@ -139,6 +148,8 @@ def tiled(product: Product, tiling: Tiling) -> Schedule:
         rounds, unrolled = domain.split(depth[-1], UNROLLED_STEPS, "round turn")
         once = {depth[-1].index: rounds.index * UNROLLED_STEPS}
         depth, ahead = (*depth[:-1], rounds, unrolled), [sc.substitute(a, once) for a in ahead]
+    if is_single and tiling.fetches_results:
+        ahead += _results_ahead(product, domain, rows, vectors, lane)
 
     schedule = Schedule(tiling.name, nest, domain)
     if tiling.stages_panel:
@@ -147,9 +158,24 @@ def tiled(product: Product, tiling: Tiling) -> Schedule:
             along_depth.reorder(*steps)
             along_depth.bind(Binding.VECTOR, along_depth.split(steps[0], LANES, "vector lane")[1])
             layout, loops = replace(layout, order=Order.TURNED), along_depth
-        schedule.stage(product.term.right, "panel", pieces, Memory.SHARED, layout, loops)
+        at = None if is_single else pieces
+        schedule.stage(product.term.right, "panel", at, Memory.SHARED, layout, loops)
     schedule.tensorize(Tensorized(tiling.instruction, depth, rows, vectors, tiling.heights, ahead))
     return schedule
+
+
+def _results_ahead(product: Product, domain: Domain, rows: Axis, *across: Axis) -> list[Expr]:
+    """The lines that a tile's epilogue reads and writes, too far apart for the CPU to guess."""
+    (vectors, lane), everywhere = across, {*product.wide, *product.tall}
+    hints = []
+    for access in (each for each in product.nest.accesses if everywhere <= each.offset.free):
+        offset = sc.substitute(domain.express(access.offset), {lane.index: sc.ZERO})
+        if sc.coefficient_of(offset, rows.index) is not None:
+            for place in itertools.product(range(int(rows.extent)), range(int(vectors.extent))):
+                at = dict(zip((rows.index, vectors.index), map(sc.const, place), strict=True))
+                at.pop(sc.ZERO, None)
+                hints.append(load(access.buffer, sc.substitute(offset, at)))
+    return hints
 
 
 def _can_unroll(domain: Domain, step: Axis) -> bool:
@@ -219,6 +245,7 @@ def choose(product: Product, target: Target, usual: bool) -> Choice:
         few = replace(few, name="product of a few rows", block_rows=FEW_ROWS)
         choice.offer(rows <= FEW_ROWS if least <= FEW_ROWS else sc.FALSE, partial(schedule, few))
         tiling = replace(tiling, stages_panel=True)
+    tiling = replace(tiling, fetches_results=True)
     if _is_small(product) and not tiling.stages_panel:
         tiling = replace(tiling, block_rows=_SMALL_BLOCK_ROWS)
     if least >= _MANY_ROWS:

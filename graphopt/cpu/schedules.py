@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 
 from graphopt.cpu.targets import LANES
 from graphopt.fusion.decompose.primitives import Index, extent, volume
 from graphopt.fusion.plan.nest import Access, Nest
-from graphopt.fusion.plan.strides import inner_run, reduces_outer_axis, transposed_axis
+from graphopt.fusion.plan.strides import inner_run, reduces_outer_axis, streams, transposed_axis
 from graphopt.fusion.schedule.choice import Choice, Tuning
 from graphopt.fusion.schedule.domain import Axis, Binding, Domain
 from graphopt.fusion.schedule.persistence import kept_on_stack
@@ -23,6 +24,7 @@ from graphopt.ir.scalar import Expr
 _SHORT_RUN = 8  # elements; below this, most of a vector would be padding
 _TASK_VECTORS = 256
 _LEAST_TAPS = 4
+_MOST_STREAMS = 6
 _TILE_ROWS, _TILE_COLUMNS = 256, 16
 _COLUMN_VECTORS = 64  # of accumulators, which stay in the first-level cache
 _KEPT_VECTORS = 512
@@ -68,6 +70,19 @@ def _interior(nest: Nest) -> Expr:
     taps = (each for each in loads if guarded[each.args[0]] >= _LEAST_TAPS)
     tests = (test for tap in taps for test in sc.conjuncts(tap.args[2]))
     return sc.and_(*(t for t in tests if t.op == "negative" and t.free.isdisjoint(nest.rows[-1:])))
+
+
+def _in_few_streams(nest: Nest) -> list[Nest]:
+    """Equal tensors start at like addresses, so more than a cache has ways evict one another."""
+    parts = [replace(nest, stages=nest.stages[:1])]
+    for stage in nest.stages[1:]:
+        joined = replace(nest, stages=(*parts[-1].stages, stage))
+        before, after = ({each.buffer for each in streams(n)} for n in (parts[-1], joined))
+        if len(after) > _MOST_STREAMS and len(before) > 2:
+            parts.append(replace(nest, stages=(stage,)))
+        else:
+            parts[-1] = joined
+    return parts
 
 
 def transpose(nest: Nest, axis: Expr, accesses: list[Access]) -> Schedule:
@@ -143,7 +158,7 @@ def choose(nest: Nest, usual: bool, tuning: Tuning) -> Choice:
             axis, accesses = found
             choice.offer(extent(axis) >= LANES, partial(transpose, nest, axis, accesses))
             choice.offer(sc.TRUE, partial(transpose, nest, axis, []))
-        return choice.otherwise(partial(pointwise, nest))
+        return choice.otherwise(lambda: [pointwise(part) for part in _in_few_streams(nest)])
 
     rows, length = volume(nest.rows), volume(nest.columns)
     split = partial(

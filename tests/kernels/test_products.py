@@ -1,7 +1,6 @@
 """Matrix products in the CPU's kernels, and what becomes of them without those."""
 
 import json
-from collections import Counter
 
 import numpy as np
 import onnx
@@ -14,22 +13,13 @@ import graphopt
 from benchmarks.planning import kernel_sizes, planned_kernels
 from graphopt.cli import main
 from graphopt.cpu.targets import targets
-from graphopt.io.runtime import CPU, CPU_ONLY_KEY, Session
-from graphopt.ir.dtypes import BFLOAT16
+from graphopt.io.runtime import CPU
 from graphopt.library.launchers import CpuLauncher
 from tests.fuzz.batches import runnable_instruction_sets
 from tests.helpers import assert_same, draw, parse, run
+from tests.kernels.weighted import final_graph, saved, served, with_weights
 
 ROWS = (0, 1, 2, 3, 5, 7, 13, 25, 151)
-STORED = {"float32": np.float32, "float16": np.float16, "bfloat16": BFLOAT16.numpy}
-
-
-def with_weights(text, stored="float32", opset=18, **shapes):
-    model, random = parse(text, opset), np.random.default_rng(1)
-    for name, shape in shapes.items():
-        values = (random.standard_normal(shape) / max(shape) ** 0.5).astype(STORED[stored])
-        model.graph.initializer.append(numpy_helper.from_array(values.astype(np.float32), name))
-    return model
 
 
 def linear(depth, width, stored="float32", opset=18):
@@ -56,30 +46,6 @@ def layer(stored="bfloat16"):
         table=(100, 64), wqkv=(64, 192), bias=(192,), wgate=(64, 96), wup=(64, 96),
         wdown=(96, 64), wout=(64, 64), gain=(64,),
     )  # fmt: skip
-
-
-def saved(model, folder, **options):
-    options = {"target": "cpu", "verify": False, **options}
-    return graphopt.optimize(model, **options).save(folder / "model.onnx")["model"]
-
-
-def served(path, threads=0):
-    return Session(path, path.with_suffix(".so"), threads=threads)
-
-
-def final_graph(path, folder, cpu_only=None):
-    """What onnxruntime makes of a model: with the library, if it is told about the device."""
-    options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    options.optimized_model_filepath = str(folder / "final.onnx")
-    if cpu_only is not None:
-        options.add_session_config_entry(CPU_ONLY_KEY, cpu_only)
-        options.register_custom_ops_library(str(path.with_suffix(".so")))
-    ort.InferenceSession(path, options, [CPU])
-    graph = onnx.load(folder / "final.onnx").graph
-    weights = (numpy_helper.to_array(each) for each in graph.initializer)
-    matrices = sorted(w.tobytes() for w in weights if w.ndim > 1 and w.size > 64)
-    return Counter(node.op_type for node in graph.node), matrices
 
 
 @pytest.mark.parametrize("isa", runnable_instruction_sets())

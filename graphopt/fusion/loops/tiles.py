@@ -25,6 +25,8 @@ from graphopt.fusion.schedule.tensorizing import UNROLLED_STEPS, Tensorized
 from graphopt.ir import scalar as sc
 from graphopt.ir.scalar import Expr
 
+_MOST_UNROLLED = 9  # steps, of several short axes
+
 
 def _at(expr: Expr, axis: Axis, index: Expr | int) -> Expr:
     return expr if axis.index is sc.ZERO else sc.substitute(expr, {axis.index: sc.add(index, None)})
@@ -87,10 +89,11 @@ class Tiles:
     def _along_depth(self, step: Mma, ahead: Sequence[Prefetch]) -> Sequence[Statement]:
         """Each hint goes in the innermost loop that moves it."""
         body: Sequence[Statement] = [step]
-        pending = list(ahead)
+        pending, steps = list(ahead), 1
         for axis in (axis for axis in reversed(self._tile.depth) if axis.index is not sc.ZERO):
             own = [hint for hint in pending if axis.index in hint.offset.free]
             pending = [hint for hint in pending if hint not in own]
-            unrolled = axis == self._tile.depth[-1] and axis.extent.hi <= UNROLLED_STEPS
+            steps *= axis.extent.hi
+            unrolled = axis.extent.hi <= UNROLLED_STEPS and steps <= _MOST_UNROLLED
             body = _looped(axis, self._loops.real_trips(axis), [*own, *body], unrolled)
         return [*pending, *body]

@@ -27,6 +27,7 @@ from graphopt.ir.operators import known
 from graphopt.ir.scalar import Expr
 
 _MAX_PERMUTED = 5  # axes
+_MAX_PIECES = 8  # of a product, whose accumulators are on the stack
 _MAX_REDUCTIONS = 6  # in a nest: each takes shared memory, of which some GPUs have only 99 KiB
 
 
@@ -120,7 +121,8 @@ def _placements(nest: Nest, stage: Stage) -> Iterator[tuple[dict[Expr, Expr], In
 
 def _joined(nest: Nest, stage: Stage) -> Nest | None:
     """The nest with the stage in it, if the stage needs only its own row's reductions."""
-    if stage.reducer is not None and len(nest.reductions) == _MAX_REDUCTIONS:
+    most = _MAX_PIECES if stage.reducer is reducers.MMA else _MAX_REDUCTIONS
+    if stage.reducer is not None and len(nest.reductions) == most:
         return None
     if any(stage.reads(store.target) for store in nest.stores):
         return None

@@ -1,0 +1,104 @@
+"""Products by weights of 8 and 4 bits, as models arrive with them."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+import graphopt
+from benchmarks.planning import planned_kernels
+from tests.fuzz.batches import runnable_instruction_sets
+from tests.helpers import assert_same, draw, operators, parse, run
+from tests.kernels.weighted import final_graph, saved, served
+
+ROWS = (0, 1, 3, 11, 50)
+# Depth, width, bits, block size, and whether there are zero points and a bias.
+BLOCKWISE = [(256, 48, 8, 128, False), (150, 37, 4, 32, True), (512, 32, 8, 256, True)]
+
+
+def with_constants(text, **arrays):
+    model = parse(text, domains=', "com.microsoft": 1')
+    model.graph.initializer.extend(map(numpy_helper.from_array, arrays.values(), arrays))
+    return model
+
+
+def blockwise(depth, width, bits, size, is_full, extra=""):
+    random, count = np.random.default_rng(depth), -(-depth // size)
+    arrays = {
+        "w": random.integers(0, 256, (width, count, size * bits // 8), np.uint8),
+        "scales": (random.standard_normal(width * count) / 2**bits / 16).astype(np.float32),
+    }
+    if is_full:
+        arrays["zeros"] = random.integers(0, 256, (width, -(-count * bits // 8)), np.uint8)
+        arrays["bias"] = random.standard_normal(width).astype(np.float32)
+    sizes = f"K = {depth}, N = {width}, bits = {bits}, block_size = {size}{extra}"
+    node = f"com.microsoft.MatMulNBits<{sizes}>(x, w, scales{', zeros, , bias' * is_full})"
+    text = f"(float[B,N,{depth}] x) => (float[B,N,{width}] y) {{ y = {node} }}"
+    return with_constants(text, **arrays)
+
+
+@pytest.mark.parametrize("form", BLOCKWISE)
+def test_blocks_are_right_on_each_target(form, tmp_path, monkeypatch):
+    model = blockwise(*form)
+    path, x = saved(model, tmp_path), draw(model, B=1, N=max(ROWS))["x"]
+    x[0, 1] = 0
+    x[0, 2, 5] = 3e4  # an outlier takes digits from its own block alone
+    (want,) = run(model, {"x": x})
+    for isa in runnable_instruction_sets():
+        monkeypatch.setenv("GRAPHOPT_MAX_ISA", isa)
+        assert ("MatMulNBits" in final_graph(path, tmp_path, "1")[0]) == (isa == "baseline")
+        session = served(path)
+        (whole,) = session.run({"x": x})
+        assert (abs(whole - want) <= 1e-4 * abs(want).max(-1, keepdims=True)).all()
+        for rows in ROWS if isa != "baseline" else ():
+            assert_same(session.run({"x": x[:, :rows]}), [whole[:, :rows]], 0)
+
+
+def test_the_largest_sums_do_not_overflow_and_a_nan_spoils_its_own_row(tmp_path):
+    model = blockwise(*BLOCKWISE[-1])
+    for tensor, byte in ((model.graph.initializer[0], 255), (model.graph.initializer[2], 0)):
+        tensor.raw_data = bytes([byte]) * len(tensor.raw_data)
+    x = np.ones((1, 3, 512), np.float32)
+    x[0, 1, 7], x[0, 2] = np.nan, -1e-30
+    assert_same(served(saved(model, tmp_path)).run({"x": x}), run(model, {"x": x}), 1e-4)
+
+
+@pytest.mark.parametrize("form", [(64, 64, 4, 16, False), (256, 64, 2, 32, False)])
+def test_other_blocks_are_left_to_onnxruntime(form):
+    assert not planned_kernels(blockwise(*form))
+
+
+@pytest.mark.parametrize(("rows", "weights"), [("uint8", "int8"), ("int8", "uint8")])
+def test_products_of_bytes_are_exact(rows, weights, tmp_path, monkeypatch):
+    monkeypatch.setenv("GRAPHOPT_MAX_ISA", "avx2")  # with VNNI, onnxruntime keeps them
+    random = np.random.default_rng(0)
+
+    def any_of(dtype, *shape):
+        return random.integers(0, 256, shape, np.uint8).view(dtype)
+
+    w, zeros = any_of(weights, 832, 21), any_of(weights, 21)
+    text = f"({rows}[N,832] x, {rows} z) => (int32[N,21] y) {{ y = MatMulInteger(x, w, z, zeros) }}"
+    path = saved(with_constants(text, w=w, zeros=zeros), tmp_path)
+    assert "MatMulInteger" not in operators(onnx.load(path))
+    for count in ROWS[1:]:
+        x, z = any_of(rows, count, 832), any_of(rows, 1).reshape(())
+        exact = (x.astype(np.int32) - z) @ (w.astype(np.int32) - zeros)
+        assert_same(served(path).run({"x": x, "z": z}), [exact])
+
+
+def test_a_dynamically_quantised_layer_has_its_scales_in_the_epilogue(tmp_path):
+    random = np.random.default_rng(0)
+    model = with_constants(
+        """(float[N,128] x) => (float[N,64] y) {
+            q, s, z = DynamicQuantizeLinear(x) m = MatMulInteger(q, w, z) f = Cast<to = 1>(m)
+            both = Mul(s, scales) r = Mul(f, both) b = Add(r, bias) t = Tanh(b) y = Mul(t, b) }""",
+        w=random.integers(-64, 64, (128, 64), np.int8),
+        scales=random.random(64, np.float32) / 500,
+        bias=random.random(64, np.float32),
+    )
+    result = graphopt.optimize(model, target="cpu")
+    assert result.stats["verification"]["status"] == "passed"
+    held = [" ".join(k["operators"]) for k in result.stats["kernels"] if k["cpu_only"]]
+    assert held == ["MatMulInteger Cast Mul Add Tanh Mul"]
+    path = result.save(tmp_path / "model.onnx")["model"]
+    assert "DynamicQuantizeMatMul" in final_graph(path, tmp_path)[0]
