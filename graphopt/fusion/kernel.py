@@ -173,7 +173,8 @@ def cut_out(nodes: Sequence[Node], outputs: Sequence[Value]) -> tuple[Kernel, li
         return parameters[value]
 
     for node in nodes:
-        on_host = SHAPE_OPERANDS.get(node.kind, ())
+        is_arithmetic = node.out.type.values is not None
+        on_host = range(len(node.operands)) if is_arithmetic else SHAPE_OPERANDS.get(node.kind, ())
         operands = [operand(value, i in on_host) for i, value in enumerate(node.operands)]
         copy = (node if isinstance(node, Call) else with_defaults(node)).with_operands(operands)
         inner.update(zip(node.outputs, copy.outputs, strict=True))

@@ -76,11 +76,13 @@ def with_defaults(node: Node) -> Node:
     """The node with its default floats and lists written out.
 
     A default of 0.01 is a float32's, even among doubles. And inside a function, onnx does not
-    supply the defaults of an operator that is itself defined by one.
+    supply the defaults of an operator that is itself defined by one, nor onnxruntime those of its
+    own operators: it crashes on a SimplifiedLayerNormalization without a `stash_type`.
     """
-    if not is_understood(node):
-        return node
-    defaults = _numeric_defaults(node.op.name, node.op.domain, node.op.version)
+    if is_understood(node):
+        defaults = _numeric_defaults(node.op.name, node.op.domain, node.op.version)
+    else:
+        defaults = {"stash_type": 1} if node.kind == "::SimplifiedLayerNormalization" else {}
     if defaults.keys() <= node.attributes.keys():
         return node
     attributes = {**defaults, **node.attributes}
@@ -169,6 +171,29 @@ def softmax_axes(node: Node) -> tuple[int, ...]:
     if node.op.version >= 13:
         return (axis_of(node, -1),)
     return tuple(range(axis_of(node, 1), len(dims(node))))
+
+
+def einsum_labels(node: Node) -> tuple[list[list[str]], list[str]]:
+    """The labels of each operand's axes and of the result's. An ellipsis's are digits."""
+    given, arrow, result = node.attribute("equation").decode().replace(" ", "").partition("->")
+    if len(texts := given.split(",")) != len(node.operands):
+        raise NotKnown
+
+    def spelled(text: str, count: int) -> list[str]:
+        before, dots, after = text.partition("...")
+        return [*before, *map(str, reversed(range(count if dots else 0))), *after]
+
+    ranks = [len(dims(node, index)) for index in range(len(texts))]
+    terms = [spelled(text, rank - len(text) + 3) for text, rank in zip(texts, ranks, strict=True)]
+    labels = [label for term in terms for label in term]
+    once = sorted(label for label in labels if label.isalpha() and labels.count(label) == 1)
+    count = len({label for label in labels if label.isdigit()})
+    kept = spelled(result if arrow else "..." + "".join(once), count)
+    if list(map(len, terms)) != ranks or "." in labels or not {*kept} <= {*labels}:
+        raise NotKnown
+    if len({*kept}) < len(kept):
+        raise NotKnown
+    return terms, kept
 
 
 def permutation(node: Node) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from functools import cached_property, reduce
 from itertools import groupby
 from typing import Any
 
@@ -17,6 +18,7 @@ from graphopt.ir.operators import NotKnown, dims, known
 from graphopt.ir.scalar import Expr
 from graphopt.ir.types import Shape, Type
 from graphopt.passes.context import Context, Pass
+from graphopt.passes.lengths import counted_from_least
 from graphopt.passes.reshape_targets import constant_target, inferred_axis, viewed
 from graphopt.passes.rewriter import Replacement, Rewriter, need
 
@@ -96,10 +98,35 @@ class _ShapeValues:
             return self._make("Shape", tensor, start=axes[0], end=axes[-1] + 1)
         return self._make("Gather", self._make("Shape", tensor), self.rw.literal(axes))
 
+    @cached_property
+    def _counted(self) -> sc.Rewrite:
+        return counted_from_least(self.rw.graph)
+
+    def _as_a_dim(self, item: Expr) -> Expr:
+        """The dim of some tensor that a quotient is sure to equal, or else the item as it is."""
+        if item in self._sources or all(part.op != "floordiv" for part in sc.walk([item])):
+            return item
+        alike = (size for size in self._sources if size.free == item.free)
+        return next((size for size in alike if self._counted(size) is self._counted(item)), item)
+
+    def _is_sum_of_given(self, item: Expr) -> bool:
+        """As the length of a cache is, whose Concat a kernel would rather not finish first."""
+        if item.op != "sum" or sc.add_all(item.args) is not item:
+            return False
+        return all(part in self._sources and self._sources[part][0] == _GIVEN for part in item.args)
+
+    def _summed(self, item: Expr, rank: int) -> Value:
+        parts = (self.vector((part,)) if rank else self.scalar(part) for part in item.args)
+        return reduce(lambda a, b: self.offer(self.rw.node("Add", a, b)).out, parts)
+
     def recomputed(self, node: Node) -> Value:
         type = node.out.type
-        items = known(type.values)
         need(type.dtype is dtypes.INT64 and known(type.rank) <= 1)
+        items = tuple(map(self._as_a_dim, known(type.values)))
+        if items != type.values:
+            return self.vector(items) if type.rank else self.scalar(items[0])
+        if node.kind not in _ARITHMETIC and len(items) == 1 and self._is_sum_of_given(items[0]):
+            return self._summed(items[0], known(type.rank))
         need(
             node.kind not in _ARITHMETIC
             or all(item.op == "symbol" or item.is_const for item in items)

@@ -24,6 +24,8 @@ CASES = [
     "y = Slice(x, back, start, one, back2)",
     "y = Slice(x, two, zero, one, back)",
     'y = Einsum<equation = "ij,ij->ji">(x, z)',
+    'y = Einsum<equation = "...i,...j">(x, z)',
+    'y = Einsum<equation = "bc,ab">(x, z)',
     "y = Pad(x, pads)",
     "y = Tile(x, twice)",
     "y = Flatten<axis = 0>(x)",
@@ -36,6 +38,7 @@ CASES = [
     "u = Unsqueeze(x, one) y = Conv<strides = [2], pads = [1, 1]>(u, w)",
     "s = Shape(x) n = Gather(s, s0) r = Range(s0, n, s2) y = Cast<to = 1>(r)",
     "s = Shape(x) d = Div(s, two) r = Mod(s, two) t = Add(d, r) y = ConstantOfShape(t)",
+    "s = Shape(x) m = Sub(s, two) d = Div(m, two) t = Add(d, two) y = ConstantOfShape(t)",
     "s = Shape(x) e = Equal(s, one) t = Where(e, two, s) y = ConstantOfShape(t)",
     "s = Shape(x) t = ReduceProd(s) y = Reshape(x, t)",
 ]

@@ -77,6 +77,7 @@ def block(
     scores=SCALED,
     softmax=PLAIN,
     *,
+    mixing="MatMul",
     inputs="",
     outputs="",
     type="float",
@@ -91,7 +92,7 @@ def block(
         int64[5] twice = {{1, 1, 2, 1, 1}}, int64[2] one_two = {{1, 2}}, int64[1] nought = {{0}},
         int64[1] one = {{1}}, int64[1] two = {{2}}, int64[1] minus_one = {{-1}},
         int64[1] depth = {{{DEPTH}}}, int64 i0 = {{0}}, int64 i1 = {{1}}>
-        {{ {source} {scores} {MASKS.get(mask, mask)} {softmax} mixed = MatMul(p, v)
+        {{ {source} {scores} {MASKS.get(mask, mask)} {softmax} mixed = {mixing}(p, v)
         t = Transpose<perm = [0, 2, 1, 3]>(mixed) y = Reshape(t, joined) }}""",
         opset,
     )
@@ -366,6 +367,18 @@ def test_batch_and_heads_as_one_axis(mask):
     assert rewritten(model)["MultiHeadAttention"] == 1
 
 
+EINSUMS = {
+    "scores": 'raw = Einsum<equation = "bqhd,bkhd->bhqk">(q4, k4) scores = Div(raw, root)',
+    "mixing": 'Einsum<equation = "...qk,...kd->...qd">',
+}
+
+
+@pytest.mark.parametrize("mask", ["none", "causal"])
+def test_products_that_are_written_as_einsum(mask):
+    left = rewritten(block(mask, **EINSUMS))
+    assert (left["MultiHeadAttention"], left["Einsum"], left["Softmax"]) == (1, 0, 0)
+
+
 NOT_ATTENTION = {
     "something else reads its weights": {"outputs": f", float[B,{HEADS},S,S] p"},
     "something else reads its scores": {"outputs": f", float[B,{HEADS},S,S] scores"},
@@ -382,7 +395,7 @@ NOT_ATTENTION = {
         "mask": "vt = Transpose<perm = [0, 1, 3, 2]>(v) b = MatMul(q, vt) logits = Add(scores, b)"
     },
     "reach the Softmax through Einsum": {
-        "scores": 'scores = Einsum<equation = "bhqd,bhkd->bhqk">(q, k)'
+        "scores": 'scores = Einsum<equation = "bhqd,bhke->bhqk">(q, k)'
     },
     "grouped heads read a cache": CACHE,
 }

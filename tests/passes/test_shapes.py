@@ -152,3 +152,39 @@ def test_automatic_padding_is_not_taken_from_onnx_which_differs():
         y = ConvTranspose<auto_pad = "SAME_UPPER", strides = [2], output_padding = [1]>(x, w)
         s = Shape(y) }""")
     )
+
+
+def frames(offset):
+    """Two Convs, and their length by torch.export's formula if the offset is -4."""
+    model = parse(
+        f"""(float[B,1,N] x) => (float[?,?,?,?] y)
+        <int64[1] two = {{2}}, int64[1] three = {{3}}, int64[1] offset = {{{offset}}},
+        int64[1] one = {{1}}, int64[1] rest = {{-1}}> {{
+            c = Conv<strides = [3]>(x, w) d = Conv<strides = [2]>(c, v)
+            t = Transpose<perm = [0, 2, 1]>(d) b = Shape<end = 1>(x) n = Shape<start = 2>(x)
+            third = Div(n, three) less = Add(third, offset) half = Div(less, two) f = Add(half, one)
+            target = Concat<axis = 0>(b, f, rest, two) y = Reshape<allowzero = 1>(t, target) }}"""
+    )
+    for name, shape in (("w", (4, 1, 6)), ("v", (4, 4, 3))):
+        weight = np.random.default_rng(0).standard_normal(shape, np.float32)
+        model.graph.initializer.append(numpy_helper.from_array(weight, name))
+    return model
+
+
+def test_a_length_that_is_divided_as_convs_divide_it_is_theirs():
+    model = frames(-4)
+    result = simplify(model, *(draw(model, N=length) for length in (12, 13, 17, 18, 100)))
+    assert operators(result) == {"Conv": 2, "Transpose": 1, "Reshape": 1}
+
+
+def test_a_formula_that_agrees_with_them_only_for_some_lengths_stays():
+    model = frames(-5)
+    assert operators(simplify(model, *(draw(model, N=n) for n in (12, 15, 18))))["Div"] == 2
+
+
+def test_the_length_of_a_cache_is_the_sum_of_its_parts():
+    model = parse(
+        """(float[B,N] x, float[B,M] past) => (int64[1] y) {
+        new = Neg(x) cache = Concat<axis = 1>(past, new) y = Shape<start = 1>(cache) }"""
+    )
+    assert operators(simplify(model)) == {"Shape": 2, "Add": 1}

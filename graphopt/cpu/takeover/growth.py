@@ -17,7 +17,7 @@ from graphopt.ir.model import Call, members
 from graphopt.ir.node import Node, Value
 from graphopt.ir.operators import REDUCTIONS
 
-_ATTENTION = {  # the operands that are queries, keys, values or caches
+ATTENTION = {  # the operands that are queries, keys, values or caches
     "Attention": (0, 1, 2),
     "com.microsoft::GroupQueryAttention": (0, 1, 2),
     "com.microsoft::MultiHeadAttention": (0, 1, 2),
@@ -92,16 +92,29 @@ def _is_all_epilogue(kernel: Kernel) -> bool:
     return True
 
 
+def _made_from(operand: Value, node: Node) -> Sequence[Value]:
+    """Not all of a fusion's results: the first layer's may also give the later ones their mask."""
+    if not isinstance(node, Call):
+        return node.outputs
+    body = node.function
+    reached = {body.inputs[node.operands.index(operand)].node}
+    for inner in body.nodes:
+        if any(value.node in reached for value in inner.operands):
+            reached.add(inner)
+    return [value for value in node.outputs if body.outputs[value.slot].node in reached]
+
+
 def _core(node: Node, graph: Graph) -> tuple[list[Node], list[Value]]:
     """An attention operator, or the nodes from this product to another; and what they multiply."""
-    if node.kind in _ATTENTION:
-        return [node], [node.operand(slot) for slot in _ATTENTION[node.kind]]
+    if node.kind in ATTENTION:
+        return [node], [node.operand(slot) for slot in ATTENTION[node.kind]]
     between: list[Node] = []
-    pending = list(_readers(node.outputs, graph)) if node.kind == "MatMul" else []
+    pending = [node.out] if node.kind == "MatMul" else []
     while pending and len(between) <= _MOST_STEPS:
-        if (step := pending.pop()) not in between:
-            between.append(step)
-            pending += _readers(step.outputs, graph) if _is_fusable(step) else []
+        scores = pending.pop()
+        for step in (n for n in graph.users.get(scores, ()) if not is_shape_arithmetic(n)):
+            between += [] if step in between else [step]
+            pending += _made_from(scores, step) if _is_fusable(step) else []
     ends = [step for step in between if not _is_fusable(step)]
     inner = (
         n

@@ -19,6 +19,7 @@ from graphopt.ir.scalar import Expr
 from graphopt.ir.types import Shape
 
 rule = CPU_DECOMPOSITIONS.on
+_WINDOWS_OPSET = 25
 Score = Callable[[Expr, Index], Expr]  # of a scaled product, at (batch, head, query, key)
 
 
@@ -29,6 +30,13 @@ def _refuse(site: Site, operands: Sequence[int] = (), attributes: Sequence[str] 
     ]
     if given:
         raise Refusal(f"kernels have no {site.node.op.name} with {given[0]}")
+
+
+def _refuse_unreturned_cache(site: Site, slot: int) -> None:
+    """onnxruntime appends to a cache only in its results."""
+    node = site.node
+    if node.operand(slot).present and (node.output_count < 3 or {1, 2} & {*node.omitted}):
+        raise Refusal(f"kernels have no {node.op.name} that takes a cache and returns none")
 
 
 def _shaped(x: Formula, shape: Shape) -> Formula:
@@ -82,9 +90,14 @@ def _extended(
     )
 
 
+def unless_hidden(weight: Expr, score: Expr) -> Expr:
+    return sc.where(sc.eq(score, -math.inf), 0, weight)
+
+
 def _attend(
-    site: Site, query: Formula, key: Formula, value: Formula, score: Score, zeroes_nan: bool = False
+    site: Site, query: Formula, key: Formula, value: Formula, score: Score, spares: bool = False
 ) -> Formula:
+    """If it `spares` a query that sees no key, the result for that one is 0, and not NaN."""
     (batch, heads, _, depth), (_, shared, keys, _) = query.shape, key.shape
     if not (heads.is_const and shared.is_const and depth.is_const) or int(heads) % int(shared):
         raise Refusal("the number or the size of the heads is not a constant")
@@ -101,9 +114,10 @@ def _attend(
         scaled = dots.at(index, guard) * scale
         return score(sc.call("tanh", scaled / cap) * cap if cap > 0 else scaled, index)
 
-    weights = softmax(Formula(site.program, query.dtype, dots.shape, element), [3])
-    if zeroes_nan:
-        weights = weights.map(lambda weight: sc.where(~sc.eq(weight, weight), 0, weight))
+    scores = Formula(site.program, query.dtype, dots.shape, element)
+    weights = softmax(scores, [3])
+    if spares:
+        weights = site.program.pointwise(unless_hidden, weights, scores)
     return product(weights, repeated(value, value.shape[3]))
 
 
@@ -126,6 +140,7 @@ def _from(vector: Formula, start: Expr, length: Expr) -> Formula:
 def _multi_head(site: Site) -> Sequence[Formula]:
     _refuse(site, operands=(8, 9))
     site.refuse_outputs(3)
+    _refuse_unreturned_cache(site, 6)
     node, heads = site.node, site.node.attribute("num_heads", 0)
     if not (node.operand(1).present and node.operand(2).present) or len(site[0].shape) != 3:
         raise Refusal("kernels have no MultiHeadAttention with packed operands")
@@ -154,8 +169,8 @@ def _multi_head(site: Site) -> Sequence[Formula]:
         if padding is not None:
             is_kept = sc.cast(padding.at((index[0], index[3]), sc.TRUE), FLOAT32) > 0
             mask = sc.where(is_kept, mask, node.attribute("mask_filter_value", -10000.0))
-        if node.attribute("unidirectional"):  # which a single query is not subject to
-            is_future = (index[3] > index[2] + past) & (query.shape[2] > 1)
+        if node.attribute("unidirectional"):  # the last query sees all keys, however many
+            is_future = (index[3] > index[2] + past) & (index[2] < query.shape[2] - 1)
             mask = sc.where(is_future, lowest, mask)
         return scaled + (bias(index) + mask)
 
@@ -183,6 +198,8 @@ def _standard(site: Site) -> Sequence[Formula]:
         mask = _shaped(mask, (*mask.shape[:-1], keys)).broadcast((*query.shape[:3], keys))
     before, after = (node.attribute(f"{side}_window_size", -1) for side in ("left", "right"))
     after = 0 if node.attribute("is_causal") else after
+    # onnxruntime's own kernel, which serves the older opsets, takes the lowest number for -inf.
+    hiding = -query.dtype.largest if node.op.version < _WINDOWS_OPSET else -math.inf
 
     def score(scaled: Expr, index: Index) -> Expr:
         ahead = index[3] - index[2] - past
@@ -192,10 +209,11 @@ def _standard(site: Site) -> Sequence[Formula]:
         if mask is not None and mask.dtype is BOOL:
             is_seen &= mask.at(index, sc.TRUE)
         elif mask is not None:
-            scaled += mask.at(index, sc.TRUE)
+            term = mask.at(index, sc.TRUE)
+            scaled, is_seen = scaled + term, is_seen & ~(term <= hiding)
         return sc.where(is_seen, scaled, -math.inf)
 
-    mixed = _attend(site, query, key, value, score, zeroes_nan=True)
+    mixed = _attend(site, query, key, value, score, spares=True)
     return _by_position(mixed) if len(site[0].shape) == 3 else mixed, key, value
 
 
@@ -210,10 +228,11 @@ def _rotated(
     x: Formula, cos: Formula, sin: Formula, row: Callable[[Index], Index], turned: int = 0
 ) -> Formula:
     """`row` finds a position's angles in the tables. The first `turned` of a head take part."""
-    if not (half := turned // 2 or cos.shape[-1].static) or 2 * half > (x.shape[3].static or 0):
+    if not (half := cos.shape[-1].static) or 2 * half > (x.shape[3].static or 0):
         raise Refusal("the size of a rotary embedding is not a constant")
+    if turned not in (0, 2 * half):
+        raise Refusal("a rotary embedding's tables do not have one angle for each pair")
     sin = _shaped(sin, cos.shape)
-    x.program.require(cos.shape[-1] >= half, "a rotary embedding's tables are too narrow")
     x.program.require(
         (sc.product(cos.shape) > 0) | sc.eq(sc.product(x.shape), 0), "a table is empty"
     )
@@ -229,6 +248,13 @@ def _rotated(
     return Formula(x.program, x.dtype, x.shape, element)
 
 
+def _counting(first: Formula, tokens: Shape) -> Formula:
+    def element(index: Index, guard: Expr) -> Expr:
+        return first.at((), guard) + sc.cast(index[1], first.dtype)
+
+    return Formula(first.program, first.dtype, tokens, element)
+
+
 @rule("RotaryEmbedding", "com.microsoft::RotaryEmbedding")
 def _rotary(site: Site) -> Formula:
     _refuse(site, attributes=("interleaved", "is_packed_batching"))
@@ -242,8 +268,10 @@ def _rotary(site: Site) -> Formula:
     tokens = (x.shape[0], x.shape[2])
     if ids is None:
         cos = _shaped(cos, (*tokens, cos.shape[-1]))
-    elif len(cos.shape) != 2 or len(ids.shape) != 2:
-        raise Refusal("kernels take a position for each token, and a table with a row for each")
+    elif len(cos.shape) != 2:
+        raise Refusal("kernels take a table with a row for each position")
+    elif len(ids.shape) < 2:
+        ids = _counting(ids.view(()), tokens)
     else:
         ids = _shaped(ids, tokens)
 
@@ -267,6 +295,7 @@ def _grouped(site: Site) -> Sequence[Formula]:
     if node.attribute("causal", 1) != 1 or len(site[0].shape) != 3:
         raise Refusal("kernels have no GroupQueryAttention that is not causal")
     heads, shared = node.attribute("num_heads", 0), node.attribute("kv_num_heads", 0)
+    window = node.attribute("local_window_size", -1)
     if node.operand(1).present:
         query, key, value = map(_by_head, (site[0], site[1], site[2]), (heads, shared, shared))
     else:
@@ -299,12 +328,12 @@ def _grouped(site: Site) -> Sequence[Formula]:
         _extended(site.optional(3), key, length, past),
         _extended(site.optional(4), value, length, past),
     )
-    window = node.attribute("local_window_size", -1)
 
     def score(scaled: Expr, index: Index) -> Expr:
         last = _position(lasts.at(index[:1], sc.TRUE), length)
-        own = sc.minimum(past(index[0]) + index[2], last)
-        is_seen = sc.and_(index[3] <= own, index[3] > own - window if window > 0 else None)
-        return sc.where(is_seen, scaled, -math.inf)
+        own = past(index[0]) + index[2]
+        is_near = index[3] > own - window if window >= 0 else None
+        return sc.where(sc.and_(index[3] <= sc.minimum(own, last), is_near), scaled, -math.inf)
 
-    return _by_position(_attend(site, query, key, value, score)), key, value
+    # A window can leave a query in the padding with no key.
+    return _by_position(_attend(site, query, key, value, score, spares=window >= 0)), key, value

@@ -99,4 +99,6 @@ def _attention(name: str, finish: Callable[[State], Expr]) -> Reducer:
 ATTENTION = _attention("attention", lambda state: state[2] / state[1])
 # For a softmax whose NaNs are replaced by 0, as in a row with no finite score.
 GUARDED_ATTENTION = _attention("attention", lambda s: sc.where(s[1] > 0, s[2] / s[1], 0))
-ATTENTIONS = (ATTENTION, GUARDED_ATTENTION)
+# For one that gives 0 only in such a row, and lets any other NaN through.
+SPARING_ATTENTION = _attention("attention", lambda s: sc.where(sc.eq(s[1], 0), 0, s[2] / s[1]))
+ATTENTIONS = (ATTENTION, GUARDED_ATTENTION, SPARING_ATTENTION)

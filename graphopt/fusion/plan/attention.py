@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from graphopt.fusion.decompose import reducers
+from graphopt.fusion.decompose.attention import unless_hidden
 from graphopt.fusion.decompose.primitives import Stage, extent, extents, unravel
 from graphopt.ir import scalar as sc
 from graphopt.ir.dtypes import FLOAT32
@@ -76,12 +77,9 @@ def _recognised(mixing: Stage, stages: Sequence[Stage]) -> tuple[Stage, list[Sta
     term, (key_axis,) = mixing.values[0], mixing.reduced
     if term.op != "mul" or term.dtype is not FLOAT32:
         return None
-    weight, value, reducer = _unrounded(term.args[0]), term.args[1], reducers.ATTENTION
-    if weight.op == "where":
-        kept = weight.args[2]
-        if weight is not sc.where(~sc.eq(kept, kept), 0, kept):
-            return None
-        weight, reducer = _unrounded(kept), reducers.GUARDED_ATTENTION
+    guarded, value = _unrounded(term.args[0]), term.args[1]
+    kept = guarded.args[2] if guarded.op == "where" else guarded
+    weight = _unrounded(kept)
     results = [e for e in sc.walk([weight]) if e.op == "load" and e.args[0] in by_result]
     by_kind = {by_result[load.args[0]].reducer: load for load in results}
     dots, peak, total = map(by_kind.get, (reducers.MMA, reducers.MAX, reducers.SUM))
@@ -92,7 +90,12 @@ def _recognised(mixing: Stage, stages: Sequence[Stage]) -> tuple[Stage, list[Sta
     if power.op != "quick_exp" or weight is not power * (1 / total) or power.args[0].op != "sub":
         return None
     score = power.args[0].args[0]
-    if not (_spans_keys(inner[1], inner[0]) and _spans_keys(mixing, inner[0])):
+    reducer = {
+        kept: reducers.ATTENTION,
+        sc.where(~sc.eq(kept, kept), 0, kept): reducers.GUARDED_ATTENTION,
+        unless_hidden(kept, score): reducers.SPARING_ATTENTION,
+    }.get(guarded)
+    if not (reducer and _spans_keys(inner[1], inner[0]) and _spans_keys(mixing, inner[0])):
         return None
     depth = sc.position("depth", extent(inner[0].reduced[0]))
     factors = _term_at(inner[0], dots.args[1], depth)

@@ -10,7 +10,7 @@ from graphopt.ir.infer.schemas import infer_from_schema
 from graphopt.ir.node import Node
 from graphopt.ir.operators import NotKnown, dims, wrap
 from graphopt.ir.scalar import Expr, const, maximum
-from graphopt.ir.types import Shape, Type, broadcast_shapes
+from graphopt.ir.types import Shape, Type, broadcast_shapes, fresh_dim
 
 rule = TYPE_RULES.on
 
@@ -125,8 +125,9 @@ def _group_query_attention(node: Node) -> Sequence[Type]:
         width = width // (heads + 2 * shared) * heads
     types, total, past = _per_token(node, width), node.operand(6).type.values, node.operand(3)
     is_plain = not past.present or (past.type.rank == 4 and past.dtype is types[0].dtype)
-    if not total or not is_plain or node.attribute("sliding_window_cache"):
+    if not is_plain or node.attribute("sliding_window_cache"):
         return types
-    length = maximum(total[0], dims(node, 3)[2] if past.present else 0)
+    held = dims(node, 3)[2] if past.present else 0
+    length = maximum(total[0], held) if total else fresh_dim()
     cache = Type(types[0].dtype, (dims(node)[0], const(shared), length, width // heads))
     return types[0], cache, cache, *types[3:]

@@ -296,10 +296,9 @@ def _matmul(node: Node) -> Type:
 @rule("Einsum")
 def _einsum(node: Node) -> Type:
     """Operands broadcast along each label, which onnx's own inference overlooks."""
-    given, arrow, result = node.attribute("equation").replace(b" ", b"").partition(b"->")
-    terms = given.split(b",")
-    ranks = [value.type.rank for value in node.operands]
-    if not arrow or b"." in given + result or list(map(len, terms)) != ranks:
+    try:
+        terms, result = ops.einsum_labels(node)
+    except NotKnown:
         rank = known(next(iter(infer_from_schema(node)), Type()).rank)
         return _like(node, fresh_shape(rank))
     sizes = [pair for i, term in enumerate(terms) for pair in zip(term, dims(node, i), strict=True)]
@@ -343,31 +342,39 @@ def _conv_transpose(node: Node) -> Type:
     return found if found.rank == node.operand(0).type.rank else Type(node.operand(0).dtype)
 
 
+def window_rooms(node: Node) -> Shape:
+    """How far the window of a Conv or a pool can move along each axis."""
+    shape = dims(node)
+    kernel = shape_of(node.attribute("kernel_shape", ()))
+    kernel = kernel or (dims(node, 1)[2:] if node.kind == "Conv" else ())
+    count = len(shape) - 2
+    dilations = node.attribute("dilations") or (1,) * count
+    pads = node.attribute("pads") or (0,) * 2 * count
+    if count < 1 or {len(kernel), len(dilations), len(pads) // 2} != {count}:
+        raise NotKnown
+    # onnxruntime has its own ideas on automatic padding and on rounding up.
+    if node.attribute("auto_pad", b"NOTSET") != b"NOTSET" or node.attribute("ceil_mode"):
+        return ()
+    return tuple(
+        size + pads[i] + pads[count + i] - dilations[i] * (kernel[i] - 1) - 1
+        for i, size in enumerate(shape[2:])
+    )
+
+
 @rule("Conv", "MaxPool", "AveragePool", "LpPool")
 def _window(node: Node) -> Sequence[Type]:
-    shape = dims(node)
-    if len(shape) < 3:
+    rooms, (batch, channels, *sizes) = window_rooms(node), dims(node)
+    strides = node.attribute("strides") or (1,) * len(sizes)
+    if len(strides) != len(sizes):
         raise NotKnown
-    weights = dims(node, 1) if node.kind == "Conv" else shape[1:2]
-    kernel = shape_of(node.attribute("kernel_shape", ())) or weights[2:]
-    count = len(shape) - 2
-    strides, dilations = (node.attribute(name) or (1,) * count for name in ("strides", "dilations"))
-    pads = node.attribute("pads") or (0,) * 2 * count
-    if {len(kernel), len(strides), len(dilations), len(pads) // 2} != {count}:
-        raise NotKnown
-    spatial = []
-    for i, size in enumerate(shape[2:]):
-        room = size + pads[i] + pads[count + i] - dilations[i] * (kernel[i] - 1) - 1
-        # onnxruntime has its own ideas on automatic padding, rounding up, and too small an input.
-        plain = node.attribute("auto_pad", b"NOTSET") == b"NOTSET" and not node.attribute(
-            "ceil_mode"
-        )
-        exact = plain and (node.kind == "Conv" or sc.is_nonnegative(room))
+    spatial = list(fresh_shape(len(sizes)))
+    for i, room in enumerate(rooms):
         # A Conv without room for one window fails. Saying so keeps products of quotients positive;
         # at a stride of 1 it would only hide that the size is the input's.
-        least = int(strides[i] > 1 and not room.is_const)
-        spatial.append(sc.maximum(room // strides[i] + 1, least) if exact else fresh_dim())
-    result = (shape[0], weights[0], *spatial)
+        if node.kind == "Conv" or sc.is_nonnegative(room):
+            least = int(strides[i] > 1 and not room.is_const)
+            spatial[i] = sc.maximum(room // strides[i] + 1, least)
+    result = (batch, dims(node, 1)[0] if node.kind == "Conv" else channels, *spatial)
     return _like(node, result), Type(dtypes.INT64, result)
 
 

@@ -73,9 +73,9 @@ def _each(function: Callable[..., Expr], *arrays: Array) -> Array:
 def _truncating_div(a: Expr, b: Expr) -> Expr:
     if a.is_const and b.is_const:
         return sc.const(abs(a.lo) // abs(b.lo) * (1 if (a.lo < 0) == (b.lo < 0) else -1))
-    if not sc.is_nonnegative(a) or b.lo < 0:
+    if b.lo < 0:
         raise NotKnown
-    return a // b
+    return sc.maximum(a, 0) // b - sc.maximum(-a, 0) // b
 
 
 ELEMENTWISE: dict[str, Callable[..., Expr]] = {

@@ -16,7 +16,7 @@ from graphopt.ir.node import Node, Value
 from graphopt.ir.operators import NotKnown, known
 from graphopt.ir.types import Shape
 from graphopt.passes.algebra import uniform
-from graphopt.passes.attention.refusals import MAX_STEPS, NotAttention, follows_product, require
+from graphopt.passes.attention.refusals import MAX_STEPS, NotAttention, products_before, require
 from graphopt.passes.attention.sizes import likely_shape, trusted_shape
 from graphopt.passes.rewriter import Rewriter, either_way
 
@@ -203,7 +203,7 @@ def _scores_behind(
             require(_fits(value, scores), "a mask is larger than the scores")
             product, total, masks = _scores_behind(scores, rw, scale, steps + 1)
         except NotKnown as failure:
-            refusal = failure if follows_product(scores.node) else refusal
+            refusal = failure if products_before(scores.node) else refusal
             continue
         return product, total, [*masks, (scores, mask)]
     raise refusal

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 
 from graphopt.ir.graph import Graph
-from graphopt.ir.node import Node
+from graphopt.ir.node import Node, upstream
 from graphopt.ir.operators import NotKnown
 
 MAX_STEPS = 16  # between two of attention's landmarks
@@ -34,8 +34,21 @@ def _nearest_products(start: Node, beside: Callable[[Node], Iterable[Node]]) -> 
     return []
 
 
-def follows_product(node: Node) -> bool:
-    return bool(_nearest_products(node, lambda each: (value.node for value in each.operands)))
+def products_before(node: Node) -> list[Node]:
+    return _nearest_products(node, lambda each: (value.node for value in each.operands))
+
+
+def nodes_between(second: Node) -> list[Node]:
+    """Those that lead from an earlier product to this one's first operand."""
+
+    def is_inner(node: Node) -> bool:
+        return node.op.name not in _PRODUCTS and node.out.type.values is None
+
+    found: dict[Node, None] = {}
+    for node in upstream([second.operand(0).node], is_inner):
+        if any(v.node in found or v.node.op.name in _PRODUCTS for v in node.operands):
+            found[node] = None
+    return list(found)
 
 
 def softmaxes_between_products(graph: Graph) -> Iterator[tuple[Node, list[Node]]]:
@@ -45,6 +58,6 @@ def softmaxes_between_products(graph: Graph) -> Iterator[tuple[Node, list[Node]]
         return (reader for value in node.outputs for reader in graph.users.get(value, ()))
 
     for node in graph.nodes:
-        is_fed = node.kind == "Softmax" and follows_product(node)
+        is_fed = node.kind == "Softmax" and products_before(node)
         if is_fed and (products := _nearest_products(node, readers)):
             yield node, products

@@ -16,6 +16,7 @@ from graphopt.passes.attention import groups
 from graphopt.passes.attention.layouts import SWAP, Operands, by_position, joined_heads, padded
 from graphopt.passes.attention.masks import FLOORS, Masking
 from graphopt.passes.attention.matching import Attention, recognise
+from graphopt.passes.attention.products import with_literal_views, with_matmuls
 from graphopt.passes.attention.refusals import NotAttention, require, softmaxes_between_products
 from graphopt.passes.attention.sizes import (
     are_equal,
@@ -259,6 +260,7 @@ def _sweep(
 def rewrite_attention(graph: Graph, context: Context) -> Graph:
     if not any(node.kind == "Softmax" for node in graph.nodes):
         return graph
+    graph = with_matmuls(graph, context)
     layers = _Layers(Rewriter(graph, context))
     rules: dict[str, Callable[[Node], Replacement]] = {
         "softmax(q @ k' * scale + mask) @ v is one operator": layers.rewritten,
@@ -267,12 +269,12 @@ def rewrite_attention(graph: Graph, context: Context) -> Graph:
     result, reasons = _sweep(layers.rw, rules)
     for softmax, products in softmaxes_between_products(graph):
         if not any(product in context.results for product in products):
-            other = f"its second product is a {products[0].op.name}, not a MatMul"
+            other = f"its second product, {products[0].op.name}, is not a MatMul"
             context.not_attention[softmax] = reasons.get(products[0], other)
     if layers.caches:
         made = set(result.nodes)
         grown = {old: new for old, new in layers.caches.items() if new.node in made}
         result = replace(result, outputs=tuple(grown.get(v, v) for v in result.outputs))
-    rw = Rewriter(result, context)
+    rw = Rewriter(with_literal_views(result, context), context)
     identity = "a @ (b, its heads repeated) = (a, its heads joined) @ b"
     return _sweep(rw, {identity: partial(groups.on_shared_heads, rw=rw)})[0]
