@@ -49,6 +49,8 @@ class Takeover:
         """A reader of a packed table, or one of onnxruntime's own fused operators."""
         if self._weights.unpacking(node):
             return [node]
+        if node.kind in growth.ATTENTION:  # whose scores would go through memory here
+            return []
         if node.kind not in CPU_DECOMPOSITIONS or (
             node.kind in PRODUCTS and not self._segmenter.always
         ):
