@@ -6,7 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import graphopt.passes
-from graphopt.fusion.decompose import DECOMPOSITIONS
+from graphopt.fusion.decompose import CPU_DECOMPOSITIONS, DECOMPOSITIONS
 from graphopt.ir.infer.registry import TYPE_RULES
 from graphopt.ir.operators import NEWEST_OPSET, OLDEST_OPSET
 
@@ -17,7 +17,7 @@ _HEAD = f"""\
 A model may hold any operator. These are the ones that graphopt has code of its own for, in opsets
 {OLDEST_OPSET} to {NEWEST_OPSET}. `python -m tests.operator_page` writes this page from that code.
 
-- **Fused:** it can be part of a [kernel](kernels.md).
+- **Fused:** it can be part of a [kernel](kernels.md), on both devices or on the CPU alone.
 - **Shapes:** graphopt has a rule for its result's symbolic dims. Other standard operators get what
   onnx's own inference gives.
 - **Rules:** the [passes](passes.md) whose rule tables have an entry for it. Passes that look at the
@@ -43,9 +43,10 @@ def passes_by_operator():
 
 def page():
     passes, rows = passes_by_operator(), []
-    kinds = {*DECOMPOSITIONS, *TYPE_RULES, *passes} - {"TensorList"}
+    kinds = {*DECOMPOSITIONS, *CPU_DECOMPOSITIONS, *TYPE_RULES, *passes} - {"TensorList"}
     for kind in sorted(kinds, key=lambda kind: ("::" in kind, kind.lower())):
-        marks = ("yes" * (kind in table) for table in (DECOMPOSITIONS, TYPE_RULES))
+        fused = "yes" if kind in DECOMPOSITIONS else "CPU" * (kind in CPU_DECOMPOSITIONS)
+        marks = (fused, "yes" * (kind in TYPE_RULES))
         names = ", ".join(f"`{name}`" for name in sorted(passes.get(kind, ())))
         rows.append(f"| {' | '.join([kind.removeprefix('::'), *marks, names])} |\n")
     return _HEAD + "".join(rows)

@@ -4,7 +4,10 @@ from pathlib import Path
 
 import pytest
 
-EXAMPLES = sorted((Path(__file__).parent.parent / "examples").glob("*.py"))
+EXAMPLES = [
+    pytest.param(path, marks=[pytest.mark.hub] * ("huggingface_hub" in path.read_text()))
+    for path in sorted((Path(__file__).parent.parent / "examples").glob("*.py"))
+]
 
 
 @pytest.mark.parametrize("script", EXAMPLES, ids=lambda path: path.stem)

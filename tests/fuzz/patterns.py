@@ -264,11 +264,18 @@ def _masked(g, scores, query, key):
     return g.add("Where", kept, *g.sample([scores, low], 2))
 
 
+def _attention_sizes(g):
+    """Batch, queries and keys: mostly a few, or enough for a second block or slice on the CPU."""
+    lengths = g.choice([([1, 3, 8], [1, 5, 8])] * 2 + [([17, 49], [33]), ([1, 2, 9], [65, 257])])
+    queries, keys = map(g.dim, lengths)
+    return g.dim([1, 2, 3]), queries, g.choice([queries, keys, keys])
+
+
 @pattern
 def _attention(g):
     type, copies = g.choice(["float32", "float32", "float16"]), g.choice([1, 1, 2])
-    batch, queries, keys = g.dim([1, 2, 3]), g.dim([1, 3, 8]), g.dim([1, 5, 8])
-    keys, heads, depth = g.choice([queries, keys]), g.randint(1, 3), g.choice([2, 4, 8])
+    batch, queries, keys = _attention_sizes(g)
+    heads, depth = g.randint(1, 3), g.choice([2, 4, 8, 16])
 
     def operand(count, positions):
         if g.odds(0.5):
@@ -287,13 +294,53 @@ def _attention(g):
     key, value = map(repeated, (key, value)) if copies > 1 else (key, value)
     scale = g.constant(g.choice([0.35, 2.0, -0.5]), type)
     query = g.add("Mul", query, scale) if g.odds(0.3) else query
-    scores = g.add("MatMul", query, g.add("Transpose", key, perm=[0, 1, 3, 2]))
+    if g.odds(0.2):
+        scores = g.add("Einsum", query, key, equation="bhqd,bhkd->bhqk")
+    else:
+        scores = g.add("MatMul", query, g.add("Transpose", key, perm=[0, 1, 3, 2]))
+    scores = g.add("Tanh", scores) if g.odds(0.2) else scores
     for step in g.sample(["Mul", "Div", None, None], g.randint(0, 3)):
         scores = g.add(step, scores, scale) if step else _masked(g, scores, query, key)
     weights = g.add("Softmax", scores, axis=3)
     if g.odds(0.3):
         weights = g.add("Where", g.add("IsNaN", weights), g.constant(0, type), weights)
     return g.add("MatMul", weights, value)
+
+
+@pattern
+def _attention_operator(g):
+    batch, queries, keys = _attention_sizes(g)
+    heads, copies, depth = g.randint(1, 2), g.randint(1, 3), g.choice([2, 8, 16, 20])
+
+    def operand(count, positions):
+        return g.input([batch, g.fixed(count), positions, g.fixed(depth)], "float32")
+
+    def rotated(x):
+        tables = (g.weight([9, depth // 2], "float32", (-1, 1)) for _ in range(2))
+        return g.add("RotaryEmbedding", x, *tables, g.input([batch, queries], "int64", (0, 8)))
+
+    query, key, value = (operand(count, queries) for count in (heads * copies, heads, heads))
+    query, key = map(rotated, (query, key)) if g.odds(0.4) else (query, key)
+    past = [] if keys is queries else [operand(heads, keys), operand(heads, keys)]
+    total = tuple(map(sum, zip(queries, keys, strict=True))) if past else queries
+    mask = g.input([queries, total], g.choice(["bool", "float32"])) if g.odds(0.5) else None
+    options = {"is_causal": g.maybe(1), "softcap": g.maybe(2.0, 0.3), "outputs": 1 + len(past)}
+    return g.add("Attention", query, key, value, mask, *past, **options)
+
+
+@pattern
+def _einsum(g):
+    x = g.take(ranks=range(1, 5), types=["float32", "float32", "float64"])
+    sizes = dict(zip("abcd", x.dims, strict=False))
+    first, shared = list(sizes), g.sample(list(sizes), g.randint(1, x.rank))
+    sizes |= {label: g.dim([1, 2, 5]) for label in g.sample("yz", g.randint(0, 2))}
+    second = [*shared, *list(sizes)[x.rank :]]
+    g.shuffle(second)
+    kept = [label for label in sizes if g.odds(0.3 if label in shared else 0.95)]
+    g.shuffle(kept)
+    equation = f"{''.join(first)},{''.join(second)}" + f"->{''.join(kept)}" * g.odds(0.8)
+    other = g.leaf([sizes[label] for label in second], x.type, stretchy=True)
+    return g.add("Einsum", x, other, equation=equation)
 
 
 @pattern
