@@ -105,12 +105,14 @@ def _sessions(library, device_code, folder, setup, tally):
 
 
 def _within_limits(model, feeds):
-    """Attention operators let a NaN through, and the standard one refuses empty tensors."""
+    """Attention moves NaNs about, and the standard operator refuses empty tensors."""
     made = operators(model)
     if made["Attention"] and not all(array.size for array in feeds.values()):
         return False
     finite = all(np.isfinite(array).all() for array in feeds.values() if is_float(array))
-    return finite or not (made["Attention"] or made["MultiHeadAttention"])
+    held = [Counter(node.op_type for node in function.node) for function in model.functions]
+    made, has_nest = sum(held, made), any(each["MatMul"] > 1 for each in held)
+    return finite or not (made["Attention"] or made["MultiHeadAttention"] or has_nest)
 
 
 def _compare(case, model, routes, tally):

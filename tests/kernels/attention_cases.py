@@ -192,6 +192,12 @@ TAKEN = {
         f"{CACHED} cos sin",
         "do_rotary = 1, local_window_size = 5",
     ),
+    "rotary operators ahead of a cache": _attention(
+        f"{QKV} {PAST} {TABLES} int64:ids[B,N]",
+        f'{ORT}.MultiHeadAttention<num_heads = 2>(q2, k1, v, "", "", "", pk, pv)',
+        f"""q2 = {ORT}.RotaryEmbedding(q, ids, cos, sin)
+        k1 = {ORT}.RotaryEmbedding(k, ids, cos, sin)""",
+    ),
     "a cache in float16": grouped(f"{SHARED} {PAST}", CACHED, dtype="float16"),
     "spelled out, with capped scores": spelled(
         "lowest[B,1,N,T]", "t = Tanh(s) c = Add(t, t) m = Add(c, lowest)"

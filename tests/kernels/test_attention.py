@@ -123,6 +123,12 @@ def test_a_position_out_of_range_is_an_error(name, input, number, built):
         built.session(name).run(feeds)
 
 
+def test_a_cache_may_have_room_beyond_the_rotary_tables(built):
+    feeds = TAKEN[ROOMY].feed(2, 1, 70)
+    feeds |= {name: feeds[name][:71] for name in ("cos", "sin")}
+    assert_same(built.session(ROOMY).run(feeds), run(TAKEN[ROOMY].model, feeds))
+
+
 def test_the_sizes_reach_each_variant():
     (kernel,) = planned_kernels(TAKEN[CROSS].model)
     (choice,) = CpuLauncher(kernel, targets()[-1]).choices(kernel.usual, usual=True)

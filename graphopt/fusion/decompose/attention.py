@@ -21,6 +21,7 @@ from graphopt.ir.types import Shape
 rule = CPU_DECOMPOSITIONS.on
 _WINDOWS_OPSET = 25
 Score = Callable[[Expr, Index], Expr]  # of a scaled product, at (batch, head, query, key)
+Row = Callable[[Index, Expr], Index]  # where a token's angles are in the tables, under a guard
 
 
 def _refuse(site: Site, operands: Sequence[int] = (), attributes: Sequence[str] = ()) -> None:
@@ -68,7 +69,7 @@ def _extended(
     past: Formula | None,
     new: Formula,
     length: Expr | None = None,
-    start: Callable[[Expr], Expr] | None = None,
+    start: Callable[[Expr, Expr], Expr] | None = None,
 ) -> Formula:
     """A cache with the new positions at its end, or at a `start` for each batch, and then zeros."""
     batch, heads, count, depth = new.shape
@@ -76,7 +77,7 @@ def _extended(
     old = past and _shaped(past, (batch, heads, held, depth))
 
     def element(index: Index, guard: Expr) -> Expr:
-        place = index[2] - (start(index[0]) if start else held)
+        place = index[2] - (start(index[0], guard) if start else held)
         is_new = (place >= 0) & (place < count) if start else place >= 0
         value = sc.where(is_new, new.at((*index[:2], place, index[3]), guard & is_new), 0)
         is_old = (place < 0) & (index[2] < held)
@@ -217,17 +218,15 @@ def _standard(site: Site) -> Sequence[Formula]:
     return _by_position(mixed) if len(site[0].shape) == 3 else mixed, key, value
 
 
-def _position(chosen: Expr, size: Expr) -> Expr:
+def _position(chosen: Expr, size: Expr, guard: Expr) -> Expr:
     """A tensor's element as an index below `size`. Any other is an error."""
     wide = sc.cast(chosen, INT64)
-    is_valid = check((wide >= 0) & (wide < sc.cast(size, INT64)), sc.TRUE)
+    is_valid = check((wide >= 0) & (wide < sc.cast(size, INT64)), guard)
     return sc.wrap_index(sc.where(is_valid, wide, 0), size)
 
 
-def _rotated(
-    x: Formula, cos: Formula, sin: Formula, row: Callable[[Index], Index], turned: int = 0
-) -> Formula:
-    """`row` finds a position's angles in the tables. The first `turned` of a head take part."""
+def _rotated(x: Formula, cos: Formula, sin: Formula, row: Row, turned: int = 0) -> Formula:
+    """The first `turned` of a head take part."""
     if not (half := cos.shape[-1].static) or 2 * half > (x.shape[3].static or 0):
         raise Refusal("the size of a rotary embedding is not a constant")
     if turned not in (0, 2 * half):
@@ -239,7 +238,7 @@ def _rotated(
 
     def element(index: Index, guard: Expr) -> Expr:
         *outer, place = index
-        is_turned, angle = place < 2 * half, (*row(index), place % half)
+        is_turned, angle = place < 2 * half, (*row(index, guard), place % half)
         own = x.at(index, guard)
         other = x.at((*outer, (place + half) % (2 * half)), guard)
         across = sc.where(place % (2 * half) < half, -other, other) * sin.at(angle, guard)
@@ -275,9 +274,9 @@ def _rotary(site: Site) -> Formula:
     else:
         ids = _shaped(ids, tokens)
 
-    def row(index: Index) -> Index:
+    def row(index: Index, guard: Expr) -> Index:
         token = (index[0], index[2])
-        return token if ids is None else (_position(ids.at(token, sc.TRUE), cos.shape[0]),)
+        return token if ids is None else (_position(ids.at(token, guard), cos.shape[0], guard),)
 
     result = _rotated(x, cos, sin, row, node.attribute("rotary_embedding_dim", 0))
     return _by_position(result) if len(site[0].shape) == 3 else result
@@ -303,35 +302,26 @@ def _grouped(site: Site) -> Sequence[Formula]:
         query, key, value = (_by_head(site[0], n, first, heads + 2 * shared) for n, first in parts)
     (batch, _, count, depth), (total,) = query.shape, known(node.operand(6).type.values)
     key, value = (_shaped(x, (batch, sc.const(shared), count, depth)) for x in (key, value))
-    length, lasts = (
-        known(node.outputs[1].shape)[2] if node.output_count > 1 else total,
-        site[5].view((batch,)),
-    )
+    length = known(node.outputs[1].shape)[2] if node.output_count > 1 else total
+    lasts = site[5].view((batch,))
     site.program.require(total >= count, "there are more new tokens than total_sequence_length")
 
-    def past(sample: Expr) -> Expr:
-        held = sc.cast(lasts.at((sample,), sc.TRUE), INT64) + 1 - sc.cast(count, INT64)
-        return _position(sc.where(sc.eq(count, total), 0, held), length - count + 1)
+    def past(sample: Expr, guard: Expr) -> Expr:
+        held = sc.cast(lasts.at((sample,), guard), INT64) + 1 - sc.cast(count, INT64)
+        return _position(sc.where(sc.eq(count, total), 0, held), length - count + 1, guard)
+
+    def row(index: Index, guard: Expr) -> Index:
+        own = sc.cast(past(index[0], guard) + index[2], INT64)
+        return (_position(own, site[7].shape[0], guard),)
 
     if node.attribute("do_rotary"):
-        rows = site[7].shape[0]
-        query, key = (
-            _rotated(
-                x,
-                site[7],
-                site[8],
-                lambda i: (_position(sc.cast(sc.maximum(past(i[0]) + i[2], 0), INT64), rows),),
-            )
-            for x in (query, key)
-        )
-    key, value = (
-        _extended(site.optional(3), key, length, past),
-        _extended(site.optional(4), value, length, past),
-    )
+        query, key = (_rotated(x, site[7], site[8], row) for x in (query, key))
+    key = _extended(site.optional(3), key, length, past)
+    value = _extended(site.optional(4), value, length, past)
 
     def score(scaled: Expr, index: Index) -> Expr:
-        last = _position(lasts.at(index[:1], sc.TRUE), length)
-        own = past(index[0]) + index[2]
+        last = _position(lasts.at(index[:1], sc.TRUE), length, sc.TRUE)
+        own = past(index[0], sc.TRUE) + index[2]
         is_near = index[3] > own - window if window >= 0 else None
         return sc.where(sc.and_(index[3] <= sc.minimum(own, last), is_near), scaled, -math.inf)
 
