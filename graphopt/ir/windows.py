@@ -58,6 +58,6 @@ def _same(window: Window, is_lower: bool) -> Window:
     if window.taps.lo < window.stride:  # the padding may be negative, and releases differ on that
         raise NotKnown
     places = sc.ceil_div(window.size, window.stride)
-    total = (places - 1) * window.stride + window.taps - window.size
+    total = (places - 1) * window.stride + window.taps - window.size  # never negative
     before = (total + int(is_lower)) // 2
     return window._replace(before=before, after=total - before)

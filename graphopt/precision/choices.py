@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from graphopt.ir.graph import Graph
+from graphopt.ir.infer.control import typed_bodies
 from graphopt.ir.node import Node, Value
 from graphopt.ir.operators import is_understood
 
@@ -45,6 +46,16 @@ class Conversion(abc.ABC):
     def simulated(self, chosen: Assignment) -> Graph:
         """What errs on any provider as the converted graph may on some."""
         return self.applied(chosen)
+
+
+def with_typed_bodies(graph: Graph) -> Graph:
+    def visit(_: Node, node: Node) -> Sequence[Value] | None:
+        if not node.bodies or not is_understood(node):
+            return None
+        bodies = {name: with_typed_bodies(body) for name, body in typed_bodies(node).items()}
+        return node.with_bodies(bodies, node.captured).outputs
+
+    return graph.transform(visit)
 
 
 def everywhere(graph: Graph, rewrite: Callable[[Graph], Graph]) -> Graph:

@@ -16,7 +16,7 @@ from graphopt.ir.graph import Graph
 from graphopt.ir.making import Maker
 from graphopt.ir.model import Model
 from graphopt.ir.node import Value
-from graphopt.precision.choices import DEFAULT_BUDGETS, Assignment, Conversion, Precision
+from graphopt.precision.choices import DEFAULT_BUDGETS, Assignment, Conversion, Precision, with_typed_bodies
 from graphopt.precision.halves import Halves
 from graphopt.precision.search import Search, Trial
 from graphopt.precision.weights import NarrowWeights
@@ -49,6 +49,7 @@ class Narrowing:
     ) -> None:
         if not reference.cases.found:
             raise InputError(f"--precision needs to run the model, but {reference.cases.doubt}")
+        model = replace(model, graph=with_typed_bodies(model.graph))
         self._model, self._reference = model, reference
         self._limits = measures.limits_by_output(budget, [i.name for i in model.graph.shell.output])
         self._conversion: Conversion = (

@@ -178,6 +178,16 @@ def _by_means(node: Node, make: Maker) -> Value | None:
     return make("Reshape", make("Add", make("Mul", normal, scale), bias), make("Shape", x))
 
 
+def _exact_product(node: Node, make: Maker) -> Value:
+    """Without VNNI, onnxruntime's sums of two products of bytes saturate at 16 bits."""
+
+    def centred(slot: int) -> Value:
+        value, zero = make.cast(node.operand(slot), FLOAT64), node.operand(slot + 2)
+        return make("Sub", value, make.cast(zero, FLOAT64)) if zero.present else value
+
+    return make.cast(make("MatMul", centred(0), centred(1)), node.out.dtype)
+
+
 def _keeping_nan(node: Node, make: Maker) -> Value:
     """As the standard has it. onnxruntime's maximum drops a NaN or not, by where it lies."""
     x, finder = node.operand(0), node.kind if node.kind == "GlobalMaxPool" else "ReduceMax"
@@ -214,6 +224,8 @@ def widened(model: Model) -> Model:
         def visit(old: Node, node: Node) -> Sequence[Value] | None:
             if old.is_leaf:
                 return None
+            if old.kind == "MatMulInteger":
+                return [_exact_product(node, make)]
             pairs = zip(old.operands, node.operands, strict=True)
             is_fed_wide = any(a.dtype is not b.dtype for a, b in pairs)
             pays = is_fed_wide or old.kind in _ROUNDING or old.kind in _DROPS_NAN

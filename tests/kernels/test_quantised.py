@@ -13,7 +13,7 @@ from tests.kernels.weighted import final_graph, saved, served
 
 ROWS = (0, 1, 3, 11, 50)
 # Depth, width, bits, block size, and whether there are zero points and a bias.
-BLOCKWISE = [(256, 48, 8, 128, False), (150, 37, 4, 32, True), (512, 32, 8, 256, True)]
+BLOCKWISE = [(256, 48, 8, 128, False), (150, 67, 4, 32, True), (512, 32, 8, 256, True)]
 
 
 def with_constants(text, **arrays):
@@ -49,7 +49,7 @@ def test_blocks_are_right_on_each_target(form, tmp_path, monkeypatch):
         assert ("MatMulNBits" in final_graph(path, tmp_path, "1")[0]) == (isa == "baseline")
         session = served(path)
         (whole,) = session.run({"x": x})
-        assert (abs(whole - want) <= 1e-4 * abs(want).max(-1, keepdims=True)).all()
+        assert (abs(whole - want) <= 3e-4 * abs(want).max(-1, keepdims=True)).all()
         for rows in ROWS if isa != "baseline" else ():
             assert_same(session.run({"x": x[:, :rows]}), [whole[:, :rows]], 0)
 

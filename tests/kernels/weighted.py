@@ -37,7 +37,7 @@ def final_graph(path, folder, cpu_only=None):
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     options.optimized_model_filepath = str(folder / "final.onnx")
-    if cpu_only is not None:
+    if cpu_only is not None and path.with_suffix(".so").exists():
         options.add_session_config_entry(CPU_ONLY_KEY, cpu_only)
         options.register_custom_ops_library(str(path.with_suffix(".so")))
     ort.InferenceSession(path, options, [CPU])

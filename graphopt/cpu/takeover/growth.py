@@ -65,16 +65,29 @@ def tried(
         return None
 
 
+def _made_from(operand: Value, node: Node) -> Sequence[Value]:
+    """Not all of a fusion's results: the first layer's may also give the later ones their mask."""
+    if not isinstance(node, Call):
+        return node.outputs
+    body = node.function
+    reached = {body.inputs[node.operands.index(operand)].node}
+    for inner in body.nodes:
+        if any(value.node in reached for value in inner.operands):
+            reached.add(inner)
+    return [value for value in node.outputs if body.outputs[value.slot].node in reached]
+
+
 def _core(node: Node, graph: Graph) -> tuple[list[Node], list[Value]]:
     """An attention operator, or the nodes from this product to another; and what they multiply."""
     if node.kind in ATTENTION:
         return [node], [node.operand(slot) for slot in ATTENTION[node.kind]]
     between: list[Node] = []
-    pending = list(readers(node.outputs, graph)) if node.kind == "MatMul" else []
+    pending = [node.out] if node.kind == "MatMul" else []
     while pending and len(between) <= MOST_STEPS:
-        if (step := pending.pop()) not in between:
-            between.append(step)
-            pending += readers(step.outputs, graph) if is_fusable(step) else []
+        scores = pending.pop()
+        for step in (n for n in graph.users.get(scores, ()) if not is_shape_arithmetic(n)):
+            between += [] if step in between else [step]
+            pending += _made_from(scores, step) if is_fusable(step) else []
     ends = [step for step in between if not is_fusable(step)]
     inner = (
         n

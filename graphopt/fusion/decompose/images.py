@@ -66,7 +66,7 @@ def _windows(site: Site) -> list[Window]:
     found = windows(site.node)
     if site[0].dtype.computed_as is not FLOAT32:
         raise Refusal(f"kernels have no {site.node.kind} of {site[0].dtype}")
-    if not all(w.taps.is_const and sc.is_nonnegative(w.before) for w in found):
+    if not all(w.taps.is_const and min(w.before.hi, w.after.hi) >= 0 for w in found):
         raise Refusal("its window is not fixed, or its padding is negative")
     return found
 
@@ -215,7 +215,7 @@ def _transposed_convolution(site: Site) -> Formula:
     frame, weight, (batch, width, *sizes) = _windows(site), site[1], site.shape
     if site.node.attribute("group", 1) > 1 or "output_shape" in site.node.attributes:
         raise Refusal("kernels have no ConvTranspose with groups or with an output_shape")
-    if any(w.dilation > 1 or int(w.taps) % w.stride or w.after.lo < 0 for w in frame):
+    if any(w.dilation > 1 or int(w.taps) % w.stride for w in frame):
         raise Refusal("the phases of its stride do not have the same number of taps")
     fits = sc.eq(site[0].shape[1], weight.shape[0])
     site.program.require(fits, "the channels of a ConvTranspose do not fit its weights")

@@ -297,10 +297,9 @@ def _matmul(node: Node) -> Type:
 @rule("Einsum")
 def _einsum(node: Node) -> Type:
     """Operands broadcast along each label, which onnx's own inference overlooks."""
-    given, arrow, result = node.attribute("equation").replace(b" ", b"").partition(b"->")
-    terms = given.split(b",")
-    ranks = [value.type.rank for value in node.operands]
-    if not arrow or b"." in given + result or list(map(len, terms)) != ranks:
+    try:
+        terms, result = ops.einsum_labels(node)
+    except NotKnown:
         rank = known(next(iter(infer_from_schema(node)), Type()).rank)
         return _like(node, fresh_shape(rank))
     sizes = [pair for i, term in enumerate(terms) for pair in zip(term, dims(node, i), strict=True)]
