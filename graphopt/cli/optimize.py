@@ -112,6 +112,8 @@ def optimize(
         for path in explained.values():
             if path.resolve().is_relative_to(output.resolve()):
                 raise InputError(f"{path} cannot be inside {output}, which is replaced whole")
+        if report := explained.get("report"):  # each model has its own
+            explained["report"] = report.with_stem(f"{report.stem}.*")
     else:
         output = output or result.default_output(model)
         result.refuse_overwriting(output, [model])
@@ -132,7 +134,7 @@ def optimize(
     except VerificationError as error:
         is_wrong = error.stats["verification"]["status"] == "failed"
         rows = _reproduced(error, output.with_suffix(".repro"), explained) if is_wrong else []
-        rows += [(role.title(), str(path)) for role, path in extras.items() if path is not None]
+        rows += [(role.title(), str(path)) for role, path in explained.items() if role in extras]
         if as_json:
             _echo_stats(error.stats, explained)
         message = terminal.failure_text(error, error.stats["fault"], rows)

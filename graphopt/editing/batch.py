@@ -118,6 +118,7 @@ class _Follower:
         self._model, self._symbol, self._batch, self._inputs = model, symbol, batch, inputs
         self.places, self.counterparts = dict(starts), dict(inputs)
         self._origin = Origin()
+        self._fed = set(inputs.values())  # and all that is computed from their elements
 
     def visit(self, old: Node, new: Node) -> Sequence[Value] | None:
         if old.out in self._inputs:
@@ -136,6 +137,8 @@ class _Follower:
                 self._place_outputs(old, new, batched)
         except NotKnown:
             raise obstacle(old, "has sizes that cannot be inferred") from None
+        if old.kind not in ("Shape", "Size") and not self._fed.isdisjoint(new.operands):
+            self._fed.update(new.outputs)
         self.counterparts.update(zip(old.outputs, new.outputs, strict=True))
         return new.outputs
 
@@ -225,6 +228,8 @@ class _Follower:
     def _first_sample(self, user: Node, value: Value, axis: int, place: BatchPlace) -> Value:
         if place.size != self._batch:
             raise obstacle(user, f"has an operand that is sized for a batch of {self._batch}")
+        if place.size > 1 and value in self._fed:
+            raise obstacle(user, "reads an input whose batch is still fixed: free that one too")
         return value if place.size == 1 else self._make("Gather", value, _literal([0]), axis=axis)
 
     def _sized(self, old: Node, new: Node) -> Node:

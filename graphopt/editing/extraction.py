@@ -103,4 +103,5 @@ class _Interface:
     def _label(self, size: Expr, otherwise: str) -> str:
         formula = likely(size)
         is_named = all(map(input_label, size.free)) and not formula.is_const
-        return self._labels.setdefault(formula, str(formula) if is_named else otherwise)
+        label = str(formula).replace(" * ", "*") if is_named else otherwise
+        return self._labels.setdefault(formula, label)

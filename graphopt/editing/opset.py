@@ -22,7 +22,8 @@ _CONVERTER_ERRORS = (version_converter.ConvertError, onnx.shape_inference.Infere
 
 
 def with_opset(model: Model, version: int) -> Model:
-    if not OLDEST_OPSET <= version <= (newest := onnx.defs.onnx_opset_version()):
+    newest = onnx.defs.onnx_opset_version()
+    if not OLDEST_OPSET <= version <= newest:
         raise InputError(f"--opset is a number from {OLDEST_OPSET} to {newest}, not {version}")
     if (current := model.opsets.get("", version)) == version:
         return model

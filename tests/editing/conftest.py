@@ -1,0 +1,3 @@
+from tests.explain.conftest import cli, save
+
+__all__ = ["cli", "save"]
