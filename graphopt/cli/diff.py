@@ -62,6 +62,7 @@ def diff(
     context = click.get_current_context()
     gc.disable()  # all that is made lives to the end, and each collection would walk it again
     context.call_on_close(gc.enable)
+    context.call_on_close(gc.freeze)  # it is called first, and spares the one that is then due
     from graphopt.diff import comparison, snapshot
     from graphopt.diff.render import Report
 

@@ -13,7 +13,7 @@ from __future__ import annotations
 import heapq
 import itertools
 import operator
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import NamedTuple
 
@@ -64,7 +64,7 @@ def _mismatches(pairing: Pairing) -> int:
 
 
 class _Traits(NamedTuple):
-    """What two steps may have in common. Numbers stand for descriptions that both sides share."""
+    """What two steps may have in common. Hashes stand for descriptions, which are not kept."""
 
     role: int  # its operator and scope
     own: int  # that, its attributes and its constants
@@ -74,7 +74,7 @@ class _Traits(NamedTuple):
 
 
 class _Side:
-    def __init__(self, outline: Outline, number: Callable[[Hashable], int]) -> None:
+    def __init__(self, outline: Outline) -> None:
         self.steps, self.hashes = outline.steps, outline.hashes
         self.partner: dict[Step, Step] = {}
         self.users: dict[Step, list[tuple[Step, int]]] = defaultdict(list)
@@ -85,7 +85,7 @@ class _Side:
 
         def widening(start: int, below: list[tuple[int, ...]]) -> tuple[int, ...]:
             levels = zip(*below, strict=True) if below else itertools.repeat(())
-            return start, *(number((start, level)) for level in itertools.islice(levels, _SIGHT))
+            return start, *(hash((start, level)) for level in itertools.islice(levels, _SIGHT))
 
         for step in self.steps:
             sources = step.sources
@@ -93,8 +93,8 @@ class _Side:
                 if isinstance(value.node, Step):
                     self.users[value.node].append((step, position))
             constants = [v.node for v in step.operands if isinstance(v.node, Constant)]
-            role = number((step.kind, step.attributes.get(SCOPE)))
-            own = number((signature(step), *(constant.word for constant in constants)))
+            role = hash((step.kind, step.attributes.get(SCOPE)))
+            own = hash((signature(step), *(constant.word for constant in constants)))
             loose = widening(role, [self.traits[source].loose for source in sources])
             exact[step] = widening(own, [exact[source] for source in sources])
             # A weight marks its step only along with the one before: it may itself have moved.
@@ -115,7 +115,7 @@ class _Side:
             self.leads[step] = (
                 0,
                 *(
-                    number(frozenset((ahead[level], role, at) for ahead, role, at in uses))
+                    hash(frozenset((ahead[level], role, at) for ahead, role, at in uses))
                     for level in range(_FORESIGHT)
                 ),
             )
@@ -146,15 +146,36 @@ def _grouped(keyed: Iterable[tuple[Step, Hashable]]) -> dict[Hashable, list[Step
     return groups
 
 
+class _Offers:
+    """The lowest rank first, and then the oldest. A deep graph has many offers, but few ranks."""
+
+    def __init__(self) -> None:
+        self._ranks: list[tuple[int, ...]] = []
+        self._by_rank: dict[tuple[int, ...], deque[tuple[Step, Step]]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._ranks)
+
+    def add(self, rank: tuple[int, ...], a: Step, b: Step) -> None:
+        if rank not in self._by_rank:
+            self._by_rank[rank] = deque()
+            heapq.heappush(self._ranks, rank)
+        self._by_rank[rank].append((a, b))
+
+    def pop(self) -> tuple[Step, Step]:
+        offers = self._by_rank[self._ranks[0]]
+        if len(offers) == 1:
+            del self._by_rank[heapq.heappop(self._ranks)]
+        return offers.popleft()
+
+
 class _Aligner:
     def __init__(self, old: Outline, new: Outline) -> None:
-        numbers: dict[Hashable, int] = defaultdict(itertools.count(1).__next__)
-        self.old, self.new = _Side(old, numbers.__getitem__), _Side(new, numbers.__getitem__)
+        self.old, self.new = _Side(old), _Side(new)
         self.ports = old.ports, new.ports
         self.unvisited: list[tuple[Step, Step]] = []
-        self.queue: list[tuple[tuple[int, ...], Step, Step]] = []
+        self.queue = _Offers()
         self.votes = Counter[tuple[Step, Step]]()
-        self.serial = itertools.count()
 
     def run(self) -> Pairing:
         self._pair_interface()
@@ -211,14 +232,15 @@ class _Aligner:
     def _offer(self, a: Step, b: Step, vote: bool = False, doubt: int = 0) -> None:
         """A vote comes from a paired neighbour."""
         if self._can_pair(a, b):
-            self.votes[a, b] += vote
+            if vote:
+                self.votes[a, b] += 1
+            votes = self.votes.get((a, b), 0)
             before, after = self.old.traits[a], self.new.traits[b]
             likeness = sum(map(operator.eq, before.evidence, after.evidence))
-            score = likeness + 2 * bool(self.votes[a, b]) - doubt
+            score = likeness + 2 * bool(votes) - doubt
             apart = sum(map(operator.ne, self.old.leads[a], self.new.leads[b]))
             drift = abs(before.depth - after.depth)
-            rank = -score, -self.votes[a, b], drift, apart, next(self.serial)
-            heapq.heappush(self.queue, (rank, a, b))
+            self.queue.add((-score, -votes, drift, apart), a, b)
 
     def _spread(self) -> None:
         while self.unvisited or self.queue:
@@ -227,7 +249,7 @@ class _Aligner:
                 self._offer_operands(a, b)
                 self._offer_users(a, b)
                 continue
-            _, a, b = heapq.heappop(self.queue)
+            a, b = self.queue.pop()
             if self._can_pair(a, b) and (self.votes[a, b] or not self._would_cross(a, b)):
                 self._pair(a, b)
 

@@ -49,6 +49,11 @@ class Constant(DeviceData):
 
 
 @cache
+def _op(name: str) -> Op:
+    return Op(name, "", 0, name)
+
+
+@cache
 def _defaults(name: str, opset: str) -> Mapping[str, str]:
     version = int(opset)
     found = schema(name, "", version) if operator(name, "", version).kind == name else None
@@ -78,7 +83,7 @@ class Step(Node):
     ) -> None:
         self.defaults = _defaults(operator, opset)
         given = {k: word for k, word in sorted(attributes.items()) if self.defaults.get(k) != word}
-        super().__init__(Op(operator, "", 0, operator), operands, given)
+        super().__init__(_op(operator), operands, given)
         self.name, self.inside, self.original = name, inside, original
 
     @property

@@ -16,8 +16,8 @@ EXPORTS = {
         k = Transpose<perm = [0, 2, 1]>(q) s = MatMul(q, k) p = Softmax(s) o = MatMul(p, q)
         u = Reshape(o, back) v = Transpose<perm = [0, 2, 1, 3]>(u) y = Reshape(v, whole) }}""",
     "the sequence first": """(float[{b},5,8] x) => (float[{b},5,8] y)
-        <int64[2] rows = {{{b5}, 8}}, int64[3] steps = {{5, {b}, 8}}, int64[3] heads = {{5, {b2}, 4}},
-         int64 first = {{0}}> {{
+        <int64[2] rows = {{{b5}, 8}}, int64[3] steps = {{5, {b}, 8}},
+         int64[3] heads = {{5, {b2}, 4}}, int64 first = {{0}}> {{
         t = Transpose<perm = [1, 0, 2]>(x) r = Reshape(t, rows) g = Gemm(r, w) s = Reshape(g, steps)
         h = Reshape(s, heads) c = CumSum(h, first) j = Reshape(c, steps)
         y = Transpose<perm = [1, 0, 2]>(j) }}""",
@@ -107,7 +107,7 @@ def test_a_check_that_shows_nothing_asks_for_inputs():
         "(float[1,3] x) => (float[1,3] y) <float k = {100}> { s = Sub(x, k) y = Relu(s) }"
     )
     options = {"dynamic": {"x": {0: "n"}}, "target": "onnx"}
-    with pytest.raises(graphopt.InputError, match="every sample gives the same.*--inputs"):
+    with pytest.raises(graphopt.InputError, match=r"every sample gives the same.*--inputs"):
         graphopt.optimize(model, **options)
     given = {"x": np.arange(200, 212, dtype="f").reshape(4, 3)}
     assert (

@@ -69,7 +69,7 @@ def test_the_file_says_what_an_unknown_operator_gives():
         parse(text.format(said), domains=', "elsewhere": 1') for said in ("<float[N] t>", "")
     )
     assert "float[N] t" in to_text(graphopt.extract(told, "t").model.graph)
-    with pytest.raises(graphopt.InputError, match="type of 't'.* cannot be inferred"):
+    with pytest.raises(graphopt.InputError, match=r"type of 't'.* cannot be inferred"):
         graphopt.extract(untold, "t")
 
 

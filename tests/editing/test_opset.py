@@ -14,7 +14,8 @@ from tests.test_files import weighty
 OLD = """(float[N,3,4] x, bool flag) => (float[N,3,4] y, float[?,?] z) {
     ["soft"] s = Softmax<axis = 1>(x)  u = Unsqueeze<axes = [0]>(s)
     ["sum"] r = ReduceSum<axes = [0], keepdims = 0>(u)  y = Mul(r, x)
-    z = If(flag) <then_branch = a () => (float[?,?] p) { p = ReduceMax<axes = [1], keepdims = 0>(y) },
+    z = If(flag) <
+        then_branch = a () => (float[?,?] p) { p = ReduceMax<axes = [1], keepdims = 0>(y) },
         else_branch = b () => (float[?,?] q) { q = ReduceSum<axes = [2], keepdims = 0>(y) }> }"""
 
 
