@@ -23,6 +23,8 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("no GPU, or no CUDA provider")
+    if item.config.getoption("--arm") and "emulator" in item.name:
+        pytest.skip("--arm runs the CPU's kernels")
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,7 @@
 """Serves an optimised folder through Optimum's own classes, and checks it against the export.
 
     pip install 'optimum-onnx[onnxruntime]'
-    optimum-cli export onnx -m sentence-transformers/all-MiniLM-L6-v2 minilm
+    optimum-cli export onnx -m sentence-transformers/all-MiniLM-L6-v2 --library transformers minilm
     graphopt optimize minilm -o minilm.opt
     python serve_with_optimum.py minilm minilm.opt
 

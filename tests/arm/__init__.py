@@ -15,12 +15,14 @@ import onnxruntime as ort
 import pytest
 
 from graphopt import optimization
+from graphopt.gpu import nvrtc
 from graphopt.io import runtime
 from graphopt.ir import dtypes
 from graphopt.ir.hashing import digest
 from graphopt.library.cache import cache_folder, cached
 from graphopt.library.toolchain import Compiler
 from graphopt.platforms import PLATFORMS
+from tests import emulator
 
 ARM = PLATFORMS["linux-aarch64"]
 LIBRARIES = Path("/usr/aarch64-linux-gnu/lib")  # Debian's libstdc++6-arm64-cross
@@ -138,8 +140,10 @@ def emulate_arm(monkeypatch, folder):
         return ArmSession(model, libraries[-1], options.intra_op_num_threads or 2)
 
     def out_of_reach(*_):
-        pytest.skip("it loads the library into the test's own process")
+        pytest.skip("it needs a library for this machine")
 
     monkeypatch.setattr(optimization, "platforms_named", lambda names: (ARM,))
     monkeypatch.setattr(runtime, "open_session", open_session)
+    monkeypatch.setattr(emulator, "device_sources", out_of_reach)
+    monkeypatch.setattr(nvrtc, "_bindings", lambda: None)
     monkeypatch.setattr(ort.SessionOptions, "register_custom_ops_library", out_of_reach)
