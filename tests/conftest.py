@@ -27,10 +27,12 @@ def pytest_runtest_setup(item):
         pytest.skip("--arm runs the CPU's kernels")
 
 
-@pytest.fixture(autouse=True)
-def _on_arm_if_asked(request):
-    if request.config.getoption("--arm"):
-        emulate_arm(*map(request.getfixturevalue, ("monkeypatch", "tmp_path")))
+@pytest.fixture(autouse=True, scope="session")
+def _on_arm_if_asked(request, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.config.getoption("--arm"):
+            emulate_arm(patch, tmp_path_factory.mktemp("arm"))
+        yield
 
 
 @pytest.fixture

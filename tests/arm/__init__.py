@@ -1,12 +1,14 @@
 """Libraries for linux-aarch64, run by onnxruntime's own build for it under qemu-user."""
 
 import functools
+import itertools
 import math
 import os
 import shutil
 import struct
 import subprocess
 import sys
+import threading
 import weakref
 from pathlib import Path
 
@@ -14,7 +16,7 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 
-from graphopt import optimization
+from graphopt import optimization, serving
 from graphopt.gpu import nvrtc
 from graphopt.io import runtime
 from graphopt.ir import dtypes
@@ -79,7 +81,7 @@ class ArmSession:
             root / "server",
             *arguments,
         ]
-        self._process = None
+        self._process, self._turn = None, threading.Lock()
 
     def get_providers(self):
         return [runtime.CPU]
@@ -108,6 +110,10 @@ class ArmSession:
         return np.frombuffer(self._receive(size), dtype.numpy).reshape(shape)
 
     def run(self, _, feeds, options=None):
+        with self._turn:
+            return self._exchange(feeds)
+
+    def _exchange(self, feeds):
         if self._process is None:
             pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
             environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}
@@ -129,7 +135,7 @@ class ArmSession:
 
 def emulate_arm(monkeypatch, folder):
     """From here on, libraries are built for ARM, and a Session runs them there."""
-    native, models = runtime.open_session, iter(range(sys.maxsize))
+    native, models = runtime.open_session, itertools.count()
 
     def open_session(model, options, libraries, provider):
         if libraries[-1] is None:
@@ -146,4 +152,5 @@ def emulate_arm(monkeypatch, folder):
     monkeypatch.setattr(runtime, "open_session", open_session)
     monkeypatch.setattr(emulator, "device_sources", out_of_reach)
     monkeypatch.setattr(nvrtc, "_bindings", lambda: None)
+    monkeypatch.setattr(serving, "_path_by_content", out_of_reach)
     monkeypatch.setattr(ort.SessionOptions, "register_custom_ops_library", out_of_reach)
