@@ -16,7 +16,13 @@ from graphopt.ir.graph import Graph
 from graphopt.ir.making import Maker
 from graphopt.ir.model import Model
 from graphopt.ir.node import Value
-from graphopt.precision.choices import DEFAULT_BUDGETS, Assignment, Conversion, Precision, with_typed_bodies
+from graphopt.precision.choices import (
+    DEFAULT_BUDGETS,
+    Assignment,
+    Conversion,
+    Precision,
+    with_typed_bodies,
+)
 from graphopt.precision.halves import Halves
 from graphopt.precision.search import Search, Trial
 from graphopt.precision.weights import NarrowWeights
