@@ -73,7 +73,7 @@ class _CpuPrinter(Printer):
             return f"uniform_scattered({stream}, {self.vector(args[-1])})"
         if op == "cast" and (args[0].dtype, expr.dtype) in _VECTOR_CASTS:
             return f"convert_lanes<{c_type(expr.dtype)}>({self.vector(args[0])})"
-        if op == "pair_in":
+        if op == "pair_in" and not self.varies(args[1]):
             word, zero = self.vector(args[0]), self.vector(args[3])
             return f"pair_in({word}, {self.scalar(args[1])}, {self.scalar(args[2])}, {zero})"
         if op == "bit_xor" and expr.dtype is INT32:

@@ -158,7 +158,8 @@ def _shaken_step(random, node, lists, values, opset):
             y = np.where(found == _DROPS_NAN[kind], np.array(np.nan, y.dtype), y)
         return [_either_zero(y, random)]
     # Shaking the operands stands for the cancellation inside a sum or a normalisation.
-    given = {name: _shaken(values[name], random, 2) for name in reads(node) if name in values}
+    data = node.input[:1] if kind == "Resize" else reads(node)  # its scales decide a shape
+    given = {name: _shaken(values[name], random, 2) for name in data if name in values}
     terms = 1 if kind in ops.UNARY else max([1, *(x.size for x in given.values())])
     if kind == "Gelu" and given[node.input[0]].dtype == np.float64:  # its constants are float32's
         return [_shaken(y, random, 2**29, 1) for y in step(node, lists, values, opset)]

@@ -239,6 +239,65 @@ def _linear_layer(g):
     return [g.add("Transpose", part, perm=g.choice(orders)) for part in by_head]
 
 
+def _convolved(g, x):
+    count, depth = x.rank - 2, x.size(1)
+    taps = g.choices([1, 1, 2, 3, 3, 3, 5], k=count)
+    strides, dilations = (g.choices([1, 1, 1, 2, 3], k=count) for _ in range(2))
+    pads = [g.randint(0, size - 1) for size in taps] * 2
+    width, group = g.choice([1, 3, 5, 16, 16, 20, 32]), g.choice([1, 1, 1, 2, depth])
+    width = depth if group == depth else width
+    if g.odds(0.2):
+        taps = [size * stride for size, stride in zip(taps, strides, strict=True)]
+        op, shape, form = "ConvTranspose", [depth, width, *taps], {}
+    else:
+        need(depth % group == width % group == 0)
+        op, shape = "Conv", [width, depth // group, *taps]
+        form = {"group": group, "dilations": dilations}
+    weight, bias = g.weight(shape, x.type, (-0.3, 0.3)), g.maybe(g.weight([width], x.type, (-1, 1)))
+    return g.add(op, x, weight, bias, strides=strides, pads=pads, **form)
+
+
+@pattern
+def _images(g):
+    """Convolutions, and what keeps their layout. Winograd's would spread an infinity further."""
+    sides = [g.dim([1, 2, 3, 7, 12, 13]) for _ in range(g.randint(1, 2))]
+    dims = [g.dim([1, 2]), g.fixed(g.choice([1, 3, 8, 16, 17, 32])), *sides]
+    x = _convolved(g, g.input(dims, g.choice(["float32"] * 5 + ["float16"]), (-2, 2)))
+    for step in g.choices("gate residual split pool resize mean again".split(), k=g.randint(0, 3)):
+        if step == "gate":
+            x = g.add("Mul", x, g.add("Sigmoid", x))
+        elif step == "residual":
+            x = g.add("Relu", g.add("Add", x, g.input(x.dims, x.type, (-2, 2))))
+        elif step == "split":
+            ends = ({"starts": [1], "ends": [99]}, {"starts": [0], "ends": [x.size(1) // 2 + 1]})
+            x = g.add("Concat", *(g.add("Slice", x, axes=[1], **each) for each in ends), axis=1)
+        elif step == "pool":
+            taps = g.choices([2, 3], k=len(sides))
+            form = {
+                "pads": [g.randint(0, 1)] * 2 * len(sides),
+                "strides": [g.randint(1, 2)] * len(sides),
+            }
+            x = g.add(g.choice(["MaxPool", "AveragePool"]), x, kernel_shape=taps, **form)
+        elif step == "resize":
+            scales = g.constant([1, 1, *g.choices([1, 2], k=len(sides))], "float32")
+            x = g.add("Resize", x, scales=scales, mode=g.choice(["nearest", "linear"]))
+        elif step == "mean":
+            x = g.add("Mul", x, g.add("GlobalAveragePool", x))
+        else:
+            x = _convolved(g, x)
+    return x
+
+
+@pattern
+def _products_of_bytes(g):
+    depth, width = g.choice([32, 64, 416]), g.choice([1, 7, 16, 33])
+    x = g.input([g.dim([1, 2, 5, 13]), g.fixed(depth)], "uint8", (0, 255))
+    weight = g.weight([depth, width], "uint8", (0, 255))
+    zeros = g.weight(g.choice([[], [width]]), "uint8", (0, 255))
+    y = g.add("MatMulInteger", x, weight, g.input([], "uint8", (0, 255)), g.maybe(zeros))
+    return g.cast(y, "float32") if g.odds(0.5) else y
+
+
 def _triangle(g, query, key):
     """A causal mask, or one that is a step off, or aligned with the other corner."""
     queries, keys = (length(g, x, 2, scalar=True) for x in (query, g.choice([query, key, key])))

@@ -21,13 +21,17 @@ _CALLS_PER_WORKER = 40  # a library is never unloaded
 GENERATORS = {
     "graphs": graphs.case,
     "passes": partial(graphs.case, themes=tuple(PATTERNS), options={"target": "onnx"}),
+    "products": partial(
+        graphs.case, themes=("images", "images", "linear_layer", "products_of_bytes")
+    ),
     "schedules": partial(graphs.case, themes=schedules.THEMES),
 }
 
 
 def _sanitizing():
     """The environment of a worker whose libraries are built with the sanitizers."""
-    compiler = Compiler.find()
+    with mock.patch.dict(os.environ, CXX=os.environ.get("CXX", "g++")):  # zig has no ASan
+        compiler = Compiler.find()
     # AddressSanitizer must be loaded first, and must find the C++ runtime's `throw` when it starts.
     found = (compiler.run([f"-print-file-name={lib}"]) for lib in ("libasan.so", "libstdc++.so"))
     return {
