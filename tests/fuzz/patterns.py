@@ -264,6 +264,11 @@ def _masked(g, scores, query, key):
     return g.add("Where", kept, *g.sample([scores, low], 2))
 
 
+def _summed(g, a, b, equation):
+    need(all(array.size for x in (a, b) for array in x.arrays))  # or onnxruntime may crash
+    return g.add("Einsum", a, b, equation=equation)
+
+
 def _attention_sizes(g):
     """Batch, queries and keys: mostly a few, or enough for a second block or slice on the CPU."""
     lengths = g.choice([([1, 3, 8], [1, 5, 8])] * 2 + [([17, 49], [33]), ([1, 2, 9], [65, 257])])
@@ -295,7 +300,7 @@ def _attention(g):
     scale = g.constant(g.choice([0.35, 2.0, -0.5]), type)
     query = g.add("Mul", query, scale) if g.odds(0.3) else query
     if g.odds(0.2):
-        scores = g.add("Einsum", query, key, equation="bhqd,bhkd->bhqk")
+        scores = _summed(g, query, key, "bhqd,bhkd->bhqk")
     else:
         scores = g.add("MatMul", query, g.add("Transpose", key, perm=[0, 1, 3, 2]))
     scores = g.add("Tanh", scores) if g.odds(0.2) else scores
@@ -340,7 +345,7 @@ def _einsum(g):
     g.shuffle(kept)
     equation = f"{''.join(first)},{''.join(second)}" + f"->{''.join(kept)}" * g.odds(0.8)
     other = g.leaf([sizes[label] for label in second], x.type, stretchy=True)
-    return g.add("Einsum", x, other, equation=equation)
+    return _summed(g, x, other, equation)
 
 
 @pattern
