@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,6 +14,7 @@ import onnx
 
 from graphopt import figures
 from graphopt.cpu.takeover import Takeover
+from graphopt.editing.opset import with_opset
 from graphopt.errors import InputError
 from graphopt.fusion.kernel import Kernel
 from graphopt.fusion.segment.segmenter import Segmenter
@@ -27,6 +28,11 @@ from graphopt.ir.node import Node
 from graphopt.library.build import Build, build_library, library_id
 from graphopt.passes.context import Context, Pass, TargetOption
 from graphopt.passes.manager import FINAL, REPEATED, PassManager, PassStep
+from graphopt.platforms import platforms_named
+from graphopt.precision.choices import Precision
+from graphopt.precision.narrowing import Narrowing, budget_of
+from graphopt.precision.weights import stored_narrow
+from graphopt.serving import LIBRARY_KEY
 from graphopt.verify.feeds import Sample
 from graphopt.verify.measures import Limit
 from graphopt.verify.models import Subject, verify
@@ -37,6 +43,7 @@ from graphopt.version import FORMAT_VERSION, VERSION
 Fuse = Literal["auto", "always", "never"]
 Progress = Callable[[str, float | None], None]
 FORMAT_KEY = "graphopt.format"
+OPSET_STEP = "opset"
 
 
 def _fusion(run: Callable[[Graph, Context], Graph]) -> Pass:
@@ -49,8 +56,13 @@ def _takeover(run: Callable[[Graph, Context], Graph]) -> Pass:
     )
 
 
+def _narrowing(run: Callable[[Graph, Context], Graph]) -> Pass:
+    return Pass("narrow", "with --precision: use fewer bits wherever the budget allows", run)
+
+
 def all_passes() -> list[Pass]:
-    return [*REPEATED, *FINAL, _fusion(lambda graph, _: graph), _takeover(lambda graph, _: graph)]
+    late = (make(lambda graph, _: graph) for make in (_narrowing, _fusion, _takeover))
+    return [*REPEATED, *FINAL, *late]
 
 
 @dataclass(frozen=True)
@@ -68,11 +80,15 @@ class Options:
     tune: bool = False
     limits: tuple[Limit, ...] = ()
     custom_ops: tuple[Path, ...] = ()
+    opset: int | None = None
+    platform: tuple[str, ...] = ()
+    precision: Precision | None = None
 
     def __post_init__(self) -> None:
         for option, value, choices in (
             ("target", self.target, TargetOption),
             ("fuse", self.fuse, Fuse),
+            ("precision", self.precision or "fp16", Precision),
         ):
             if value not in get_args(choices):
                 known = ", ".join(get_args(choices))
@@ -84,6 +100,11 @@ class Options:
         if unknown := {*(self.passes or ()), *self.skip}.difference(names):
             known = ", ".join(names)
             raise InputError(f"there is no pass {min(unknown)!r}; the passes are: {known}")
+        platforms_named(self.platform)
+        if self.precision in ("int8", "int4") and self.target == "onnx":
+            raise InputError(
+                f"{self.precision} needs onnxruntime's MatMulNBits, which --target onnx rules out"
+            )
         if self.tune and "fuse" not in self.enabled:
             raise InputError("--tune needs kernels, and the other options rule them out")
 
@@ -91,10 +112,17 @@ class Options:
     def enabled(self) -> set[str]:
         wanted = [each.name for each in all_passes()] if self.passes is None else self.passes
         unfused = self.target == "onnx" or self.fuse == "never"
-        enabled = set(wanted).difference(self.skip, ["fuse"] * unfused)
+        enabled = set(wanted).difference(
+            self.skip, ["fuse"] * unfused, ["narrow"] * (not self.precision)
+        )
         return (
             enabled if "fuse" in enabled and self.target != "cuda" else enabled - {"fuse-products"}
         )
+
+    @property
+    def budget(self) -> tuple[Limit, ...]:
+        """The limits that the result is held to."""
+        return budget_of(self.precision, self.limits) if self.precision else self.limits
 
     def flags(self) -> list[str]:
         """As they are given to `graphopt optimize`, less the defaults."""
@@ -110,6 +138,8 @@ class Options:
 def _stamped(model: Model) -> Model:
     shell = onnx.ModelProto()
     shell.CopyFrom(model.shell)
+    for entry in [entry for entry in shell.metadata_props if entry.key == LIBRARY_KEY]:
+        shell.metadata_props.remove(entry)  # an earlier run's
     if all(entry.key != FORMAT_KEY for entry in shell.metadata_props):
         shell.metadata_props.add(key=FORMAT_KEY, value=str(FORMAT_VERSION))
     return replace(model, shell=shell)
@@ -135,10 +165,12 @@ class Optimization:
         self._segmenter = Segmenter(
             always=options.fuse == "always", for_cpu=options.target != "cuda", keep=options.keep
         )
+        first = original if options.opset is None else with_opset(original, options.opset)
         self._manager = PassManager(
-            original, options.target, options.enabled, self._record, options.keep
+            first, options.target, options.enabled, self._record, options.keep
         )
         self._tuned: dict[str, Any] = {}
+        self._narrowed: Narrowing | None = None
         self.observers: list[Callable[[PassStep], None]] = []
 
     def _record(self, step: PassStep) -> None:
@@ -148,14 +180,31 @@ class Optimization:
 
     def plan(self) -> None:
         self._record(PassStep("import", time.perf_counter() - self._started, self.original.graph))
+        if self._manager.graph is not self.original.graph:
+            self._record(PassStep(OPSET_STEP, 0, self._manager.graph))
         self.progress("Simplifying", None)
         try:
             self._manager.simplify()
+            self._manager.run_on_whole(_narrowing(self._narrow))
             self.progress("Fusing", None)
             self._manager.run(_fusion(self._fuse))
             self._manager.run(_takeover(lambda graph, _: self._cpu_plan.run(graph)))
+            self._manager.run_on_whole(_narrowing(lambda *_: stored_narrow(self._manager.model)))
         finally:
             self.optimised = _stamped(self.model_of(self._manager.graph))
+
+    def _narrow(self, graph: Graph, _: Context) -> Graph:
+        """The budget would hide a fault of the passes before, so those are checked first."""
+        options = self.options
+        assert options.precision is not None
+        self.progress("Measuring", None)
+        with self._reference(Criteria()) as reference:
+            if reference.fails(Side(self._manager.model)):
+                return graph
+            self._narrowed = Narrowing(
+                self._manager.model, options.precision, options.keep, options.budget, reference
+            )
+        return self._narrowed.graph
 
     def _fuse(self, graph: Graph, _: Context) -> Graph:
         graph = self._segmenter.run(graph)
@@ -180,7 +229,7 @@ class Optimization:
 
     def model_of(self, graph: Graph) -> Model:
         """The whole model around the graph of any step."""
-        model = self._manager.model
+        model = self.original if graph is self.original.graph else self._manager.model
         return replace(model, graph=graph, library_id=library_id(self._kernels_of(graph)))
 
     def _kernels_of(self, graph: Graph) -> list[Kernel]:
@@ -199,26 +248,32 @@ class Optimization:
     def not_attention(self) -> Mapping[Node, str]:
         return self._manager.context.not_attention
 
-    def compile(self) -> None:
-        if self.kernels:
-            compiled = partial(self.progress, "Compiling")
-            compiled(0)
-            domain, options = self.optimised.call_domain, self.options
-            self.build = build_library(
-                self.kernels, domain, options.target != "cpu", options.arch, compiled
-            )
+    def compile(self, to_run: bool = True) -> None:
+        compile_together([self], self.progress, to_run)
+
+    @cached_property
+    def _original_side(self) -> Side:
+        given = self.source.path or self.source.proto.SerializeToString()
+        return Side(self.original, None if self.original.has_new_inputs else given)
 
     @cached_property
     def subject(self) -> Subject:
-        given = self.source.path or self.source.proto.SerializeToString()
-        return Subject(Side(self.original, given), self.optimised, self.kernels, self.build)
+        return Subject(self._original_side, self.optimised, self.kernels, self.build)
+
+    def reference(self) -> AbstractContextManager[Reference]:
+        options = self.options
+        limits = options.budget if self._narrowed or not options.precision else ()
+        return self._reference(Criteria(options.rtol, options.atol, limits))
 
     @contextmanager
-    def reference(self) -> Iterator[Reference]:
-        options = self.options
-        criteria = Criteria(options.rtol, options.atol, options.limits)
-        with trials(options.custom_ops) as bench:
-            yield Reference(self.subject.original, bench, self.samples, criteria)
+    def _reference(self, criteria: Criteria) -> Iterator[Reference]:
+        with trials(self.options.custom_ops) as bench:
+            yield Reference(self._original_side, bench, self.samples, criteria)
+
+    @property
+    def unmet_budget(self) -> str:
+        """Why nothing could have the precision that was asked for, if that is so."""
+        return self._narrowed.complaint if self._narrowed else ""
 
     def verify(self) -> None:
         self.progress("Verifying", None)
@@ -245,7 +300,25 @@ class Optimization:
             **self.history.stats(),
             **figures.fusion_stats(self.optimised, self.kernels, self.build),
             **self._tuned,
+            **({"precision": self._narrowed.stats} if self._narrowed else {}),
             "verification": asdict(self.verdict),
             "warnings": [*self.build.missing, *installation_warnings()],
             "seconds": round(time.perf_counter() - self._started, 3),
         }
+
+
+def compile_together(runs: Sequence[Optimization], progress: Progress, to_run: bool) -> Build:
+    """One library serves all these plans. With `to_run`, there is one for this machine too."""
+    kernels = list({kernel.name: kernel for run in runs for kernel in run.kernels}.values())
+    if not kernels:
+        return Build()
+    compiled, options = partial(progress, "Compiling"), runs[0].options
+    compiled(0)
+    for run in runs:
+        run.optimised = replace(run.optimised, library_id=library_id(kernels))
+    domain, platforms = runs[0].optimised.call_domain, platforms_named(options.platform)
+    with_cuda = options.target != "cpu"
+    build = build_library(kernels, domain, with_cuda, options.arch, compiled, platforms, to_run)
+    for run in runs:
+        run.build = build
+    return build

@@ -2,21 +2,48 @@
 
 from __future__ import annotations
 
-import platform
-from dataclasses import dataclass
+import enum
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
+from graphopt.fusion.kernel import Kernel
+from graphopt.fusion.plan.attention import is_attention
 from graphopt.fusion.schedule.tensorizing import Instruction
-from graphopt.ir.dtypes import FLOAT32
+from graphopt.ir.dtypes import FLOAT32, INT32, DType
+from graphopt.ir.model import TURNING
+from graphopt.ir.quantisation import BLOCKWISE
+from graphopt.platforms import Platform, host
 
 LANES = 16  # of a vector, whatever its registers, so that all targets sum in the same order
 
 
+class Work(enum.Flag):
+    """What a target may leave to onnxruntime, by having no code for the function that holds it."""
+
+    NONE = 0
+    ATTENTION = enum.auto()
+    IMAGES = enum.auto()
+    BLOCKS = enum.auto()  # products by weights that are quantised in blocks
+    INTEGERS = enum.auto()  # products of two matrices of bytes
+
+
+def _work_in(kernel: Kernel) -> Work:
+    kinds = {node.kind for node in kernel.body.nodes}
+    found = {
+        Work.ATTENTION: any(is_attention(s) for nest in kernel.usual.nests for s in nest.stages),
+        Work.IMAGES: any(node.origin.doc == TURNING.doc for node in kernel.body.nodes),
+        Work.BLOCKS: BLOCKWISE in kinds,
+        Work.INTEGERS: "MatMulInteger" in kinds,
+    }
+    return Work(sum(work.value for work, is_there in found.items() if is_there))
+
+
 @dataclass(frozen=True)
 class Target:
-    """The caches are the smallest that a core with this instruction set is likely to have.
-
-    `runs_here` and `outruns_runtime` are tests in C++. The second fails on a CPU that has wider
+    """`runs_here` and `outruns_runtime` are tests in C++. The second fails on a CPU that has wider
     registers, which onnxruntime's products would use.
+
+    A target with a `base` has code of its own only where it has a better matrix instruction.
     """
 
     name: str
@@ -26,13 +53,25 @@ class Target:
     runs_here: str = "true"
     outruns_runtime: str = "true"
     matrix_instructions: tuple[Instruction, ...] = ()
-    first_cache_bytes: int = 32 << 10
-    second_cache_bytes: int = 256 << 10
+    work: Work = ~Work.NONE
+    base: Target | None = None
+
+    def code_for(self, kernel: Kernel) -> Target | None:
+        """The target whose code serves this one, if the kernel is not left to onnxruntime."""
+        if (work := _work_in(kernel) if kernel.is_cpu_only else Work.NONE) not in self.work:
+            return None
+        if self.base is None:
+            return self
+        is_better = self.instruction_for(INT32) != self.base.instruction_for(INT32)
+        return self if is_better and Work.BLOCKS in work else self.base
+
+    def instruction_for(self, operands: DType) -> Instruction | None:
+        return next((each for each in self.matrix_instructions if each.operands is operands), None)
 
     @property
     def compiler_flags(self) -> tuple[str, ...]:
-        header = f"-DGRAPHOPT_TARGET=<target_{self.name}.h>"
-        return (*self.flags, f"-DGRAPHOPT_ISA={self.name}", header)
+        header = f"-DGRAPHOPT_TARGET=<target_{(self.base or self).name}.h>"
+        return (*self.flags, f"-DGRAPHOPT_ISA={self.name}", f"-DGRAPHOPT_FOR_{self.name}", header)
 
 
 def _flags(features: str) -> tuple[str, ...]:
@@ -46,36 +85,72 @@ def _has(features: str) -> str:
 _AVX2 = "avx2 fma f16c"
 _AVX512 = f"{_AVX2} avx512f avx512vl avx512bw avx512dq"
 _FUSED = Instruction("mma_floats", FLOAT32, spare_registers=1)
+_PAIRS = Instruction("mma_pairs", INT32, spare_registers=2)
+_BASELINE = Target(
+    "baseline",
+    register_lanes=4,
+    registers=16,
+    outruns_runtime=f"!{_has('avx')}",
+    matrix_instructions=(Instruction("mma_floats", FLOAT32, spare_registers=2),),
+    work=Work.NONE,  # such CPUs are rare, and their code is the slowest to compile
+)
+_WITH_AVX2 = Target(
+    "avx2",
+    register_lanes=8,
+    registers=16,
+    flags=_flags(_AVX2),
+    runs_here=_has(_AVX2),
+    outruns_runtime=f"!{_has('avx512f')}",
+    matrix_instructions=(_FUSED, _PAIRS),
+)
+_WITH_AVX512 = Target(
+    "avx512",
+    register_lanes=16,
+    registers=32,
+    flags=_flags(_AVX512),
+    runs_here=_has(_AVX512),
+    matrix_instructions=(_FUSED, _PAIRS),
+)
+# With these, onnxruntime multiplies four bytes in the time that a kernel takes for two.
+_BUT_INTEGERS = ~Work.INTEGERS
 _X86 = (
+    _BASELINE,
+    _WITH_AVX2,
+    replace(
+        _WITH_AVX2,
+        name="avx2vnni",
+        runs_here=_has(f"{_AVX2} avxvnni"),
+        work=_BUT_INTEGERS,
+        base=_WITH_AVX2,
+    ),
+    _WITH_AVX512,
+    replace(
+        _WITH_AVX512,
+        name="avx512vnni",
+        flags=_flags(f"{_AVX512} avx512vnni"),
+        runs_here=_has(f"{_AVX512} avx512vnni"),
+        matrix_instructions=(_FUSED, replace(_PAIRS, spare_registers=1)),
+        work=_BUT_INTEGERS,
+        base=_WITH_AVX512,
+    ),
+)
+_ARM = (
     Target(
-        "baseline",
+        "neon",
         register_lanes=4,
-        registers=16,
-        outruns_runtime=f"!{_has('avx')}",
-        matrix_instructions=(Instruction("mma_floats", FLOAT32, spare_registers=2),),
-    ),
-    Target(
-        "avx2",
-        register_lanes=8,
-        registers=16,
-        flags=_flags(_AVX2),
-        runs_here=_has(_AVX2),
-        outruns_runtime=f"!{_has('avx512f')}",
-        matrix_instructions=(_FUSED,),
-    ),
-    Target(
-        "avx512",
-        register_lanes=16,
         registers=32,
-        flags=_flags(_AVX512),
-        runs_here=_has(_AVX512),
-        matrix_instructions=(_FUSED,),
-        second_cache_bytes=1 << 20,
+        outruns_runtime="!arm::has_sme()",
+        matrix_instructions=(_FUSED, replace(_PAIRS, spare_registers=3)),
+        work=_BUT_INTEGERS,
     ),
 )
 _PORTABLE = (Target("baseline", register_lanes=4, registers=16, outruns_runtime="false"),)
 
 
-def targets() -> tuple[Target, ...]:
+def compiled_for(kernel: Kernel, among: Iterable[Target]) -> list[Target]:
+    return [target for target in among if target.code_for(kernel) is target]
+
+
+def targets(platform: Platform | None = None) -> tuple[Target, ...]:
     """Every one that the library may be served on, whatever this machine has. The best is last."""
-    return _X86 if platform.machine() == "x86_64" else _PORTABLE
+    return {"x86_64": _X86, "aarch64": _ARM}.get((platform or host()).machine, _PORTABLE)

@@ -12,9 +12,8 @@ from typing import Any
 
 from graphopt.explain.listings import difference
 from graphopt.explain.record import Record, by_reason
-from graphopt.explain.summaries import interface
-from graphopt.explain.wording import fault_rows, verdict_notes
-from graphopt.figures import calls_by_kernel, operator_counts
+from graphopt.explain.wording import fault_rows, precision_notes, verdict_notes
+from graphopt.figures import calls_by_kernel, interface, operator_counts
 from graphopt.ir.graph import Graph
 from graphopt.ir.text import Lister, quoted
 from graphopt.optimization import Optimization
@@ -77,12 +76,13 @@ def _data(
         for kernel in sorted(run.kernels, key=lambda kernel: -len(calls[kernel.name]))
     ]
     operators = [(op, before.get(op, 0), after.get(op, 0)) for op in before | after]
+    narrowed = precision_notes(stats["precision"]) if "precision" in stats else []
     stopped = [("Stopped by", stats["error"])] if "error" in stats else []
     return {
         "model": run.source.path.name if run.source.path else run.original.graph.shell.name,
         **{key: stats[key] for key in ("graphopt", "target", "nodes", "bytes", "fusions")},
         "status": "stopped" if stopped else stats["verification"]["status"],
-        "notes": [*verdict_notes(stats["verification"]), *stats["warnings"]],
+        "notes": [*verdict_notes(stats["verification"]), *narrowed, *stats["warnings"]],
         "fault": fault_rows(stats["fault"]) if stats.get("fault") else stopped,
         **interface(run.original),
         "operators": sorted(operators, key=lambda row: -max(row[1:])),

@@ -15,6 +15,8 @@ from graphopt.ir.tensor import Tensor
 CALL_DOMAIN = "graphopt"
 CPU_PREFIX = "Cpu"  # of a function that only the CPU has a kernel for
 UNPACKING = Origin(doc="unpacks a weight")
+TURNING = Origin(doc="moves an image's channels")
+LAYOUT_NOTES = (UNPACKING.doc, TURNING.doc)  # mark the nodes that are not the model's own
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +26,7 @@ class Model:
     opsets: Mapping[str, int]
     defaults: Mapping[str, Tensor] = field(default_factory=dict)  # of inputs that may go unfed
     library_id: str = ""  # of the kernels that its calls were made for
+    has_new_inputs: bool = False  # it takes sizes that the file which it came from refuses
 
     def operator(self, name: str, domain: str = "") -> Op:
         return operator(name, domain, self.opsets.get(domain, 1))
@@ -65,6 +68,6 @@ def members(function: Graph) -> list[Node]:
     """The model's own nodes that a function stands for."""
     found: list[Node] = []
     for node in function.operators():
-        if node.origin is not UNPACKING:
+        if node.origin.doc not in LAYOUT_NOTES:
             found += members(node.function) if isinstance(node, Call) else [node]
     return found

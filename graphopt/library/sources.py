@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from graphopt.cpu.targets import Target, targets
+from graphopt.cpu.targets import Target, compiled_for, targets
 from graphopt.fusion.decompose.random import DRAWS
 from graphopt.fusion.emit.printer import Printed
 from graphopt.fusion.emit.scopes import indented
@@ -38,12 +38,12 @@ def _cpu_code(kernel: Kernel, target: Target) -> list[str]:
     return ["namespace {\n", *functions, "}  // namespace\n", entry]
 
 
-def cpu_source(kernel: Kernel) -> str:
+def cpu_source(kernel: Kernel, built_for: Sequence[Target] = targets()) -> str:
     """It is compiled once for each target. Only products are scheduled for each in its own way."""
     parts: list[str] = []
-    for target in targets() if kernel.has_products else ():
+    for target in compiled_for(kernel, built_for) if kernel.has_products else ():
         parts += [f"#ifdef GRAPHOPT_FOR_{target.name}", *_cpu_code(kernel, target), "#endif"]
-    return _file(["call.h", "cpu.h"], *(parts or _cpu_code(kernel, targets()[-1])))
+    return _file(["call.h", "cpu.h"], *(parts or _cpu_code(kernel, built_for[-1])))
 
 
 def device_source(functions: Sequence[Printed], *others: str) -> str:
@@ -86,13 +86,15 @@ def library_source(
     images: Mapping[str, int],
 ) -> str:
     """The table of ops. `images` gives the architecture of each kernel's device code by suffix."""
-    head, lines, entries = ["table.h", "x86.h"], [], []
+    head, lines, entries = ["arm.h", "table.h", "x86.h"], [], []
     for kernel in kernels:
         name = kernel.name
-        lines += [f"namespace {target.name} {{ void {name}(Call&); }}" for target in built_for]
+        own = compiled_for(kernel, built_for)
+        lines += [f"namespace {target.name} {{ void {name}(Call&); }}" for target in own]
         lines += [_operands(f"{name}_inputs", kernel.body.inputs)]
         lines += [_operands(f"{name}_outputs", kernel.body.outputs)]
-        cpu = ", ".join(f"{target.name}::{name}" for target in built_for)
+        serving = (target.code_for(kernel) for target in built_for)
+        cpu = ", ".join(f"{target.name}::{name}" if target else "nullptr" for target in serving)
         lines += [f"const Launcher {name}_launchers[] = {{{cpu}}};"]
         entry = f'"{name}", LIST({name}_inputs), LIST({name}_outputs), {name}_launchers'
         entry += f", {str(kernel.is_cpu_only).lower()}, {str(kernel.is_random).lower()}"

@@ -10,9 +10,9 @@ from contextlib import suppress
 
 from graphopt.ir import scalar as sc
 from graphopt.ir.graph import Graph
-from graphopt.ir.infer.shapes import window_rooms
 from graphopt.ir.operators import NotKnown
 from graphopt.ir.scalar import Expr
+from graphopt.ir.windows import windows
 
 _LONGEST = 1 << 12  # any lesser bound is true too
 
@@ -22,7 +22,7 @@ def counted_from_least(graph: Graph) -> sc.Rewrite:
     least: dict[Expr, int] = {}
     for node in graph.nodes:
         with suppress(NotKnown, ZeroDivisionError):
-            for room in window_rooms(node) if node.kind == "Conv" else ():
+            for room in [window.room for window in windows(node)] if node.kind == "Conv" else ():
                 if len(room.free) == 1:
                     (dim,) = room.free
                     lengths = range(least.get(dim, 0), _LONGEST)

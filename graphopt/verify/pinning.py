@@ -18,11 +18,11 @@ from graphopt.fusion.decompose.random import reason_to_leave
 from graphopt.ir.dtypes import FLOAT32, INT64
 from graphopt.ir.graph import Graph
 from graphopt.ir.infer.control import typed_bodies
+from graphopt.ir.making import Maker
 from graphopt.ir.model import Call, Model, flattened
 from graphopt.ir.node import Node, Value, constant
 from graphopt.ir.operators import is_random
 from graphopt.ir.tensor import Array, Tensor
-from graphopt.verify.variants import Maker
 
 _BLOCKS = 1 << 14  # of four draws, before they repeat
 _PLACE_SHIFT = 48

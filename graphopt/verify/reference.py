@@ -52,7 +52,7 @@ class Reference:
         criteria: Criteria,
         rival: Model | None = None,
     ) -> None:
-        self.side, self.trials, self._is_made_up = side, trials, not given
+        self.side, self.trials, self.is_made_up = side, trials, not given
         models = [side.model] if rival is None else [side.model, rival]
         graphs = (model.graph for model in models)
         self.tolerance = Tolerance.of(*graphs, rtol=criteria.rtol, atol=criteria.atol)
@@ -76,7 +76,7 @@ class Reference:
         return replace(cases, doubt=self._with_hint(cases.doubt))
 
     def _with_hint(self, doubt: str) -> str:
-        return f"{doubt}; give real inputs with --inputs" if doubt and self._is_made_up else doubt
+        return f"{doubt}; give real inputs with --inputs" if doubt and self.is_made_up else doubt
 
     def _run_on(self, provider: str) -> None:
         if provider not in self.cases.found[-1].outputs:

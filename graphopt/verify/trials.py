@@ -93,16 +93,21 @@ class Trials:
         self, side: Side, values: Sequence[Value], feeds: Feeds, provider: str = CPU
     ) -> Sequence[Any]:
         """What these values of the main graph hold."""
+        return self.probe(side, values, provider).run(feeds)
+
+    def probe(self, side: Side, values: Sequence[Value], provider: str = CPU) -> RemoteSession:
+        """A session whose outputs are these values of the main graph."""
         graph = side.model.graph
         outputs = graph_of([], values).shell.output
         for info in outputs:
             info.name = f"graphopt.probe.{info.name}"
         shell = onnx.GraphProto(name="probe", input=graph.shell.input, output=outputs)
         probe = replace(side.model, graph=Graph(graph.inputs, tuple(values), shell))
-        return self.session(Side(probe, library=side.library), provider).run(feeds)
+        return self.session(Side(probe, library=side.library), provider)
 
 
 @contextmanager
 def trials(custom_ops: Sequence[Path] = ()) -> Iterator[Trials]:
-    with tempfile.TemporaryDirectory(prefix="graphopt-") as folder, worker() as made:
+    scratch = tempfile.TemporaryDirectory(prefix="graphopt-", ignore_cleanup_errors=True)
+    with scratch as folder, worker() as made:
         yield Trials(Path(folder), made, custom_ops)

@@ -1,7 +1,6 @@
 // Any CPU, by the compiler's vector extensions alone.
 #pragma once
 
-#define GRAPHOPT_FOR_baseline
 #define GRAPHOPT_WIDTH 4
 // With four registers to a vector, inlining the longer functions would triple the compile time.
 #define GRAPHOPT_BULKY __attribute__((noinline))
@@ -20,6 +19,8 @@ GRAPHOPT_INLINE Floats at_least(Floats x, Floats limit) { return limit > x ? lim
 GRAPHOPT_INLINE Floats at_most(Floats x, Floats limit) { return limit < x ? limit : x; }
 GRAPHOPT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 GRAPHOPT_INLINE void add_product(Floats& sum, Floats a, Floats b) { sum += a * b; }
+
+void add_pair_products(Ints& sum, Ints a, Ints b);  // it has no such kernels
 
 GRAPHOPT_INLINE Longs multiply_low_halves(Longs a, Longs b) {
 #ifdef __x86_64__

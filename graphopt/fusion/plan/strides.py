@@ -33,6 +33,12 @@ def inner_run(nest: Nest, axes: Index) -> tuple[Index, Index]:
     return axes[:start], axes[start:]
 
 
+def runs(nest: Nest, axes: Index) -> list[Index]:
+    """The axes in as few groups as each act like a single axis."""
+    lead, run = inner_run(nest, axes)
+    return [*runs(nest, lead), run] if lead else [run]
+
+
 def is_unit(stride: Expr | None) -> bool:
     """Whether a stride is 1, unless its operand is broadcast at run time."""
     return stride is not None and stride.lo >= 0 and stride.hi == 1
@@ -55,6 +61,17 @@ def reduces_outer_axis(nest: Nest) -> bool:
     return len(contiguous_along(nest, nest.rows[-1])) > len(
         contiguous_along(nest, nest.columns[-1])
     )
+
+
+def vector_axis(nest: Nest) -> Index:
+    """The one along which a CPU's vectors lie, if the nest has any axis."""
+    return (nest.rows if not nest.columns or reduces_outer_axis(nest) else nest.columns)[-1:]
+
+
+def is_straight(nest: Nest) -> bool:
+    """Whether no tensor of the nest's own size is read or written across the vectors."""
+    steps = (each.stride(axis) for each in streams(nest) for axis in vector_axis(nest))
+    return all(step is sc.ZERO or is_unit(step) for step in steps)
 
 
 def transposed_axis(nest: Nest, lead: Index) -> tuple[Expr, list[Access]] | None:
