@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import onnx
+import onnxruntime as ort
 import pytest
 
 import graphopt
@@ -145,11 +146,11 @@ def test_an_overwritten_onnxruntime_gpu_is_reported_with_its_cure(tmp_path, monk
     record.parent.mkdir()
     record.write_text("Name: onnxruntime-gpu\nVersion: 1.31.0\n")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(runtime, "providers", lambda: [runtime.CPU])
+    monkeypatch.setattr(ort, "get_available_providers", lambda: [runtime.CPU])
     result = graphopt.optimize(gate(), target="onnx", verify=False)
     cure = "-m pip install --force-reinstall --no-deps onnxruntime-gpu==1.31.0"
     assert [warning.endswith(cure) for warning in result.stats["warnings"]] == [True]
     with pytest.warns(UserWarning, match=cure):
         graphopt.load(result.save(tmp_path / "m.onnx")["model"])
-    monkeypatch.setattr(runtime, "providers", lambda: [runtime.CUDA, runtime.CPU])
+    monkeypatch.setattr(ort, "get_available_providers", lambda: [runtime.CUDA, runtime.CPU])
     assert runtime.installation_warnings() == []

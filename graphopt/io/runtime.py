@@ -63,8 +63,10 @@ def has_gpu() -> bool:
 
 def installation_warnings() -> list[str]:
     """graphopt requires onnxruntime, whose files have the same names as onnxruntime-gpu's."""
+    import onnxruntime as ort
+
     gpu = next(iter(importlib.metadata.distributions(name="onnxruntime-gpu")), None)
-    if gpu is None or CUDA in providers():
+    if gpu is None or CUDA in ort.get_available_providers():
         return []
     cure = f"-m pip install --force-reinstall --no-deps onnxruntime-gpu=={gpu.version}"
     python = f'"{sys.executable}"' if " " in sys.executable else sys.executable

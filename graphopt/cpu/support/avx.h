@@ -27,8 +27,12 @@ GRAPHOPT_INLINE Floats at_most(Floats x, Floats limit) {
 }
 
 GRAPHOPT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+#if __has_builtin(__builtin_elementwise_fma)
+  return __builtin_elementwise_fma(a, b, c);  // offered memory for an operand, clang would spill it
+#else
   asm("vfmadd213ps %2, %1, %0" : "+v"(a) : "v"(b), "vm"(c));
   return a;
+#endif
 }
 
 GRAPHOPT_INLINE void add_product(Floats& sum, Floats a, Floats b) {
