@@ -20,6 +20,7 @@ from graphopt.io.writing import size_of
 from graphopt.job import Request, optimize_model
 from graphopt.optimization import Fuse, Options, Progress
 from graphopt.passes.context import TargetOption
+from graphopt.precision.choices import Precision
 from graphopt.result import Result
 from graphopt.verify import measures, worker
 from graphopt.verify.feeds import FeedSource
@@ -40,6 +41,7 @@ def optimize(
     keep: str | Sequence[str] = (),
     arch: str | Sequence[str] = (),
     platform: str | Sequence[str] = (),
+    precision: Precision | None = None,
     opset: int | None = None,
     dynamic: Mapping[str, Mapping[int, str]] | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
@@ -77,7 +79,7 @@ def optimize(
         options, limits=limits, custom_ops=tuple(Path(p).absolute() for p in libraries)
     )
     request = Request(
-        options=replace(options, opset=opset, platform=_names(platform)),
+        options=replace(options, opset=opset, platform=_names(platform), precision=precision),
         input_shapes=input_shapes or {},
         dims=dims or {},
         dynamic=dynamic or {},

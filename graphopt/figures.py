@@ -14,6 +14,8 @@ from graphopt.library.build import Build
 from graphopt.passes.manager import PassStep
 from graphopt.platforms import host
 
+_LATE = ("fuse", "narrow")  # the passes that follow the simplifying
+
 
 def node_count(graph: Graph) -> int:
     """Operators other than Constant, nested ones included. A fusion counts as one."""
@@ -55,7 +57,7 @@ class History:
         self.passes.append({"name": step.name, "nodes": nodes, "seconds": seconds})
 
     def stats(self) -> dict[str, Any]:
-        unfused = [step["nodes"] for step in self.passes if not step["name"].startswith("fuse")]
+        unfused = [step["nodes"] for step in self.passes if not step["name"].startswith(_LATE)]
         nodes = {"before": unfused[0], "simplified": unfused[-1], "after": self.passes[-1]["nodes"]}
         return {"nodes": nodes, "passes": self.passes}
 

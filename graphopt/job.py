@@ -22,6 +22,7 @@ from graphopt.result import Result
 from graphopt.verify import feeds, measures
 from graphopt.verify.batches import check_batches
 from graphopt.verify.feeds import FeedSource
+from graphopt.verify.reference import Verdict
 from graphopt.verify.trials import trials
 
 
@@ -44,7 +45,8 @@ class Request:
     def __post_init__(self) -> None:
         if self.dump_onnx and self.dump_dir is None:
             raise InputError("--dump-onnx needs --dump-dir")
-        if not self.verify and (self.strict or self.options.limits):
+        has_unused_limits = self.options.limits and not self.options.precision
+        if not self.verify and (self.strict or has_unused_limits):
             raise InputError(
                 "--strict and the limits on outputs need the check that --no-verify skips"
             )
@@ -90,6 +92,9 @@ class Job:
     def plan(self) -> None:
         with self.explaining_failure():
             self.run.plan()
+            if complaint := self.run.unmet_budget:
+                self.run.verdict = Verdict("failed", complaint)
+                raise VerificationError(complaint, {**self.run.stats(), "fault": None})
 
     def finish(self) -> Result:
         run = self.run

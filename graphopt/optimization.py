@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -29,6 +29,9 @@ from graphopt.library.build import Build, build_library, library_id
 from graphopt.passes.context import Context, Pass, TargetOption
 from graphopt.passes.manager import FINAL, REPEATED, PassManager, PassStep
 from graphopt.platforms import platforms_named
+from graphopt.precision.choices import Precision
+from graphopt.precision.narrowing import Narrowing, budget_of
+from graphopt.precision.weights import stored_narrow
 from graphopt.serving import LIBRARY_KEY
 from graphopt.verify.feeds import Sample
 from graphopt.verify.measures import Limit
@@ -53,8 +56,13 @@ def _takeover(run: Callable[[Graph, Context], Graph]) -> Pass:
     )
 
 
+def _narrowing(run: Callable[[Graph, Context], Graph]) -> Pass:
+    return Pass("narrow", "with --precision: use fewer bits wherever the budget allows", run)
+
+
 def all_passes() -> list[Pass]:
-    return [*REPEATED, *FINAL, _fusion(lambda graph, _: graph), _takeover(lambda graph, _: graph)]
+    late = (make(lambda graph, _: graph) for make in (_narrowing, _fusion, _takeover))
+    return [*REPEATED, *FINAL, *late]
 
 
 @dataclass(frozen=True)
@@ -74,11 +82,13 @@ class Options:
     custom_ops: tuple[Path, ...] = ()
     opset: int | None = None
     platform: tuple[str, ...] = ()
+    precision: Precision | None = None
 
     def __post_init__(self) -> None:
         for option, value, choices in (
             ("target", self.target, TargetOption),
             ("fuse", self.fuse, Fuse),
+            ("precision", self.precision or "fp16", Precision),
         ):
             if value not in get_args(choices):
                 known = ", ".join(get_args(choices))
@@ -91,6 +101,10 @@ class Options:
             known = ", ".join(names)
             raise InputError(f"there is no pass {min(unknown)!r}; the passes are: {known}")
         platforms_named(self.platform)
+        if self.precision in ("int8", "int4") and self.target == "onnx":
+            raise InputError(
+                f"{self.precision} needs onnxruntime's MatMulNBits, which --target onnx rules out"
+            )
         if self.tune and "fuse" not in self.enabled:
             raise InputError("--tune needs kernels, and the other options rule them out")
 
@@ -98,10 +112,17 @@ class Options:
     def enabled(self) -> set[str]:
         wanted = [each.name for each in all_passes()] if self.passes is None else self.passes
         unfused = self.target == "onnx" or self.fuse == "never"
-        enabled = set(wanted).difference(self.skip, ["fuse"] * unfused)
+        enabled = set(wanted).difference(
+            self.skip, ["fuse"] * unfused, ["narrow"] * (not self.precision)
+        )
         return (
             enabled if "fuse" in enabled and self.target != "cuda" else enabled - {"fuse-products"}
         )
+
+    @property
+    def budget(self) -> tuple[Limit, ...]:
+        """The limits that the result is held to."""
+        return budget_of(self.precision, self.limits) if self.precision else self.limits
 
     def flags(self) -> list[str]:
         """As they are given to `graphopt optimize`, less the defaults."""
@@ -149,6 +170,7 @@ class Optimization:
             first, options.target, options.enabled, self._record, options.keep
         )
         self._tuned: dict[str, Any] = {}
+        self._narrowed: Narrowing | None = None
         self.observers: list[Callable[[PassStep], None]] = []
 
     def _record(self, step: PassStep) -> None:
@@ -163,11 +185,26 @@ class Optimization:
         self.progress("Simplifying", None)
         try:
             self._manager.simplify()
+            self._manager.run_on_whole(_narrowing(self._narrow))
             self.progress("Fusing", None)
             self._manager.run(_fusion(self._fuse))
             self._manager.run(_takeover(lambda graph, _: self._cpu_plan.run(graph)))
+            self._manager.run_on_whole(_narrowing(lambda *_: stored_narrow(self._manager.model)))
         finally:
             self.optimised = _stamped(self.model_of(self._manager.graph))
+
+    def _narrow(self, graph: Graph, _: Context) -> Graph:
+        """The budget would hide a fault of the passes before, so those are checked first."""
+        options = self.options
+        assert options.precision is not None
+        self.progress("Measuring", None)
+        with self._reference(Criteria()) as reference:
+            if reference.fails(Side(self._manager.model)):
+                return graph
+            self._narrowed = Narrowing(
+                self._manager.model, options.precision, options.keep, options.budget, reference
+            )
+        return self._narrowed.graph
 
     def _fuse(self, graph: Graph, _: Context) -> Graph:
         graph = self._segmenter.run(graph)
@@ -215,17 +252,28 @@ class Optimization:
         compile_together([self], self.progress, to_run)
 
     @cached_property
-    def subject(self) -> Subject:
+    def _original_side(self) -> Side:
         given = self.source.path or self.source.proto.SerializeToString()
-        original = Side(self.original, None if self.original.has_new_inputs else given)
-        return Subject(original, self.optimised, self.kernels, self.build)
+        return Side(self.original, None if self.original.has_new_inputs else given)
+
+    @cached_property
+    def subject(self) -> Subject:
+        return Subject(self._original_side, self.optimised, self.kernels, self.build)
+
+    def reference(self) -> AbstractContextManager[Reference]:
+        options = self.options
+        limits = options.budget if self._narrowed or not options.precision else ()
+        return self._reference(Criteria(options.rtol, options.atol, limits))
 
     @contextmanager
-    def reference(self) -> Iterator[Reference]:
-        options = self.options
-        criteria = Criteria(options.rtol, options.atol, options.limits)
-        with trials(options.custom_ops) as bench:
-            yield Reference(self.subject.original, bench, self.samples, criteria)
+    def _reference(self, criteria: Criteria) -> Iterator[Reference]:
+        with trials(self.options.custom_ops) as bench:
+            yield Reference(self._original_side, bench, self.samples, criteria)
+
+    @property
+    def unmet_budget(self) -> str:
+        """Why nothing could have the precision that was asked for, if that is so."""
+        return self._narrowed.complaint if self._narrowed else ""
 
     def verify(self) -> None:
         self.progress("Verifying", None)
@@ -252,6 +300,7 @@ class Optimization:
             **self.history.stats(),
             **figures.fusion_stats(self.optimised, self.kernels, self.build),
             **self._tuned,
+            **({"precision": self._narrowed.stats} if self._narrowed else {}),
             "verification": asdict(self.verdict),
             "warnings": [*self.build.missing, *installation_warnings()],
             "seconds": round(time.perf_counter() - self._started, 3),

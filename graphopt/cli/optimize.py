@@ -51,7 +51,15 @@ from graphopt.platforms import PLATFORMS
     help="always: ignore the cost model.",
 )
 @click.option(
-    "--keep", multiple=True, metavar="GLOB", help="Leave these nodes out of every fusion."
+    "--precision",
+    type=click.Choice(["fp16", "bf16", "int8", "int4"]),
+    help="Use fewer bits wherever the budget allows: --max-error and its like, or a default.",
+)
+@click.option(
+    "--keep",
+    multiple=True,
+    metavar="GLOB",
+    help="Leave these nodes out of every fusion, and at their precision.",
 )
 @click.option(
     "--arch",

@@ -15,7 +15,14 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 from rich.table import Table
 from rich.text import Text
 
-from graphopt.explain.wording import counted, fault_rows, mention, tuning_note, verdict_notes
+from graphopt.explain.wording import (
+    counted,
+    fault_rows,
+    mention,
+    precision_notes,
+    tuning_note,
+    verdict_notes,
+)
 from graphopt.io.reading import Source
 from graphopt.io.runtime import CPU, CPU_ONLY_KEY, CUDA
 from graphopt.ir.text import printable, quoted
@@ -147,6 +154,10 @@ def show_summary(stats: Mapping[str, Any], files: Mapping[str, Path]) -> None:
     if stats["target"] != "onnx":
         kernels = counted(len(stats["kernels"]), "kernel")
         rows.append(("Fusions", f"{stats['fusions']:,}, served by {kernels}"))
+    for name, own in (models or {"": stats}).items():
+        if "precision" in own:
+            notes = [name] * bool(name) + precision_notes(own["precision"])
+            rows.append(("Precision", "\n".join(notes)))
     if "tuning" in stats:
         rows.append(("Tuning", tuning_note(stats["tuning"])))
     if stats["cuda_architectures"]:

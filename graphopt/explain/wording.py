@@ -39,6 +39,21 @@ def verdict_notes(found: Mapping[str, Any]) -> list[str]:
     return notes
 
 
+def precision_notes(found: Mapping[str, Any]) -> list[str]:
+    """What was narrowed and on what evidence, and then what was kept wider, a line to a reason."""
+    converted = ", ".join(f"{count:,} in {name}" for name, count in found["converted"].items())
+    notes = [f"{converted or 'nothing to convert'}; the budget is {' '.join(found['budget'])}"]
+    if found["made_up_inputs"]:
+        notes.append("chosen on made-up inputs alone: give real ones with --inputs")
+    groups: dict[tuple[str | None, str], list[str]] = {}
+    for each in found["kept"]:
+        groups.setdefault((each["precision"], each["reason"]), []).append(quoted(each["name"]))
+    for (precision, reason), (first, *others) in groups.items():
+        names = f"{first} and {len(others)} more" if others else first
+        notes.append(f"{f'in {precision}' if precision else 'unchanged'}: {names}; {reason}")
+    return notes
+
+
 def fault_rows(fault: Mapping[str, Any]) -> list[tuple[str, str]]:
     if fault["pass"] == "import":
         return [("At fault", "reading or writing the model: it is wrong with no pass at all")]

@@ -16,7 +16,7 @@ from graphopt.ir import dtypes
 from graphopt.ir import scalar as sc
 from graphopt.ir.graph import Graph
 from graphopt.ir.hashing import digest, graph_hashes
-from graphopt.ir.model import CPU_PREFIX, UNPACKING, Call, flattened, members
+from graphopt.ir.model import CPU_PREFIX, LAYOUT_NOTES, Call, flattened, members
 from graphopt.ir.node import DeviceData, Node, Origin, Value
 from graphopt.ir.operators import VIEWS, is_random, known, with_defaults
 from graphopt.ir.scalar import Expr
@@ -66,7 +66,8 @@ class Kernel:
     def is_cpu_only(self) -> bool:
         """Anywhere else, onnxruntime inlines its function."""
         return any(
-            node.kind in CPU_DECOMPOSITIONS or node.origin is UNPACKING for node in self.body.nodes
+            node.kind in CPU_DECOMPOSITIONS or node.origin.doc in LAYOUT_NOTES
+            for node in self.body.nodes
         )
 
     @property
@@ -173,7 +174,8 @@ def cut_out(nodes: Sequence[Node], outputs: Sequence[Value]) -> tuple[Kernel, li
         return parameters[value]
 
     for node in nodes:
-        on_host = SHAPE_OPERANDS.get(node.kind, ())
+        is_arithmetic = node.out.type.values is not None
+        on_host = range(len(node.operands)) if is_arithmetic else SHAPE_OPERANDS.get(node.kind, ())
         operands = [operand(value, i in on_host) for i, value in enumerate(node.operands)]
         copy = (node if isinstance(node, Call) else with_defaults(node)).with_operands(operands)
         inner.update(zip(node.outputs, copy.outputs, strict=True))

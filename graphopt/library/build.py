@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from graphopt.cpu.targets import Target, targets
+from graphopt.cpu.targets import Target, compiled_for, targets
 from graphopt.errors import BuildError
 from graphopt.files import replacing
 from graphopt.fusion.kernel import Kernel
@@ -187,7 +187,7 @@ class _HostCode:
             yield self._object(sources.SUPPORT_FOLDERS[-1] / name, target)
 
     def jobs(self, kernel: Kernel, source: Path) -> Iterator[Job]:
-        for target in targets(self._compiler.platform):
+        for target in compiled_for(kernel, targets(self._compiler.platform)):
             made = _folder(kernel) / self._tag / f"{target.name}.o"
             yield self._object(source, made, *target.compiler_flags)
 

@@ -124,6 +124,11 @@ class Limit(NamedTuple):
     def flag(self) -> str:
         return f"{_FIGURES[self.figure].flag}={self.output}{'=' * bool(self.output)}{self.bound}"
 
+    def tightened(self, share: float) -> Limit:
+        """With only this share of the distance from a perfect figure."""
+        perfect = 0 if _FIGURES[self.figure].is_error else 1
+        return self._replace(bound=perfect + (self.bound - perfect) * share)
+
     def breach(self, found: Measure) -> str:
         value, figure = getattr(found, self.figure), _FIGURES[self.figure]
         if value is None or (value <= self.bound if figure.is_error else value >= self.bound):

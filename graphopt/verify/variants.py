@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any
 
 import numpy as np
 import onnx
@@ -16,8 +15,9 @@ from graphopt.ir import operators as ops
 from graphopt.ir.dtypes import FLOAT32, FLOAT64, DType
 from graphopt.ir.graph import Graph
 from graphopt.ir.infer.control import typed_bodies
+from graphopt.ir.making import Maker
 from graphopt.ir.model import Call, Model
-from graphopt.ir.node import ABSENT, DeviceData, Node, Op, Value, constant
+from graphopt.ir.node import ABSENT, DeviceData, Node, Op, Value
 from graphopt.ir.types import Type
 
 SALT = "graphopt.salt"
@@ -40,7 +40,7 @@ _ABSOLUTE_ERROR = frozenset(
     Softplus Swish Tanh""".split()
 )
 _DROPS_NAN = frozenset("GlobalMaxPool ReduceLogSumExp ReduceMax ReduceMin".split())
-_MIN_BROADCASTS, _EQUAL_FLOATS, _AXES_AS_OPERAND, _SCALE_BY_CHANNEL = 8, 11, 18, 21  # opsets
+_EQUAL_FLOATS, _SCALE_BY_CHANNEL = 11, 21  # opsets
 
 
 def inlined(graph: Graph, kept: Sequence[str] = ()) -> Graph:
@@ -74,35 +74,6 @@ def _on_data(graph: Graph) -> set[Node]:
         if is_weight or (reads_data and node.kind not in ("Shape", "Size")):
             found.add(node)
     return found
-
-
-class Maker:
-    def __init__(self, model: Model) -> None:
-        self._model, self.opset = model, model.opsets.get("", 1)
-
-    def __call__(self, kind: str, *operands: Value | float, **attributes: Any) -> Value:
-        """A number gets the type of the last tensor."""
-        dtype = [each for each in operands if isinstance(each, Value)][-1].dtype
-        given = [
-            v if isinstance(v, Value) else constant(np.array(v, dtype.numpy)) for v in operands
-        ]
-        return Node(self._model.operator(kind), given, attributes).out
-
-    def cast(self, value: Value, dtype: DType) -> Value:
-        return value if value.dtype is dtype else self("Cast", value, to=dtype.code)
-
-    def mean(self, value: Value, axes: Sequence[int]) -> Value:
-        if self.opset < _AXES_AS_OPERAND:
-            return self("ReduceMean", value, axes=tuple(axes))
-        return self("ReduceMean", value, constant(np.array(axes, np.int64)))
-
-    def at_most(self, value: Value, most: float) -> Value:
-        if self.opset < _MIN_BROADCASTS:
-            return self("Clip", value, max=most)
-        return self("Min", value, most)
-
-    def reshape(self, value: Value, *sizes: int) -> Value:
-        return self("Reshape", value, constant(np.array(sizes, np.int64)))
 
 
 def shaken(model: Model) -> Model:
@@ -207,6 +178,16 @@ def _by_means(node: Node, make: Maker) -> Value | None:
     return make("Reshape", make("Add", make("Mul", normal, scale), bias), make("Shape", x))
 
 
+def _exact_product(node: Node, make: Maker) -> Value:
+    """Without VNNI, onnxruntime's sums of two products of bytes saturate at 16 bits."""
+
+    def centred(slot: int) -> Value:
+        value, zero = make.cast(node.operand(slot), FLOAT64), node.operand(slot + 2)
+        return make("Sub", value, make.cast(zero, FLOAT64)) if zero.present else value
+
+    return make.cast(make("MatMul", centred(0), centred(1)), node.out.dtype)
+
+
 def _keeping_nan(node: Node, make: Maker) -> Value:
     """As the standard has it. onnxruntime's maximum drops a NaN or not, by where it lies."""
     x, finder = node.operand(0), node.kind if node.kind == "GlobalMaxPool" else "ReduceMax"
@@ -243,6 +224,8 @@ def widened(model: Model) -> Model:
         def visit(old: Node, node: Node) -> Sequence[Value] | None:
             if old.is_leaf:
                 return None
+            if old.kind == "MatMulInteger":
+                return [_exact_product(node, make)]
             pairs = zip(old.operands, node.operands, strict=True)
             is_fed_wide = any(a.dtype is not b.dtype for a, b in pairs)
             pays = is_fed_wide or old.kind in _ROUNDING or old.kind in _DROPS_NAN

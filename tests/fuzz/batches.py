@@ -24,7 +24,9 @@ QUICK = ("-O0", "-Dalways_inline=")
 
 def runnable_instruction_sets():
     has = set(Path("/proc/cpuinfo").read_text().split())
-    return [target.name for target in targets() if all(flag[2:] in has for flag in target.flags)]
+    has |= {flag.replace("_", "") for flag in has}
+    own = (target for target in targets() if not target.base or target.flags != target.base.flags)
+    return [target.name for target in own if all(flag[2:] in has for flag in target.flags)]
 
 
 class Batch:
@@ -55,7 +57,7 @@ class Batch:
 
     def library(self, isa, flags=QUICK):
         compiler, folder = Compiler.find(), self.folder
-        (target,) = (target for target in targets() if target.name == isa)
+        (target,) = (target.base or target for target in targets() if target.name == isa)
         kernels = list(self.kernels.values())
         table = sources.library_source(self.domain, kernels, [target], {"ptx": 90})
         (folder / "batch.cc").write_text("".join([*self.cpu.values(), table]))

@@ -28,15 +28,26 @@ GRAPHOPT_INLINE Floats at_most(Floats x, Floats limit) {
 
 GRAPHOPT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #if __has_builtin(__builtin_elementwise_fma)
-  return __builtin_elementwise_fma(a, b, c);  // offered memory for an operand, clang would spill it
+  return __builtin_elementwise_fma(a, b, c);  // given the choice below, clang takes memory
 #else
   asm("vfmadd213ps %2, %1, %0" : "+v"(a) : "v"(b), "vm"(c));
   return a;
 #endif
 }
 
+// Volatile, or clang starts on the next step's loads and spills a tile that fills the registers.
 GRAPHOPT_INLINE void add_product(Floats& sum, Floats a, Floats b) {
-  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+}
+
+// The products are of 16-bit numbers, and so never saturate as those of bytes would.
+GRAPHOPT_INLINE void add_pair_products(Ints& sum, Ints a, Ints b) {
+#ifdef GRAPHOPT_FOR_avx512vnni
+  asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  Ints products;
+  asm volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
+#endif
 }
 
 GRAPHOPT_INLINE Longs multiply_low_halves(Longs a, Longs b) {

@@ -31,6 +31,8 @@ GRAPHOPT_FEATURE(avx512bw, kZmm, 7, 0, ebx, 30)
 GRAPHOPT_FEATURE(avx512dq, kZmm, 7, 0, ebx, 17)
 GRAPHOPT_FEATURE(avx512f, kZmm, 7, 0, ebx, 16)
 GRAPHOPT_FEATURE(avx512vl, kZmm, 7, 0, ebx, 31)
+GRAPHOPT_FEATURE(avx512vnni, kZmm, 7, 0, ecx, 11)
+GRAPHOPT_FEATURE(avxvnni, kYmm, 7, 1, eax, 4)
 GRAPHOPT_FEATURE(f16c, kYmm, 1, 0, ecx, 29)
 GRAPHOPT_FEATURE(fma, kYmm, 1, 0, ecx, 12)
 #undef GRAPHOPT_FEATURE

@@ -6,7 +6,6 @@ from graphopt.ir import dtypes
 from graphopt.ir import operators as ops
 from graphopt.ir.graph import Graph
 from graphopt.ir.node import Node, Value
-from graphopt.ir.quantisation import chaotic_nodes
 
 _ACTIVATIONS = frozenset({"Clip", "HardSigmoid", "LeakyRelu", "Relu", "Sigmoid", "Tanh"})
 _GEMM_ACTIVATIONS = _ACTIVATIONS - {"Clip"} | {"Elu", "Selu", "Softplus", "Softsign"}
@@ -19,9 +18,9 @@ _KEEP_BLOCKED = (
 
 CONV_EPILOGUE = "onnxruntime fuses it into the Conv before it"
 BLOCKED_LAYOUT = "onnxruntime keeps it in the blocked layout of the Convs around it"
+QUANTISED_EPILOGUE = "onnxruntime fuses it into the integer product before it"
 QUANTISED = "onnxruntime fuses it into a quantised operator"
 ROUNDING = "(a + b) - a measures the provider's rounding, and a kernel would round less"
-CHAOTIC = "dynamic quantisation later on would turn a last-bit difference into a whole step"
 
 
 def _variables(node: Node) -> list[Value]:
@@ -30,7 +29,7 @@ def _variables(node: Node) -> list[Value]:
 
 def left_to_runtime(graph: Graph, for_cpu: bool) -> dict[Node, str]:
     """The nodes that no fusion may take, and why."""
-    reasons = dict.fromkeys(chaotic_nodes(graph), CHAOTIC)
+    reasons: dict[Node, str] = {}
     blocked: set[Node] = set()
 
     def follow(node: Node | None, reason: str, *steps: frozenset[str] | set[str]) -> None:
@@ -51,7 +50,7 @@ def left_to_runtime(graph: Graph, for_cpu: bool) -> dict[Node, str]:
         if node.kind == "Conv" and node.out.dtype is dtypes.FLOAT32:
             follow(node, CONV_EPILOGUE, {"Add"} if is_image else set(), _ACTIVATIONS)
         elif node.kind in ("MatMulInteger", "ConvInteger"):
-            follow(node, QUANTISED, {"Cast"}, {"Mul"}, {"Add"})
+            follow(node, QUANTISED_EPILOGUE, {"Cast"}, {"Mul"}, {"Add"})
         elif node.kind == "Mul" and any(v.kind == "DynamicQuantizeLinear" for v in node.operands):
             reasons[node] = QUANTISED
         elif node.kind == "Sub" and node.out.dtype is dtypes.FLOAT16:

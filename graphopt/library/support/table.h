@@ -7,6 +7,8 @@ namespace graphopt {
 
 using Launcher = void (*)(Call&);
 
+constexpr int kMostTargets = 8;
+
 struct Target {
   const char* name;
   bool (*runs_here)();
@@ -34,7 +36,7 @@ template <class T> struct List {
 struct Operator {
   const char* name;
   List<Operand> inputs, outputs;
-  const Launcher* cpu;  // for each target
+  const Launcher* cpu;  // for each target; null where onnxruntime is to inline it
   bool is_cpu_only;     // it is registered only for sessions that have no other device
   bool is_random;
   Launcher cuda;        // null if the library has no CUDA kernels
