@@ -38,6 +38,7 @@ def _zig() -> str | None:
 def _zig_flags(platform: Platform) -> list[str]:
     """`cc`, since `c++` would first build a C++ library, of which kernels use nothing."""
     flags = ["cc", "-target", str(platform.triple), "-O2", "-g0", "-fno-stack-protector"]
+    flags += ["-fno-sanitize=undefined"]  # which zig turns on if a later flag says -O0
     flags += ["-fomit-frame-pointer"] * (platform.machine == "x86_64")  # registers are scarce
     # Zig's runtime has a plain memcpy and libm, which would take the place of the system's.
     return flags if platform.system == "windows" else [*flags, "-rtlib=none"]

@@ -13,7 +13,7 @@ from graphopt.fusion.segment.segmenter import Segmenter
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
 from graphopt.ir import scalar as sc
-from graphopt.ir.operators import schema
+from graphopt.ir.operators import RANDOM, schema
 from graphopt.ir.scalar import indexing
 from graphopt.passes import algebra
 from tests.fuzz import graphs, routes, scalars
@@ -72,8 +72,9 @@ def test_every_fusable_operator_reaches_a_kernel():
                 return True
         return False
 
-    assert set(MOVES) >= set(DECOMPOSITIONS)
-    assert not [kind for kind in DECOMPOSITIONS if can_run(kind) and not fused(kind)]
+    repeatable = set(DECOMPOSITIONS) - RANDOM  # test_random.py has the others
+    assert set(MOVES) >= repeatable
+    assert not [kind for kind in repeatable if can_run(kind) and not fused(kind)]
 
 
 def test_every_operator_that_a_pass_has_a_rule_for_is_drawn():

@@ -25,7 +25,7 @@ CASES = [
     "y = Slice(x, two, zero, one, back)",
     'y = Einsum<equation = "ij,ij->ji">(x, z)',
     'y = Einsum<equation = "...i,...j">(x, z)',
-    'y = Einsum<equation = "bc,ab">(x, z)',
+    'y = Einsum<equation = "bc,ad">(x, z)',
     "y = Pad(x, pads)",
     "y = Tile(x, twice)",
     "y = Flatten<axis = 0>(x)",
