@@ -7,7 +7,7 @@ end up inside the fusions, which compute in float32 anyway.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -89,7 +89,7 @@ class Halves(Conversion):
 
     def __init__(self, model: Model, keep: Sequence[str], peaks_of: Peaks) -> None:
         self._model, self._make = model, Maker(model)
-        self._constants: dict[tuple[Value, bool], Value] = {}
+        self._constant = cache(_half_weight)
         reached = {graph: list(self._reached(graph)) for graph in model.graph.all_graphs()}
         touched = (v for node in reached[model.graph] for v in (*node.operands, *node.outputs))
         probed = [
@@ -136,74 +136,85 @@ class Halves(Conversion):
         return named(["fp16"])
 
     def applied(self, chosen: Assignment) -> Graph:
-        return everywhere(self._model.graph, partial(self._converted, chosen, is_real=True))
+        return self._converted(chosen, is_real=True)
 
     def simulated(self, chosen: Assignment) -> Graph:
         """On a CPU, onnxruntime would not round between one float16 node and the next."""
-        return everywhere(self._model.graph, partial(self._converted, chosen, is_real=False))
+        return self._converted(chosen, is_real=False)
 
-    def _constant(self, weight: Value, is_real: bool) -> Value:
-        tensor = known(weight.tensor)
-        if (weight, is_real) not in self._constants:
-            half = Tensor(FLOAT16, tensor.shape, lambda: tensor.array().astype(np.float16))
-            made = constant(half, weight.name) if is_real else in_16_bits(weight, FLOAT16)
-            self._constants[weight, is_real] = made
-        return self._constants[weight, is_real]
+    def _converted(self, chosen: Assignment, is_real: bool) -> Graph:
+        allowed = {candidate.node for candidate in chosen}
+        refused = (each for each in self.candidates if not each.precisions)
+        overflowing = {each.node for each in refused if each.limit != KEPT_BY_USER}
 
-    def _converted(self, chosen: Assignment, graph: Graph, is_real: bool) -> Graph:
-        """Each result keeps its type by a Cast, and `halves` has what that is a Cast of."""
-        make, allowed = self._make, {candidate.node for candidate in chosen}
-        overflowing = {
-            c.node for c in self.candidates if not c.precisions and c.limit != KEPT_BY_USER
-        }
-        halves: dict[Value, Value] = {}
-        narrow: set[Node] = set()
+        def rewrite(graph: Graph) -> Graph:
+            halving = _Halving(self._make, self._constant, is_real)
 
-        def halved(value: Value) -> Value:
-            if value not in halves:
-                if (weight := stored_weight(value)).tensor is not None:
-                    made = self._constant(weight, is_real)
-                    halves[value] = (
-                        made if weight == value else value.node.with_operands([made]).out
-                    )
-                else:
-                    made = make.cast(value, FLOAT16)
-                    halves[value] = made if is_real else make.cast(made, FLOAT32)
-            return halves[value]
+            def visit(old: Node, node: Node) -> Sequence[Value] | None:
+                if old in allowed and (_starts(old) or halving.makes_any(node.operands)):
+                    return halving.narrowed(node)
+                if old in overflowing and _starts(old):
+                    return halving.with_rounded_weights(node)
+                is_measured = old.kind in ("Shape", "Size") and halving.makes_any(node.operands)
+                return (
+                    node.with_operands([halving.of(node.operand(0))]).outputs
+                    if is_measured
+                    else None
+                )
 
-        def floored(mask: Value) -> Value:
-            key = mask, make.opset
-            if key not in floors:
-                floors[key] = make("Where", make("Less", mask, _MASK_FLOOR), _MASK_FLOOR, mask)
-            return floors[key]
+            return graph.transform(visit)
 
-        floors: dict[object, Value] = {}
+        return everywhere(self._model.graph, rewrite)
 
-        def visit(old: Node, node: Node) -> Sequence[Value] | None:
-            operands = list(node.operands)
-            if old.kind in ("Shape", "Size") and old.operand(0).node in narrow:
-                return node.with_operands([halves[node.operand(0)]], equivalent=False).outputs
-            if old in overflowing and _starts(old):
-                weights = (v for v in operands if v.tensor and v.dtype is FLOAT32)
-                swapped = {v: self._constant(v, is_real=False) for v in weights}
-                return node.with_operands([swapped.get(v, v) for v in operands]).outputs
-            if old not in allowed or not (
-                _starts(old) or any(v.node in narrow for v in old.operands)
-            ):
-                return None
-            narrow.add(old)
-            for slot in _floats(old):
-                is_mask = slot == _MASK_SLOTS.get(old.kind)
-                operands[slot] = halved(floored(operands[slot]) if is_mask else operands[slot])
-            results = []
-            for before, value in zip(
-                old.outputs, node.with_operands(operands).outputs, strict=True
-            ):
-                if before.dtype is FLOAT32 and value.slot not in old.omitted:
-                    half = value if is_real else halved(value)
-                    value = make.cast(half, FLOAT32)
-                    halves[value] = half
-                results.append(value)
-            return results
 
-        return graph.transform(visit)
+def _half_weight(weight: Value, is_real: bool) -> Value:
+    tensor = known(weight.tensor)
+    half = Tensor(FLOAT16, tensor.shape, lambda: tensor.array().astype(np.float16))
+    return constant(half, weight.name) if is_real else in_16_bits(weight, FLOAT16)
+
+
+class _Halving:
+    """For one graph. Each result keeps its type by a Cast, which goes if only halves read it.
+
+    Unless it `is_real`, a half is a float32 that has been rounded.
+    """
+
+    def __init__(
+        self, make: Maker, weight_of: Callable[[Value, bool], Value], is_real: bool
+    ) -> None:
+        self._make, self._weight_of, self._is_real = make, weight_of, is_real
+        self._made: dict[Value, Value] = {}  # by its Cast
+        self.of, self._floored = cache(self._half), cache(self._with_floor)
+
+    def makes_any(self, values: Sequence[Value]) -> bool:
+        return any(value in self._made for value in values)
+
+    def _half(self, value: Value) -> Value:
+        if value in self._made:
+            return self._made[value]
+        if (weight := stored_weight(value)).tensor is not None:
+            half = self._weight_of(weight, self._is_real)
+            return half if weight == value else value.node.with_operands([half]).out
+        half = self._make.cast(value, FLOAT16)
+        return half if self._is_real else self._make.cast(half, FLOAT32)
+
+    def _with_floor(self, mask: Value) -> Value:
+        return self._make("Where", self._make("Less", mask, _MASK_FLOOR), _MASK_FLOOR, mask)
+
+    def narrowed(self, node: Node) -> Sequence[Value]:
+        operands = list(node.operands)
+        for slot in _floats(node):
+            is_mask = slot == _MASK_SLOTS.get(node.kind)
+            operands[slot] = self.of(self._floored(operands[slot]) if is_mask else operands[slot])
+        results = list(node.with_operands(operands).outputs)
+        for slot, type in enumerate(node.types):
+            if type.dtype is FLOAT32 and slot not in node.omitted:
+                half = results[slot] if self._is_real else self.of(results[slot])
+                results[slot] = self._make.cast(half, FLOAT32)
+                self._made[results[slot]] = half
+        return results
+
+    def with_rounded_weights(self, node: Node) -> Sequence[Value]:
+        weights = (value for value in node.operands if value.tensor and value.dtype is FLOAT32)
+        rounded = {weight: self._weight_of(weight, False) for weight in weights}
+        return node.with_operands([rounded.get(value, value) for value in node.operands]).outputs

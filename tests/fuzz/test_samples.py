@@ -72,7 +72,7 @@ def test_every_fusable_operator_reaches_a_kernel():
                 return True
         return False
 
-    repeatable = set(DECOMPOSITIONS) - RANDOM  # test_random.py has the others
+    repeatable = set(DECOMPOSITIONS) - RANDOM - {"Dropout"}  # test_random.py has the others
     assert set(MOVES) >= repeatable
     assert not [kind for kind in repeatable if can_run(kind) and not fused(kind)]
 

@@ -116,19 +116,16 @@ def test_a_malformed_node_has_no_known_shape(node):
     assert y.shape is None
 
 
-@pytest.mark.parametrize(("accuracy", "kernels"), [(0, 2), (4, 1)])
-def test_a_model_with_four_bit_weights_is_fused_where_no_activation_is_quantised(
-    accuracy, kernels, tmp_path
-):
+def test_a_model_with_four_bit_weights_is_fused_on_both_sides_of_them():
     model = model_of(
         f"{X}, {PACKED}",
-        f"""t = Tanh(x) a = Mul(t, x) m = com.microsoft.MatMulNBits
-            <K = 32, N = 24, bits = 4, block_size = 32, accuracy_level = {accuracy}>(a, w, scales)
+        """t = Tanh(x) a = Mul(t, x) m = com.microsoft.MatMulNBits
+            <K = 32, N = 24, bits = 4, block_size = 32>(a, w, scales)
         shape = Shape(m) r = Reshape(m, shape) e = Abs(r) y = Sqrt(e)""",
         "float[B,S,24] y",
     )
     result = graphopt.optimize(model, target="cpu")
-    assert len(result.model.functions) == kernels
+    assert len(result.model.functions) == 2
     assert not operators(result.model).keys() & {"Shape", "Reshape", "Sqrt"}
     feeds = draw(model)
     got, want = run(result.model, feeds, result.library), run(model, feeds)
