@@ -206,7 +206,7 @@ def test_names_from_the_model_stay_text(compiled):
     folder = path.with_suffix(".kernels")
     (source,) = folder.glob("*[0-9a-f].cc")
     assert json.dumps(model.graph.node[0].name) in source.read_text()
-    flags = ["-std=c++17", "-fsyntax-only", *targets()[0].compiler_flags, "-Isupport"]
+    flags = ["-std=c++17", "-c", "-o", "text.o", *targets()[0].compiler_flags, "-Isupport"]
     Compiler.find().run([*flags, source], folder)
 
 

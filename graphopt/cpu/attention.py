@@ -47,7 +47,7 @@ _LEAST_SHARE_KEYS = 64
 _MOST_KEYS = 1 << 28  # whose vectors a float32 can number
 
 
-class Attention:
+class AttentionNest:
     """A nest of attention. The `tall` axes are the queries of one key, and `wide` those of a value.
 
     `caches` are its stores of keys and values, and `epilogue` those of its results.
@@ -98,7 +98,7 @@ class _Block:
 
     def __init__(
         self,
-        attention: Attention,
+        attention: AttentionNest,
         target: Target,
         batch: Index,
         first: Expr,
@@ -270,11 +270,11 @@ class _Block:
         return _pointwise("results", (self.row, self.wide), *moved)
 
 
-def _caches_first(attention: Attention) -> list[Launch]:
+def _caches_first(attention: AttentionNest) -> list[Launch]:
     return [schedules.pointwise(Nest(store.axes, (), (store,))) for store in attention.caches]
 
 
-def _in_panels(attention: Attention) -> tuple[Schedule, Expr]:
+def _in_panels(attention: AttentionNest) -> tuple[Schedule, Expr]:
     """Turns the keys once for all the blocks of queries, into the layout of a packed weight."""
     factor, key, depth = attention.factors.key, attention.key_axis, attention.depth
     outer = tuple(axis for axis in attention.batch if axis in factor.free)
@@ -286,7 +286,7 @@ def _in_panels(attention: Attention) -> tuple[Schedule, Expr]:
     return schedules.transpose(nest, depth, across), load(panels.symbol, offset)
 
 
-def by_queries(attention: Attention, target: Target) -> list[Launch]:
+def by_queries(attention: AttentionNest, target: Target) -> list[Launch]:
     """A task for each block of queries, which goes over the keys that they can see."""
     nest, stage, keys = attention.nest, attention.stage, extent(attention.key_axis)
     visible, queries = visible_keys(attention.factors.score, nest), volume(attention.tall)
@@ -315,7 +315,7 @@ def by_queries(attention: Attention, target: Target) -> list[Launch]:
     return [*launches, Pipeline("attention", nest, job, block.buffers, parts)]
 
 
-def by_keys(attention: Attention, target: Target) -> list[Launch]:
+def by_keys(attention: AttentionNest, target: Target) -> list[Launch]:
     """For a few queries: rfactor along the keys, so that the threads can share one query.
 
     Each key is then one task's alone, and that task writes its place in the caches too.
@@ -353,7 +353,7 @@ def by_keys(attention: Attention, target: Target) -> list[Launch]:
 
 
 def choose(nest: Nest, target: Target, usual: bool) -> Choice:
-    attention, choice = Attention(nest), Choice()
+    attention, choice = AttentionNest(nest), Choice()
     queries, keys = volume(attention.tall), extent(attention.key_axis)
     if usual and keys.hi > _LEAST_SHARE_KEYS:
         is_few = (queries > 0) & (queries <= _FEW_QUERIES) & (keys > 0)

@@ -23,7 +23,7 @@ from graphopt.ir.scalar import Expr
 
 _SHORT_RUN = 8  # elements; below this, most of a vector would be padding
 _TASK_VECTORS = 256
-_LEAST_TAPS = 4
+_LEAST_TAPS = 3  # loads of one tensor, each under another guard
 _MOST_STREAMS = 6
 _TILE_ROWS, _TILE_COLUMNS = 256, 16
 _COLUMN_VECTORS = 64  # of accumulators, which stay in the first-level cache
@@ -66,8 +66,8 @@ def pointwise(nest: Nest, flat: bool = False) -> Schedule:
 def _interior(nest: Nest) -> Expr:
     """Where a window lies wholly inside its image, if the nest slides one."""
     loads = [each for each in nest.expressions() if each.op == "load"]
-    guarded = Counter(each.args[0] for each in loads if each.args[2] is not sc.TRUE)
-    taps = (each for each in loads if guarded[each.args[0]] >= _LEAST_TAPS)
+    guards = Counter(buffer for buffer, _ in {each.args[::2] for each in loads})
+    taps = (each for each in loads if guards[each.args[0]] >= _LEAST_TAPS)
     tests = (test for tap in taps for test in sc.conjuncts(tap.args[2]))
     return sc.and_(*(t for t in tests if t.op == "negative" and t.free.isdisjoint(nest.rows[-1:])))
 

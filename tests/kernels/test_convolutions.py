@@ -128,6 +128,19 @@ def test_onnxruntime_is_back_at_the_plan_for_all_devices(cpu_only, tmp_path):
     assert CliRunner().invoke(main, ["diff", str(plain), str(packed)]).exit_code == 0
 
 
+def test_the_interiors_path_reads_nothing_beyond_the_edge(tmp_path):
+    model = with_weights(
+        """(int64[N] ids) => (float[?,16] y) <int64[4] before = {2, 0, 0, 0},
+        int64[4] around = {1, 0, 1, 0}, int64[4] after = {0, 0, 2, 0}> {
+            x = Gather(table, ids) a = Pad(x, before) b = Pad(x, around) c = Pad(x, after)
+            y = Sum(a, b, c) }""",
+        table=(4, 16),
+    )
+    beside_wild_indices = np.array([99, 99, 1, 2, 3, 0, 99, 99])
+    feeds = {"ids": beside_wild_indices[2:-2]}
+    assert_same(served(saved(model, tmp_path)).run(feeds), run(model, feeds))
+
+
 def test_sums_of_whole_numbers_stay_exact():
     model = side_by_side({"counting": PLANAR["winograd"]}, "H,W")
     ones = onnx.numpy_helper.from_array(np.ones((21, 19, 3, 3), np.float32), "w0")

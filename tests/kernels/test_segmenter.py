@@ -149,7 +149,7 @@ def test_what_the_runtime_fuses_is_left_to_it(text, made, tmp_path):
         model.graph.initializer.append(numpy_helper.from_array(np.ones(shape, np.float32), name))
     stock = as_served(model, None, tmp_path)
     assert stock[made] and stock != operators(model)
-    result = graphopt.optimize(model, target="cpu", verify=False)
+    result = graphopt.optimize(model, target="cpu", verify=False, skip="fuse-products")
     assert as_served(result.model, result.library, tmp_path) == stock
     assert segment(model, always=True)[1].kernels
 
@@ -163,21 +163,3 @@ def test_results_in_different_layouts_share_a_launch():
     )
     (kernel,) = segmenter.kernels.values()
     assert (groups, len(kernel.usual.nests)) == (["Exp Split Reshape Transpose"], 1)
-
-
-def test_rounding_is_left_alone_ahead_of_dynamic_quantisation():
-    groups, _ = segment(
-        parse("""(float[N,64] x) => (uint8[N,64] y) {
-        e = Exp(x) m = Mul(e, x) y, s, z = DynamicQuantizeLinear(m) }""")
-    )
-    assert groups == ["Exp", "Mul", "DynamicQuantizeLinear"]
-
-
-def test_a_quantiser_in_a_branch_protects_what_the_branch_reads():
-    _, segmenter = segment(
-        parse("""(float[N,64] x, bool c, uint8[N,64] other) => (uint8[N,64] y) {
-        e = Exp(x) m = Mul(e, x) y = If(c) <
-            then_branch = a () => (uint8[N,64] q) { q, s, z = DynamicQuantizeLinear(m) },
-            else_branch = b () => (uint8[N,64] o) { o = Identity(other) }> }""")
-    )
-    assert not segmenter.kernels

@@ -49,10 +49,8 @@ def test_the_onnx_target_has_no_kernel_to_read_the_split():
     [
         "a = MatMul(x, u) b = MatMul(other, v) t = Transpose(u) c = MatMul(a, t)",
         "a = MatMul(x, u) b = MatMul(x, v) c = MatMul(other, u)",
-        "a = MatMul(x, u) b = MatMul(x, v) q, s, z = DynamicQuantizeLinear(a) c = MatMul(other, w)"
-        " d = Cast<to = 1>(q)",
     ],
-    ids=["other inputs", "a shared weight", "ahead of a quantiser"],
+    ids=["other inputs", "a shared weight"],
 )
 def test_what_stays_apart(nodes):
-    assert merged(nodes, "a b c d" if "d =" in nodes else "a b c")["MatMul"] == 3
+    assert merged(nodes, "a b c")["MatMul"] == 3

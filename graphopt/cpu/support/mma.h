@@ -11,7 +11,8 @@ GRAPHOPT_INLINE void mma_floats(Real& sums, float number, const Real& vector) {
   EACH_PART(add_product(sums.part[p], spread, vector.part[p]))
 }
 
-GRAPHOPT_INLINE void mma_pairs(Pairs& sums, int32 pair, const Pairs& vector) {
+// A template, since not every target has the instruction.
+template <class T> GRAPHOPT_INLINE void mma_pairs(Vec<T>& sums, T pair, const Vec<T>& vector) {
   const Ints spread = Ints{} + pair;
   EACH_PART(add_pair_products(sums.part[p], spread, vector.part[p]))
 }

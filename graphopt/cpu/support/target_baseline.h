@@ -20,8 +20,6 @@ GRAPHOPT_INLINE Floats at_most(Floats x, Floats limit) { return limit < x ? limi
 GRAPHOPT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 GRAPHOPT_INLINE void add_product(Floats& sum, Floats a, Floats b) { sum += a * b; }
 
-void add_pair_products(Ints& sum, Ints a, Ints b);  // it has no such kernels
-
 GRAPHOPT_INLINE Longs multiply_low_halves(Longs a, Longs b) {
 #ifdef __x86_64__
   asm("pmuludq %1, %0" : "+x"(a) : "x"(b));  // GCC would make three multiplications of it

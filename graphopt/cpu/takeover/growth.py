@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
-from graphopt.cpu.attention import Attention
+from graphopt.cpu.attention import AttentionNest
 from graphopt.cpu.takeover.regions import Regions, is_shape_arithmetic
 from graphopt.fusion.decompose import CPU_DECOMPOSITIONS, DECOMPOSITIONS
 from graphopt.fusion.decompose.primitives import Refusal
@@ -144,7 +144,7 @@ def attention(node: Node, regions: Regions) -> Sequence[Node]:
 def _is_quick_attention(kernel: Kernel) -> bool:
     """Whether it is one nest of attention, which writes the results in whole vectors."""
     plan = kernel.usual
-    found = [Attention(nest) for nest in plan.nests if any(map(is_attention, nest.stages))]
+    found = [AttentionNest(nest) for nest in plan.nests if any(map(is_attention, nest.stages))]
     if len(found) != 1 or any(map(normalises, members(kernel.body))):
         return False
     stores, last = found[0].epilogue, found[0].wide[-1]

@@ -78,12 +78,8 @@ class Printer(ValuePrinter):
             match statement:
                 case statements.Loop():
                     self._loop(statement)
-                case statements.When(condition, inner):
-                    with self.scopes.block(
-                        ["" if condition is sc.TRUE else f"if ({self.scalar(condition)})"],
-                        set(statements.written(inner)),
-                    ):
-                        self.block(inner)
+                case statements.When():
+                    self._when(statement)
                 case statements.Let(symbol, value):
                     self.line(f"const Index {symbol.name} = {self.scalar(value)};")
                     self.scopes.current.changing.add(symbol)
@@ -113,6 +109,15 @@ class Printer(ValuePrinter):
                     self.line("cluster_barrier();" if cluster else "__syncthreads();")
                 case statements.Note(note):
                     self.line(f"// {note}")
+
+    def _when(self, when: statements.When) -> None:
+        """The condition may be what makes a load safe, so none is hoisted out of it."""
+        header = "" if when.condition is sc.TRUE else f"if ({self.scalar(when.condition)})"
+        lines = statements.flatten(when.body) if header else ()
+        parts = sc.walk(expr for line in lines for expr in statements.expressions(line))
+        loaded = {part.args[0] for part in parts if part.op == "load"}
+        with self.scopes.block([header], {*loaded, *statements.written(when.body)}):
+            self.block(when.body)
 
     def _loop(self, loop: statements.Loop) -> None:
         if loop.stop is loop.start:
