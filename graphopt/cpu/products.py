@@ -144,10 +144,8 @@ def tiled(product: Product, tiling: Tiling) -> Schedule:
     ahead = []
     if product.is_in_panels and volume(nest.columns).is_const and not _is_small(product):
         ahead = _ahead(product, tiling, domain, tile, steps, (vectors, lane))
-    if tiling.block_rows > FEW_ROWS and _can_unroll(domain, depth[-1]):
-        rounds, unrolled = domain.split(depth[-1], UNROLLED_STEPS, "round turn")
-        once = {depth[-1].index: rounds.index * UNROLLED_STEPS}
-        depth, ahead = (*depth[:-1], rounds, unrolled), [sc.substitute(a, once) for a in ahead]
+    if tiling.block_rows > FEW_ROWS:
+        depth, ahead = _in_rounds(domain, depth, ahead)
     if is_single and tiling.fetches_results:
         ahead += _results_ahead(product, domain, rows, vectors, lane)
 
@@ -178,12 +176,20 @@ def _results_ahead(product: Product, domain: Domain, rows: Axis, *across: Axis) 
     return hints
 
 
-def _can_unroll(domain: Domain, step: Axis) -> bool:
-    """Whether the last slice too is a whole number of rounds."""
-    if step.extent % UNROLLED_STEPS is not sc.ZERO or step.extent.hi <= UNROLLED_STEPS:
-        return False
+def _in_rounds(
+    domain: Domain, depth: tuple[Axis, ...], ahead: Sequence[Expr]
+) -> tuple[tuple[Axis, ...], list[Expr]]:
+    """Rounds of a few unrolled steps, with one hint to each, if every slice has whole ones."""
+    place = len(depth) - 1 - (len(depth) > 1 and depth[-1].extent.hi == UNROLLED_STEPS // 2)
+    step, size = depth[place], UNROLLED_STEPS // (len(depth) - place)
+    if step.extent % size is not sc.ZERO or step.extent.hi <= UNROLLED_STEPS:
+        return depth, list(ahead)
     trial = domain.clone()
-    return trial.split(step, UNROLLED_STEPS)[1].index not in trial.bounds(reduction=True).free
+    if trial.split(step, size)[1].index in trial.bounds(reduction=True).free:
+        return depth, list(ahead)
+    rounds, turn = domain.split(step, size, "round turn")
+    once = [sc.substitute(hint, {step.index: rounds.index * size}) for hint in ahead]
+    return (*depth[:place], rounds, turn, *depth[place + 1 :]), once
 
 
 def _is_turned(product: Product, steps: Sequence[Axis]) -> bool:
