@@ -15,6 +15,28 @@ GRAPHOPT_INLINE Ints opaque(Ints mask) {
   return mask;
 }
 
+// clang neither moves assembly out of a branch nor folds a load into it, and needs none for these.
+#if defined(__clang__) && __has_builtin(__builtin_elementwise_fma)
+
+using HalfFloats = _Float16 __attribute__((vector_size(2 * kWidth)));
+
+GRAPHOPT_INLINE Floats at_least(Floats x, Floats limit) { return limit > x ? limit : x; }
+GRAPHOPT_INLINE Floats at_most(Floats x, Floats limit) { return limit < x ? limit : x; }
+
+GRAPHOPT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+  return __builtin_elementwise_fma(a, b, c);
+}
+
+GRAPHOPT_INLINE Floats from_halves(Shorts halves) {
+  return __builtin_convertvector(HalfFloats(halves), Floats);
+}
+
+GRAPHOPT_INLINE Shorts to_halves(Floats x) {
+  return Shorts(__builtin_convertvector(x, HalfFloats));
+}
+
+#else
+
 // These two give `x` if either operand is NaN.
 GRAPHOPT_INLINE Floats at_least(Floats x, Floats limit) {
   asm("vmaxps %1, %2, %0" : "=v"(x) : "v"(x), "v"(limit));
@@ -27,13 +49,23 @@ GRAPHOPT_INLINE Floats at_most(Floats x, Floats limit) {
 }
 
 GRAPHOPT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
-#if __has_builtin(__builtin_elementwise_fma)
-  return __builtin_elementwise_fma(a, b, c);  // given the choice below, clang takes memory
-#else
   asm("vfmadd213ps %2, %1, %0" : "+v"(a) : "v"(b), "vm"(c));
   return a;
-#endif
 }
+
+GRAPHOPT_INLINE Floats from_halves(Shorts halves) {
+  Floats x;
+  asm("vcvtph2ps %1, %0" : "=v"(x) : "v"(halves));
+  return x;
+}
+
+GRAPHOPT_INLINE Shorts to_halves(Floats x) {
+  Shorts halves;
+  asm("vcvtps2ph $0, %1, %0" : "=v"(halves) : "v"(x));
+  return halves;
+}
+
+#endif
 
 // Volatile, or clang starts on the next step's loads and spills a tile that fills the registers.
 GRAPHOPT_INLINE void add_product(Floats& sum, Floats a, Floats b) {
@@ -58,18 +90,6 @@ GRAPHOPT_INLINE Longs multiply_low_halves(Longs a, Longs b) {
 GRAPHOPT_INLINE Floats square_root(Floats x) {
   asm("vsqrtps %1, %0" : "=v"(x) : "v"(x));
   return x;
-}
-
-GRAPHOPT_INLINE Floats from_halves(Shorts halves) {
-  Floats x;
-  asm("vcvtph2ps %1, %0" : "=v"(x) : "v"(halves));
-  return x;
-}
-
-GRAPHOPT_INLINE Shorts to_halves(Floats x) {
-  Shorts halves;
-  asm("vcvtps2ph $0, %1, %0" : "=v"(halves) : "v"(x));
-  return halves;
 }
 
 }  // namespace
