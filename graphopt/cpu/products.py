@@ -23,6 +23,7 @@ from graphopt.fusion.schedule.schedule import Schedule
 from graphopt.fusion.schedule.staging import Layout, Memory, Order
 from graphopt.fusion.schedule.tensorizing import UNROLLED_STEPS, Instruction, Tensorized
 from graphopt.ir import scalar as sc
+from graphopt.ir.dtypes import FLOAT32
 from graphopt.ir.operators import known
 from graphopt.ir.scalar import Expr
 
@@ -232,26 +233,33 @@ def _ahead(
     return [load(buffer, onward + stream * vector + share * pace)]
 
 
+def _least_rows(product: Product) -> int:
+    """Unless there are none. An image of unknown size is taken to be large."""
+    sizes = extents(product.tall)
+    has_taps = len(product.nest.columns) > 1 and product.term.left.dtype is FLOAT32
+    if has_taps and not volume(product.tall[1:]).is_const:
+        return _MANY_ROWS
+    return math.prod(size.lo for size in sizes if size.is_const)
+
+
+def _one_row(product: Product, target: Target, tiling: Tiling, reserved: int) -> Tiling:
+    held = (target.registers - 2 * reserved) * target.register_lanes // LANES
+    vectors = min(sc.ceil_div(volume(product.wide), LANES).hi, _MOST_VECTORS, held // 2)
+    return replace(tiling, name="product of one row", heights=(1,), vectors=vectors, block_rows=1)
+
+
 def choose(product: Product, target: Target, usual: bool) -> Choice:
     """All the variants sum in one order, so a row's result does not depend on those beside it."""
     choice, rows, tiling = Choice(), volume(product.tall), tiling_for(product, target)
-    schedule = partial(tiled, product)
-    if not usual:
-        return choice.otherwise(partial(schedule, replace(tiling, heights=tiling.heights[-1:])))
+    schedule, least = partial(tiled, product), _least_rows(product) if usual else _MANY_ROWS
     reserved = _UNPACKING_REGISTERS * (product.term.right.op == "pair_in")
-    held = (target.registers - 2 * reserved) * target.register_lanes // LANES
-    vectors = min(sc.ceil_div(volume(product.wide), LANES).hi, _MOST_VECTORS, held // 2)
-    one = replace(tiling, name="product of one row", heights=(1,), vectors=vectors, block_rows=1)
-    least = math.prod(size.lo for size in extents(product.tall) if size.is_const)  # unless 0
-    choice.offer(
-        rows <= 1 if least == 1 and product.repeat is None else sc.FALSE, partial(schedule, one)
-    )
-    if product.is_in_panels and product.term.right is not product.weight:
-        few = tiling_for(product, target, reserved)
-        few = replace(few, name="product of a few rows", block_rows=FEW_ROWS)
-        choice.offer(rows <= FEW_ROWS if least <= FEW_ROWS else sc.FALSE, partial(schedule, few))
-        tiling = replace(tiling, stages_panel=True)
-    tiling = replace(tiling, fetches_results=True)
+    is_widened = product.is_in_panels and product.term.right is not product.weight
+    if least == 1 and product.repeat is None:
+        choice.offer(rows <= 1, partial(schedule, _one_row(product, target, tiling, reserved)))
+    if least <= FEW_ROWS and is_widened:
+        few = replace(tiling_for(product, target, reserved), name="product of a few rows")
+        choice.offer(rows <= FEW_ROWS, partial(schedule, replace(few, block_rows=FEW_ROWS)))
+    tiling = replace(tiling, stages_panel=tiling.stages_panel or is_widened, fetches_results=usual)
     if _is_small(product) and not tiling.stages_panel:
         tiling = replace(tiling, block_rows=_SMALL_BLOCK_ROWS)
     if least >= _MANY_ROWS:

@@ -58,7 +58,9 @@ class Kernel:
 
     @cached_property
     def name(self) -> str:
-        telling = dict.fromkeys(name for name in self.operators if name not in VIEWS)
+        """A product comes first in it, even after a long prologue."""
+        nodes = sorted(members(self.body), key=lambda node: node.kind not in CPU_DECOMPOSITIONS)
+        telling = dict.fromkeys(node.op.name for node in nodes if node.op.name not in VIEWS)
         stem = "".join(list(telling or self.operators)[:_NAMED_OPERATORS])
         return f"{CPU_PREFIX if self.is_cpu_only else ''}{stem}_{self.key}"
 
