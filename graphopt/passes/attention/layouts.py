@@ -9,7 +9,7 @@ from graphopt.ir import dtypes
 from graphopt.ir.node import Value
 from graphopt.ir.operators import axis_of, known
 from graphopt.passes.attention.groups import materialised
-from graphopt.passes.attention.matching import Attention, Factor, repeated_heads
+from graphopt.passes.attention.matching import AttentionBlock, Factor, repeated_heads
 from graphopt.passes.attention.refusals import require
 from graphopt.passes.attention.sizes import (
     is_unstretched,
@@ -32,7 +32,7 @@ class Operands:
     value: Value
 
     @staticmethod
-    def of(attention: Attention, rw: Rewriter) -> Operands:
+    def of(attention: AttentionBlock, rw: Rewriter) -> Operands:
         def by_head(factor: Factor) -> Value:
             value = materialised(factor, rw)
             return value if value.type.rank == 4 else rw.with_axes("Unsqueeze", value, [1])

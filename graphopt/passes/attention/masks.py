@@ -21,7 +21,7 @@ from graphopt.ir.operators import known
 from graphopt.passes.attention.causality import triangles
 from graphopt.passes.attention.elements import NOUGHT, Elements, Span, span_of
 from graphopt.passes.attention.layouts import SWAP, Operands
-from graphopt.passes.attention.matching import Attention, Bias, Fill, Mask
+from graphopt.passes.attention.matching import AttentionBlock, Bias, Fill, Mask
 from graphopt.passes.attention.refusals import require
 from graphopt.passes.attention.sizes import is_unstretched
 from graphopt.passes.rewriter import Rewriter
@@ -92,7 +92,7 @@ class Masking:
     rw: Rewriter
 
     @staticmethod
-    def of(attention: Attention, rw: Rewriter) -> Masking | None:
+    def of(attention: AttentionBlock, rw: Rewriter) -> Masking | None:
         if not attention.masks:
             return None
         masks = [m for m in attention.masks if not isinstance(m, Bias) or any(_bounds(m.term))]

@@ -61,7 +61,7 @@ Mask = Bias | Fill | Floor
 
 
 @dataclass(frozen=True)
-class Attention:
+class AttentionBlock:
     """The three operands have the leading dims `lead`: batch and heads, or the two as one."""
 
     query: Factor
@@ -216,7 +216,7 @@ def _fits(masked: Value, scores: Value) -> bool:
     return len(before) == len(after) and all(a is b or a is not sc.ONE for a, b in pairs)
 
 
-def recognise(mixing: Node, rw: Rewriter) -> Attention:
+def recognise(mixing: Node, rw: Rewriter) -> AttentionBlock:
     """The attention that ends in this MatMul; raises NotKnown if there is none."""
     dtype = mixing.out.dtype
     require(dtype in FLOATS, f"it is in {dtype}, not float32 or float16")
@@ -245,4 +245,4 @@ def recognise(mixing: Node, rw: Rewriter) -> Attention:
     scale *= query.scale * key.scale
     query, key = replace(query, scale=1.0), replace(key, scale=1.0)
     masks = tuple(mask for _, mask in masked)
-    return Attention(query, key, value, lead, scale, masks, zeroes_nan)
+    return AttentionBlock(query, key, value, lead, scale, masks, zeroes_nan)

@@ -15,7 +15,7 @@ from graphopt.ir.operators import NotKnown, known
 from graphopt.passes.attention import groups
 from graphopt.passes.attention.layouts import SWAP, Operands, by_position, joined_heads, padded
 from graphopt.passes.attention.masks import FLOORS, Masking
-from graphopt.passes.attention.matching import Attention, recognise
+from graphopt.passes.attention.matching import AttentionBlock, recognise
 from graphopt.passes.attention.products import with_literal_views, with_matmuls
 from graphopt.passes.attention.refusals import NotAttention, require, softmaxes_between_products
 from graphopt.passes.attention.sizes import (
@@ -106,7 +106,7 @@ class _Layers:
     def _first_rows(self, value: Value, count: Value) -> Value:
         return self.rw.make("Slice", value, self.rw.literal([0]), count, self.rw.literal([1]))
 
-    def _masking(self, attention: Attention, operands: Operands) -> Masking | None:
+    def _masking(self, attention: AttentionBlock, operands: Operands) -> Masking | None:
         identity = (
             attention.masks,
             attention.zeroes_nan,
