@@ -268,7 +268,8 @@ class Optimization:
     @contextmanager
     def _reference(self, criteria: Criteria) -> Iterator[Reference]:
         with trials(self.options.custom_ops) as bench:
-            yield Reference(self._original_side, bench, self.samples, criteria)
+            samples = self.samples or (self._narrowed.samples if self._narrowed else ())
+            yield Reference(self._original_side, bench, samples, criteria)
 
     @property
     def unmet_budget(self) -> str:

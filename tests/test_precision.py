@@ -12,7 +12,12 @@ import graphopt
 from benchmarks.planning import planned_kernels
 from graphopt.cli import main
 from graphopt.errors import InputError
+from graphopt.io.importing import import_model
+from graphopt.io.reading import Source
 from graphopt.precision.rounding import blocks_for, quantised
+from graphopt.precision.samples import mildest_sample
+from graphopt.verify.reference import Criteria, Reference
+from graphopt.verify.trials import Side, trials
 from tests.helpers import draw, operators, run
 from tests.kernels.weighted import saved, served, with_weights
 
@@ -115,6 +120,22 @@ def test_the_choice_follows_the_inputs_that_are_given():
     result = graphopt.optimize(branches(), inputs=feeds, **options)
     assert kept(result) == {"third": "bf16"}
     assert not result.stats["precision"]["made_up_inputs"]
+
+
+def test_a_made_up_cache_is_emptied_with_its_part_of_the_mask():
+    model = with_weights(
+        """(float[B,N,64] tokens, float[B,1,P,64] past, float[B,T] mask)
+        => (float[B,1,?,64] present, float[B,1,?,?] y) <int64[2] middle = {1, 2}> {
+            heads = Constant<value_ints = [1]>() x = Unsqueeze(tokens, heads)
+            k = MatMul(x, w) present = Concat<axis = 2>(past, k)
+            t = Transpose<perm = [0, 1, 3, 2]>(present) s = MatMul(x, t)
+            m = Unsqueeze(mask, middle) y = Mul(s, m) }""",
+        w=(64, 64),
+    )
+    with trials() as bench:
+        side = Side(import_model(Source(model)))
+        feeds = mildest_sample(Reference(side, bench, (), Criteria())).feeds
+    assert (feeds["past"].shape[2], feeds["mask"].shape[1]) == (0, feeds["tokens"].shape[1])
 
 
 def test_keep_overrules_the_choice():

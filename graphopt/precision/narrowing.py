@@ -24,9 +24,11 @@ from graphopt.precision.choices import (
     with_typed_bodies,
 )
 from graphopt.precision.halves import Halves
+from graphopt.precision.samples import mildest_sample
 from graphopt.precision.search import Search, Trial
 from graphopt.precision.weights import NarrowWeights
 from graphopt.verify import measures
+from graphopt.verify.cases import given_cases
 from graphopt.verify.measures import Limit
 from graphopt.verify.reference import Reference
 from graphopt.verify.trials import Side
@@ -43,7 +45,10 @@ def budget_of(precision: Precision, limits: Sequence[Limit]) -> tuple[Limit, ...
 
 
 class Narrowing:
-    """`graph` is the result. If the budget allows nothing to be narrowed, `complaint` says so."""
+    """`graph` is the result. If the budget allows nothing to be narrowed, `complaint` says so.
+
+    Without inputs from the user, the budget holds on its own `samples`.
+    """
 
     def __init__(
         self,
@@ -57,6 +62,10 @@ class Narrowing:
             raise InputError(f"--precision needs to run the model, but {reference.cases.doubt}")
         model = replace(model, graph=with_typed_bodies(model.graph))
         self._model, self._reference = model, reference
+        self.samples = [mildest_sample(reference)] if reference.is_made_up else []
+        self._cases = reference.cases.found
+        if self.samples:
+            self._cases = given_cases(reference.trials.session(reference.side), self.samples).found
         self._limits = measures.limits_by_output(budget, [i.name for i in model.graph.shell.output])
         self._conversion: Conversion = (
             Halves(model, keep, self._peaks)
@@ -93,7 +102,7 @@ class Narrowing:
     def _measure(self, chosen: Assignment, quickly: bool) -> Trial:
         reference = self._reference
         model = replace(self._model, graph=self._conversion.simulated(chosen))
-        cases = reference.cases.found[: 1 if quickly else None]
+        cases = self._cases[: 1 if quickly else None]
         try:
             session = reference.trials.session(Side(model))
             runs = [session.run(case.feeds, case.allowance) for case in cases]

@@ -6,7 +6,6 @@ kernel, onnxruntime inlines it, folds the unpacking of its weights, and is back 
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 
 from graphopt.cpu.products import FEW_ROWS
@@ -19,6 +18,7 @@ from graphopt.fusion.decompose import CPU_DECOMPOSITIONS
 from graphopt.fusion.decompose.primitives import Refusal
 from graphopt.fusion.segment.segmenter import Segmenter
 from graphopt.ir import scalar as sc
+from graphopt.ir.caches import caches
 from graphopt.ir.graph import Graph
 from graphopt.ir.model import Model
 from graphopt.ir.node import Node
@@ -31,7 +31,7 @@ class Takeover:
 
     def __init__(self, model: Model, segmenter: Segmenter, nested: bool) -> None:
         self._segmenter, self._weights = segmenter, Weights(model, segmenter, nested)
-        self._is_decoder = _has_cache(model.graph)
+        self._is_decoder = bool(caches(model.graph))
 
     def run(self, graph: Graph) -> Graph:
         if not any(target.matrix_instructions for target in targets()):
@@ -78,13 +78,3 @@ class Takeover:
         regions.screen(node)
         regions.kernel([node])
         return products.with_epilogue(node, regions) if is_product else [node]
-
-
-def _has_cache(graph: Graph) -> bool:
-    """Whether an output is an input grown longer, as in a model that takes a token at a time."""
-    given = {known(value.shape) for value in graph.inputs if value.type.rank == 4}
-    made = {known(value.shape) for value in graph.outputs if value.type.rank == 4}
-    return any(
-        old[1::2] == new[1::2] and old[2].free and old[2].free < new[2].free
-        for old, new in itertools.product(given, made)
-    )
