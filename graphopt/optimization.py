@@ -30,7 +30,7 @@ from graphopt.passes.context import Context, Pass, TargetOption
 from graphopt.passes.manager import FINAL, REPEATED, PassManager, PassStep
 from graphopt.platforms import platforms_named
 from graphopt.precision.choices import Precision
-from graphopt.precision.narrowing import Narrowing, budget_of
+from graphopt.precision.narrowing import Narrowing
 from graphopt.precision.weights import stored_narrow
 from graphopt.serving import LIBRARY_KEY
 from graphopt.verify.feeds import Sample
@@ -119,11 +119,6 @@ class Options:
             enabled if "fuse" in enabled and self.target != "cuda" else enabled - {"fuse-products"}
         )
 
-    @property
-    def budget(self) -> tuple[Limit, ...]:
-        """The limits that the result is held to."""
-        return budget_of(self.precision, self.limits) if self.precision else self.limits
-
     def flags(self) -> list[str]:
         """As they are given to `graphopt optimize`, less the defaults."""
         words = ["--tune"] * self.tune + [limit.flag for limit in self.limits]
@@ -202,7 +197,7 @@ class Optimization:
             if reference.fails(Side(self._manager.model)):
                 return graph
             self._narrowed = Narrowing(
-                self._manager.model, options.precision, options.keep, options.budget, reference
+                self._manager.model, options.precision, options.keep, options.limits, reference
             )
         return self._narrowed.graph
 
@@ -262,7 +257,8 @@ class Optimization:
 
     def reference(self) -> AbstractContextManager[Reference]:
         options = self.options
-        limits = options.budget if self._narrowed or not options.precision else ()
+        limits = () if options.precision else options.limits
+        limits = self._narrowed.budget if self._narrowed else limits
         return self._reference(Criteria(options.rtol, options.atol, limits))
 
     @contextmanager

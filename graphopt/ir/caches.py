@@ -7,19 +7,18 @@ import itertools
 from graphopt.ir.graph import Graph
 from graphopt.ir.node import Value
 from graphopt.ir.operators import known
-from graphopt.ir.scalar import Expr
+from graphopt.ir.types import Shape
 
 LENGTH_AXIS = 2  # of [batch, heads, length, depth]
 
 
-def caches(graph: Graph) -> dict[Value, Expr]:
-    """Each input that an output extends, with the length of that output."""
-    given = (value for value in graph.inputs if value.type.rank == 4)
-    made = dict.fromkeys(known(value.shape) for value in graph.outputs if value.type.rank == 4)
-    found = {}
-    for value, new in itertools.product(given, made):
-        old = known(value.shape)
+def caches(graph: Graph) -> list[tuple[Value, Value]]:
+    """Each input and an output that may extend it."""
+
+    def extends(new: Shape, old: Shape) -> bool:
         dims = old[LENGTH_AXIS].free
-        if old[1::2] == new[1::2] and dims and dims < new[LENGTH_AXIS].free:
-            found[value] = new[LENGTH_AXIS]
-    return found
+        return old[1::2] == new[1::2] and bool(dims) and dims < new[LENGTH_AXIS].free
+
+    given, made = ([v for v in ends if v.type.rank == 4] for ends in (graph.inputs, graph.outputs))
+    pairs = itertools.product(given, made)
+    return [(old, new) for old, new in pairs if extends(known(new.shape), known(old.shape))]

@@ -12,6 +12,7 @@ import numpy as np
 
 from graphopt.errors import InputError
 from graphopt.io.runtime import CPU, RuntimeFailure
+from graphopt.ir.caches import caches
 from graphopt.ir.graph import Graph
 from graphopt.ir.making import Maker
 from graphopt.ir.model import Model
@@ -36,12 +37,21 @@ from graphopt.verify.trials import Side
 _AIM = 0.9  # of a bound on an error: the kernels round otherwise than the trials do
 
 
-def budget_of(precision: Precision, limits: Sequence[Limit]) -> tuple[Limit, ...]:
-    """The default covers the outputs that the user's limits do not."""
+def budget_of(precision: Precision, limits: Sequence[Limit], graph: Graph) -> tuple[Limit, ...]:
+    """The default covers the outputs that the user's limits do not, but for a decoder's cache.
+
+    The error of a cache matters only as far as it shows in the other outputs.
+    """
     if any(not limit.output for limit in limits):
         return tuple(limits)
-    own = (Limit("relative_error", limit.output, math.inf) for limit in limits)
-    return Limit("relative_error", "", DEFAULT_BUDGETS[precision]), *own, *limits
+    states = {new for _, new in caches(graph)}
+    names = [i.name for i, v in zip(graph.shell.output, graph.outputs, strict=True) if v in states]
+    exempt = [
+        *(names if len(names) < len(graph.outputs) else ()),
+        *(each.output for each in limits),
+    ]
+    default = Limit("relative_error", "", DEFAULT_BUDGETS[precision])
+    return default, *(default._replace(output=name, bound=math.inf) for name in exempt), *limits
 
 
 class Narrowing:
@@ -55,7 +65,7 @@ class Narrowing:
         model: Model,
         precision: Precision,
         keep: Sequence[str],
-        budget: Sequence[Limit],
+        limits: Sequence[Limit],
         reference: Reference,
     ) -> None:
         if not reference.cases.found:
@@ -66,6 +76,7 @@ class Narrowing:
         self._cases = reference.cases.found
         if self.samples:
             self._cases = given_cases(reference.trials.session(reference.side), self.samples).found
+        self.budget = budget = budget_of(precision, limits, model.graph)
         self._limits = measures.limits_by_output(budget, [i.name for i in model.graph.shell.output])
         self._conversion: Conversion = (
             Halves(model, keep, self._peaks)
@@ -117,7 +128,8 @@ class Narrowing:
             found = measures.pooled(info.name, [measures.measure(info.name, *p) for p in pairs])
             if not found.is_whole:
                 return Trial(math.inf, f"{info.name!r} changes its shape, or is no longer finite")
-            errors.append(found.relative_error or 0)
+            if any(each.bound < math.inf for each in self._limits[info.name]):
+                errors.append(found.relative_error or 0)
             breaches += [each.tightened(_AIM).breach(found) for each in self._limits[info.name]]
             if found.top1 not in (None, 1) and not measures.is_limited(
                 found, self._limits[info.name]

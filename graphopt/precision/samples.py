@@ -8,6 +8,7 @@ from graphopt.io.runtime import RuntimeFailure
 from graphopt.ir import scalar as sc
 from graphopt.ir.caches import LENGTH_AXIS, caches
 from graphopt.ir.graph import Graph
+from graphopt.ir.operators import known
 from graphopt.verify.feeds import Feeds, Sample
 from graphopt.verify.reference import Reference
 
@@ -27,7 +28,6 @@ def _with_empty_caches(graph: Graph, feeds: Feeds) -> Feeds | None:
         return None
     shaped = (value for value in graph.inputs if value.shape and value.name in feeds)
     sizes = {d: n for v in shaped for d, n in zip(v.shape or (), feeds[v.name].shape, strict=True)}
-    cache, length = next(iter(found.items()))
-    past, total = feeds[cache.name].shape[LENGTH_AXIS], sc.evaluate(length, sizes)
+    past, total = (sc.evaluate(known(each.shape)[LENGTH_AXIS], sizes) for each in found[0])
     masks = {k: v[:, : total - past] for k, v in feeds.items() if v.shape[1:] == (total,)}
-    return {**feeds, **masks, **{value.name: feeds[value.name][:, :, :0] for value in found}}
+    return {**feeds, **masks, **{value.name: feeds[value.name][:, :, :0] for value, _ in found}}
