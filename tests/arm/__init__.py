@@ -11,12 +11,14 @@ import sys
 import threading
 import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime as ort
 import pytest
 
 from graphopt import optimization, serving
+from graphopt.cpu.targets import targets
 from graphopt.gpu import nvrtc
 from graphopt.io import runtime
 from graphopt.ir import dtypes
@@ -25,6 +27,7 @@ from graphopt.library.cache import cache_folder, cached
 from graphopt.library.toolchain import Compiler
 from graphopt.platforms import PLATFORMS
 from tests import emulator
+from tests.fuzz import batches
 
 ARM = PLATFORMS["linux-aarch64"]
 LIBRARIES = Path("/usr/aarch64-linux-gnu/lib")  # Debian's libstdc++6-arm64-cross
@@ -148,9 +151,27 @@ def emulate_arm(monkeypatch, folder):
     def out_of_reach(*_):
         pytest.skip("it needs a library for this machine")
 
+    build, register = optimization.build_library, ort.SessionOptions.register_custom_ops_library
+    recipes = {}
+
+    def build_library(kernels, domain, *others):
+        made = build(kernels, domain, *others)
+        recipes[made.libraries[ARM].read_bytes()] = kernels, domain
+        return made
+
+    def register_here(options, path):
+        """A test may look at the graph that onnxruntime makes before it runs the kernels."""
+        if not options.optimized_model_filepath:
+            out_of_reach()
+        register(options, str(build(*recipes[Path(path).read_bytes()], False).library))
+
+    monkeypatch.setattr(optimization, "build_library", build_library)
     monkeypatch.setattr(optimization, "platforms_named", lambda names: (ARM,))
+    monkeypatch.setattr(batches, "targets", lambda: targets(ARM))
+    monkeypatch.setattr(batches, "Compiler", SimpleNamespace(find=lambda: Compiler.find(ARM)))
+    monkeypatch.setattr(ArmSession, "io_binding", out_of_reach, raising=False)
     monkeypatch.setattr(runtime, "open_session", open_session)
     monkeypatch.setattr(emulator, "device_sources", out_of_reach)
     monkeypatch.setattr(nvrtc, "_bindings", lambda: None)
     monkeypatch.setattr(serving, "_path_by_content", out_of_reach)
-    monkeypatch.setattr(ort.SessionOptions, "register_custom_ops_library", out_of_reach)
+    monkeypatch.setattr(ort.SessionOptions, "register_custom_ops_library", register_here)

@@ -41,7 +41,7 @@ class Batch:
             self.domain = domain
             for kernel in kernels:
                 if kernel.name not in self.kernels:
-                    self.cpu[kernel.name] = sources.cpu_source(kernel)
+                    self.cpu[kernel.name] = sources.cpu_source(kernel, targets())
                     self.kernels[kernel.name] = kernel
                     if kernel.is_cpu_only:
                         continue
