@@ -50,7 +50,9 @@ class Kernel:
         self.structure = hashes.dag
         self.is_random = any(map(is_random, body.nodes))
         shape = (hashes.shape, _wiring(body)) if self.is_random else hashes.shape
-        self.key = digest(shape, str(self.expected), tuning, generator_digest())[:16]
+        # A Transpose of the model's own hashes like one that only makes the CPU's layout.
+        layouts = [node.origin.doc for node in body.nodes if node.origin.doc in LAYOUT_NOTES]
+        self.key = digest(shape, layouts, str(self.expected), tuning, generator_digest())[:16]
 
     @cached_property
     def operators(self) -> list[str]:

@@ -141,6 +141,16 @@ def test_the_interiors_path_reads_nothing_beyond_the_edge(tmp_path):
     assert_same(served(saved(model, tmp_path)).run(feeds), run(model, feeds))
 
 
+def test_the_models_own_transpose_is_not_taken_for_the_layouts():
+    model = with_weights(
+        """(float[1,16,4,4] x) => (float[1,16,4,4] y, float[1,4,4,16] z) {
+            y = Conv(x, v) c = Conv(x, w) z = Transpose<perm = [0, 2, 3, 1]>(c) }""",
+        v=(16, 16, 1, 1), w=(16, 16, 1, 1),
+    )  # fmt: skip
+    held = sorted(kernel.operators for kernel in planned_kernels(model))
+    assert held == [["Conv"], ["Conv", "Transpose"]]
+
+
 def test_sums_of_whole_numbers_stay_exact():
     model = side_by_side({"counting": PLANAR["winograd"]}, "H,W")
     ones = onnx.numpy_helper.from_array(np.ones((21, 19, 3, 3), np.float32), "w0")
