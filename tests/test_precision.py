@@ -18,7 +18,7 @@ from graphopt.precision.rounding import blocks_for, quantised
 from graphopt.precision.samples import mildest_sample
 from graphopt.verify.reference import Criteria, Reference
 from graphopt.verify.trials import Side, trials
-from tests.helpers import draw, operators, run
+from tests.helpers import draw, operators, parse, run
 from tests.kernels.weighted import saved, served, with_weights
 
 UNFUSED = {"target": "cpu", "fuse": "never"}
@@ -194,6 +194,40 @@ def test_an_opset_without_bfloat16_gets_float16_weights():
     result = graphopt.optimize(decoder(opset=11), precision="bf16", **UNFUSED)
     assert list(result.stats["precision"]["converted"]) == ["fp16"]
     assert weight_bytes(result.model) < 0.52 * weight_bytes(decoder())
+
+
+def test_fp16_needs_no_operator_that_an_old_opset_lacks():
+    model = with_weights(
+        "(float[N,64] x) => (float[N,64] y) { y = MatMul(x, w) }", opset=7, w=(64, 64)
+    )
+    result = graphopt.optimize(model, precision="fp16", **UNFUSED)
+    assert result.stats["precision"]["converted"] == {"fp16": 1}
+
+
+def test_fp16_leaves_the_statistics_of_a_norm_float32():
+    model = with_weights(
+        """(float[N,64] x) => (float[N,64] y) {
+            a = MatMul(x, w) n, mean, spread = LayerNormalization(a, gain)
+            scaled = Div(n, spread) y = Add(scaled, mean) }""",
+        w=(64, 64), gain=(64,),
+    )  # fmt: skip
+    result, feeds = graphopt.optimize(model, precision="fp16", **UNFUSED), draw(model)
+    assert error(run(result.model, feeds), run(model, feeds)) < 5e-3
+
+
+def test_a_shallow_matrix_is_not_padded_to_blocks():
+    model = with_weights("(float[N,2] x) => (float[N,4096] y) { y = MatMul(x, w) }", w=(2, 4096))
+    result = graphopt.optimize(model, precision="int8", **UNFUSED)
+    assert weight_bytes(result.model) == weight_bytes(model) / 2
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_float16_model_is_quantised_without_a_warning():
+    model = parse("(float16[N,64] x) => (float16[N,64] y) { y = MatMul(x, w) }")
+    weight = np.random.default_rng(0).standard_normal((64, 64)).astype(np.float16)
+    model.graph.initializer.append(numpy_helper.from_array(weight, "w"))
+    result = graphopt.optimize(model, precision="int8", **UNFUSED)
+    assert result.stats["precision"]["converted"] == {"int8": 1}
 
 
 def test_the_command_says_what_it_rests_on_and_exits_1_if_the_budget_allows_nothing(tmp_path):

@@ -64,7 +64,7 @@ def _starts(node: Node) -> bool:
 def _takes_float16(node: Node) -> bool:
     if (schema := ops.schema(node.op.name, node.op.domain, node.op.version)) is None:
         return node.kind in _MASK_SLOTS
-    return "tensor(float16)" in schema.outputs[0].types
+    return "tensor(float16)" in schema.outputs[0].types and not node.attribute("training_mode")
 
 
 def _peak(tensor: Tensor) -> float:
@@ -207,7 +207,8 @@ class _Halving:
             is_mask = slot == _MASK_SLOTS.get(node.kind)
             operands[slot] = self.of(self._floored(operands[slot]) if is_mask else operands[slot])
         results = list(node.with_operands(operands).outputs)
-        for slot, type in enumerate(node.types):
+        # The statistics that a norm may also give have a type of their own.
+        for slot, type in enumerate(node.types[:1] if "Norm" in node.kind else node.types):
             if type.dtype is FLOAT32 and slot not in node.omitted:
                 half = results[slot] if self._is_real else self.of(results[slot])
                 results[slot] = self._make.cast(half, FLOAT32)

@@ -35,6 +35,7 @@ from graphopt.verify.reference import Reference
 from graphopt.verify.trials import Side
 
 _AIM = 0.9  # of a bound on an error: the kernels round otherwise than the trials do
+_OPSET_WITH_WHERE = 9
 
 
 def budget_of(precision: Precision, limits: Sequence[Limit], graph: Graph) -> tuple[Limit, ...]:
@@ -102,8 +103,9 @@ class Narrowing:
 
         def peak(value: Value) -> Value:
             size = make("Abs", value)
-            finite = make("Where", make("Less", size, math.inf), size, 0)
-            return make("ReduceMax", finite, keepdims=0)
+            if make.opset >= _OPSET_WITH_WHERE:  # before it, an infinity counts
+                size = make("Where", make("Less", size, math.inf), size, 0)
+            return make("ReduceMax", size, keepdims=0)
 
         probes, side = list(map(peak, values)), Side(self._model)
         feeds = [case.feeds for case in self._reference.cases.found] if probes else []

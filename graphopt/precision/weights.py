@@ -13,7 +13,7 @@ from graphopt.ir.model import Model
 from graphopt.ir.node import Node, Value, constant
 from graphopt.ir.operators import known
 from graphopt.ir.packing import OPSET_WITH_BFLOAT16, narrowest_type, stored_weight
-from graphopt.ir.quantisation import BLOCKWISE, Blocks
+from graphopt.ir.quantisation import BLOCKWISE, GROUP, Blocks
 from graphopt.ir.tensor import Tensor
 from graphopt.precision.choices import (
     KEPT_BY_USER,
@@ -65,6 +65,8 @@ def _integer_limit(weight: Tensor, readers: Sequence[Node]) -> str:
         return "onnxruntime has no convolution by quantised blocks"
     if len(weight.shape) != 2 or len(set(map(_is_depth_last, readers))) > 1:
         return "it is not read as one matrix"
+    if weight.shape[_is_depth_last(readers[0])] <= GROUP // 2:
+        return "its blocks would be mostly padding"
     for reader in readers:
         is_plain = not reader.attribute("transA") and reader.attribute("alpha", 1.0) == 1
         if not is_plain or reader.attribute("beta", 1.0) != 1 or reader.attribute("axis"):
@@ -100,7 +102,7 @@ class NarrowWeights(Conversion):
         if any(node.origin.matches(keep) for node in (weight.node, *readers)):
             return named(tensor.shape, (), KEPT_BY_USER)
         values = tensor.array()
-        if not max(-values.min(), values.max()) <= self._short.largest:
+        if not float(max(-values.min(), values.max())) <= self._short.largest:
             return named(tensor.shape, (), "it holds a NaN or a huge number")
         allowed = [each for each in self.ladder if each in _BITS or tensor.dtype is FLOAT32]
         if limit := _integer_limit(tensor, readers):

@@ -134,7 +134,7 @@ class Limit(NamedTuple):
         if value is None or (value <= self.bound if figure.is_error else value >= self.bound):
             return ""
         side = "above" if figure.is_error else "below"
-        return f"the {figure.title} of {found.name!r} is {value:.7g}, {side} {self.bound}"
+        return f"the {figure.title} of {found.name!r} is {value:.7g}, {side} {self.bound:.12g}"
 
 
 def limits_of(
