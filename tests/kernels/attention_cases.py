@@ -213,6 +213,14 @@ TAKEN = {
             opset=18,
         )
     ),
+    "one vector of keys that come turned": Case(
+        model_of(
+            "q[B,2,N,32] k[B,2,32,16] v[B,2,16,32]",
+            "y[B,2,N,32]",
+            "s = MatMul(q, k) t = Tanh(s) p = Softmax(t) y = MatMul(p, v)",
+        ),
+        FEW_SIZES,
+    ),
     "rotary by position": rotary(f"x[B,3,N,32] {TABLES} int64:ids[B,N]"),
     "rotary in part, by token": rotary(
         "x[B,N,96] cos[B,N,6] sin[B,N,6]", "num_heads = 3, rotary_embedding_dim = 12"

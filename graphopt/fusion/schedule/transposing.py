@@ -20,7 +20,8 @@ def tiled_domain(
 
     `size(whole, is_run)` is a tile's extent along each.
     """
-    domain, (lead, run) = Domain(nest.rows), inner_run(nest, nest.rows)
+    domain, (_, run) = Domain(nest.rows), inner_run(nest, nest.rows[nest.rows.index(axis) + 1 :])
+    lead = nest.rows[: -len(run)]
     across, along = domain.axes([axis])[0], domain.merge(domain.axes(run), "run")
     bands, column = domain.split(across, size(across, False), "band column")
     chunks, row = domain.split(along, size(along, True), "chunk row")
