@@ -30,6 +30,11 @@ class Window(NamedTuple):
         """How far the window can slide."""
         return self.size + self.before + self.after - self.span
 
+    @property
+    def always_fits(self) -> bool:
+        """Whether it has room in any image that is not empty."""
+        return self.room.lo >= 0 or sc.is_nonnegative(self.room - self.size + 1)
+
 
 def windows(node: Node) -> list[Window]:
     """Raises NotKnown where onnxruntime has its own ideas on the padding."""

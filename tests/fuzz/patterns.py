@@ -276,10 +276,11 @@ def _images(g):
             form = {
                 "pads": [g.randint(0, 1)] * 2 * len(sides),
                 "strides": [g.randint(1, 2)] * len(sides),
+                "ceil_mode": g.maybe(1, 0.3),
             }
             x = g.add(g.choice(["MaxPool", "AveragePool"]), x, kernel_shape=taps, **form)
         elif step == "resize":
-            scales = g.constant([1, 1, *g.choices([1, 2], k=len(sides))], "float32")
+            scales = g.constant([1, 1, *g.choices([1, 2, 0.5, 1.5], k=len(sides))], "float32")
             x = g.add("Resize", x, scales=scales, mode=g.choice(["nearest", "linear"]))
         elif step == "mean":
             x = g.add("Mul", x, g.add("GlobalAveragePool", x))

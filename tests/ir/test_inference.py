@@ -36,6 +36,10 @@ CASES = [
     "u, y = Split<axis = 1, num_outputs = 2>(x)",
     "y = ReduceSum<keepdims = 0>(x, one)",
     "u = Unsqueeze(x, one) y = Conv<strides = [2], pads = [1, 1]>(u, w)",
+    *(
+        f"u = Unsqueeze(x, one) y = MaxPool<kernel_shape = [{taps}], strides = [2]{more}>(u)"
+        for taps, more in itertools.product((2, 3, 5), ("", ", ceil_mode = 1"))
+    ),
     "s = Shape(x) n = Gather(s, s0) r = Range(s0, n, s2) y = Cast<to = 1>(r)",
     "s = Shape(x) d = Div(s, two) r = Mod(s, two) t = Add(d, r) y = ConstantOfShape(t)",
     "s = Shape(x) m = Sub(s, two) d = Div(m, two) t = Add(d, two) y = ConstantOfShape(t)",

@@ -12,7 +12,8 @@ from benchmarks.planning import planned_kernels
 from graphopt.cli import main
 from graphopt.cpu.operands import Product
 from graphopt.fusion.decompose.winograd import RESULTS, TAPS, Transforms
-from tests.fuzz.batches import runnable_instruction_sets
+from tests.fuzz.batches import Batch, runnable_instruction_sets
+from tests.fuzz.graphs import Case
 from tests.helpers import assert_same, draw, operators, run
 from tests.kernels.weighted import final_graph, saved, served, with_weights
 
@@ -139,6 +140,37 @@ def test_the_interiors_path_reads_nothing_beyond_the_edge(tmp_path):
     beside_wild_indices = np.array([99, 99, 1, 2, 3, 0, 99, 99])
     feeds = {"ids": beside_wild_indices[2:-2]}
     assert_same(served(saved(model, tmp_path)).run(feeds), run(model, feeds))
+
+
+POOLS_AND_RESIZES = [
+    "MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(c)",
+    "MaxPool<kernel_shape = [3, 3], strides = [2, 2]>(c)",
+    "MaxPool<kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1>(c)",
+    "AveragePool<kernel_shape = [2, 2], strides = [2, 2], count_include_pad = 1>(c)",
+    """AveragePool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1], ceil_mode = 1,
+        count_include_pad = 1>(c)""",
+    'Resize<mode = "linear", coordinate_transformation_mode = "pytorch_half_pixel">(c, , halved)',
+    'Resize<mode = "linear", coordinate_transformation_mode = "asymmetric">(c, , halved)',
+    'Resize<nearest_mode = "floor", coordinate_transformation_mode = "asymmetric">(c, , , sizes)',
+]
+
+
+def test_pools_and_resizes_stay_in_the_layout_at_any_size(tmp_path):
+    outputs = ", ".join(f"float[?,?,?,?] y{n}" for n in range(len(POOLS_AND_RESIZES)))
+    nodes = " ".join(f"y{n} = {node}" for n, node in enumerate(POOLS_AND_RESIZES))
+    model = with_weights(
+        f"""(float[1,8,H,W] x) => ({outputs})
+        <float[4] halved = {{1, 1, 0.5, 0.5}}, int64[4] sizes = {{1, 16, 7, 11}}> {{
+            c = Conv(x, w) {nodes} }}""",
+        w=(16, 8, 1, 1),
+    )
+    batch = Batch(tmp_path)
+    result = batch.optimize(Case(0, model, [], {"target": "cpu"}))
+    assert {op for op in operators(result) if not op.startswith("Cpu")} <= {"Transpose"}
+    library = batch.library(runnable_instruction_sets()[-1])
+    for height, width in ((2, 3), (5, 4), (14, 33)):
+        feeds = draw(model, H=height, W=width)
+        assert_same(run(result, feeds, library), run(model, feeds))
 
 
 def test_the_models_own_transpose_is_not_taken_for_the_layouts():

@@ -26,6 +26,8 @@ MOST_DOTTED_CHANNELS = 4  # of a result: up to here, a panel would be mostly pad
 _MOST_TAPS = 64  # that are spelled out, for a window that stays in its own channel
 _LEAST_WINOGRAD_CHANNELS, _LEAST_WINOGRAD_WIDTH = 16, 12
 _LEAST_RUN = 8  # channels; an image with fewer is padded plane by plane
+_DILATED_AVERAGE = 19  # the opset from which onnxruntime has a second AveragePool
+_LINEAR_MAPPINGS = (b"align_corners", b"asymmetric", b"half_pixel", b"pytorch_half_pixel")
 
 
 def _channels_last(image: Formula) -> Formula:
@@ -265,10 +267,16 @@ def _pooling(site: Site) -> Formula:
     if any(w.dilation > 1 or max(w.before.hi, w.after.hi) >= int(w.taps) for w in frame):
         raise Refusal("a window of it may hold nothing but padding")
     site.program.require(sc.and_(*(w.size > 0 for w in frame)), "an image to be pooled is empty")
+    counts_padding, rounds_up = map(site.node.attribute, ("count_include_pad", "ceil_mode"))
+    overhangs = not all(window.always_fits for window in frame)
+    if counts_padding and overhangs and not rounds_up and site.node.op.version >= _DILATED_AVERAGE:
+        raise Refusal("onnxruntime has two answers for an image that is smaller than its window")
 
     def covered(window: Window, at: Expr) -> Expr:
         start = at * window.stride - window.before
-        if site.node.attribute("count_include_pad"):
+        if counts_padding and rounds_up:
+            return sc.minimum(window.taps, window.size + window.after - start)
+        if counts_padding:
             return window.taps
         return sc.minimum(start + window.taps, window.size) - sc.maximum(start, 0)
 
@@ -284,16 +292,20 @@ def _pooling(site: Site) -> Formula:
     return Formula(site.program, image.dtype, site.shape, element)
 
 
-def _interpolated(image: Formula, axis: int, size: Expr, aligns_corners: bool) -> Formula:
+def _interpolated(image: Formula, axis: int, size: Expr, scale: Expr, mapping: bytes) -> Formula:
     own = image.shape[axis]
     old, new = (sc.cast(each, FLOAT32) for each in (own, size))
 
     def element(index: Index, guard: Expr) -> Expr:
         at = sc.cast(index[axis], FLOAT32)
-        if aligns_corners:
+        if mapping == b"align_corners":
             source = at * (old - 1) / sc.maximum(new - 1, 1)
+        elif mapping == b"asymmetric":
+            source = at / scale
         else:
-            source = (at + 0.5) / (new / old) - 0.5
+            source = (at + 0.5) / scale - 0.5
+        if mapping == b"pytorch_half_pixel":
+            source = sc.where(size > 1, source, 0)
         source = sc.clamp(source, 0, old - 1)
         low = sc.wrap_index(sc.cast(source, INT64), own)
         near, far = (
@@ -307,30 +319,56 @@ def _interpolated(image: Formula, axis: int, size: Expr, aligns_corners: bool) -
     return Formula(image.program, image.dtype, shape, element)
 
 
+def _scales(site: Site) -> list[Expr]:
+    """For each axis. One that is given may differ from the ratio of the rounded sizes."""
+    pairs = list(zip(site[0].shape, site.shape, strict=True))
+    if site.node.operand(3).type.values:
+        return [sc.cast(new, FLOAT32) / sc.cast(old, FLOAT32) for old, new in pairs]
+    given = known(site.node.operand(2).tensor).array().tolist()
+    if any(old is new and scale != 1 for (old, new), scale in zip(pairs, given, strict=True)):
+        raise Refusal("a scale of it changes no size")
+    return [sc.const(scale, FLOAT32) for scale in given]
+
+
+def _whole_factor(old: Expr, new: Expr, scale: Expr) -> int | None:
+    factor = (new // old).static
+    is_exact = not scale.is_const or scale is sc.const(factor or 0, FLOAT32)
+    return factor if factor and new is old * factor and is_exact else None
+
+
 @rule("Resize")
 def _resize(site: Site) -> Formula:
-    """Repeating each pixel a whole number of times, or interpolating linearly."""
+    """Interpolating linearly, repeating each pixel, or taking the one at or before each place."""
     setting, image = site.node.attribute, site[0]
     mode = setting("mode", b"nearest")
     mapping = setting("coordinate_transformation_mode", b"half_pixel")
+    stretches = setting("keep_aspect_ratio_policy", b"stretch") == b"stretch"
     is_plain = site.node.op.version >= 11 and not setting("antialias") and not setting("axes")
     if not is_plain or image.dtype.computed_as is not FLOAT32 or image.shape[:2] != site.shape[:2]:
         raise Refusal("kernels resize only the width and height of a float image")
-    pairs = list(zip(image.shape, site.shape, strict=True))
-    site.program.require(sc.and_(*(old > 0 for old, _ in pairs[2:])), "an image is empty")
-    if mode == b"linear" and mapping in (b"half_pixel", b"align_corners"):
+    if not stretches or any(size.hi < 1 for size in image.shape):
+        raise Refusal("kernels neither keep an aspect ratio nor resize an empty image")
+    site.program.require(sc.and_(*(old > 0 for old in image.shape[2:])), "an image is empty")
+    axes = list(zip(image.shape, site.shape, _scales(site), strict=True))[2:]
+    if mode == b"linear" and mapping in _LINEAR_MAPPINGS:
         image = _in_memory(image)
-        for axis, (old, new) in reversed(list(enumerate(pairs))):
+        for axis, (old, new, scale) in reversed(list(enumerate(axes, 2))):
             if old is not new:
-                image = _interpolated(image, axis, new, mapping == b"align_corners")
+                image = _interpolated(image, axis, new, scale, mapping)
         return image
-    rounding = setting("nearest_mode", b"round_prefer_floor")
-    repeats = (mapping, rounding) in (
-        (b"asymmetric", b"floor"),
-        (b"half_pixel", b"round_prefer_floor"),
-    )
-    factors = [known((new // old).static) for old, new in pairs]
-    is_whole = all(new is old * factor for (old, new), factor in zip(pairs, factors, strict=True))
-    if mode != b"nearest" or not repeats or not is_whole:
+    form = (mode, mapping, setting("nearest_mode", b"round_prefer_floor"))
+    factors = [_whole_factor(*each) for each in axes]
+    repeats = form == (b"nearest", b"half_pixel", b"round_prefer_floor") and all(factors)
+    if form != (b"nearest", b"asymmetric", b"floor") and not repeats:
         raise Refusal("kernels have no such mode of Resize")
-    return image.moved(site.shape, lambda index: map(Expr.__floordiv__, index, factors))
+
+    def source(index: Index) -> Iterator[Expr]:
+        yield from index[:2]
+        for at, factor, (old, _, scale) in zip(index[2:], factors, axes, strict=True):
+            if factor:
+                yield at // factor
+            else:
+                place = sc.minimum(sc.cast(at, FLOAT32) / scale, sc.cast(old - 1, FLOAT32))
+                yield sc.wrap_index(sc.cast(place, INT64), old)
+
+    return (image if all(factors) else _in_memory(image)).moved(site.shape, source)

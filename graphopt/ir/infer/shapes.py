@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
+
+import numpy as np
 
 from graphopt.ir import dtypes
 from graphopt.ir import operators as ops
@@ -353,14 +356,18 @@ def _conv_transpose(node: Node) -> Type:
 
 
 def _places(window: Window, node: Node) -> Expr:
-    """onnxruntime has its own ideas on rounding up, and on too small an input to a pool."""
-    room = window.room
-    fits = node.kind == "Conv" or room.lo >= 0 or sc.is_nonnegative(room - window.size + 1)
-    if node.attribute("ceil_mode") or not fits:
-        return fresh_dim()
-    # It fails without room for one window. Saying so keeps products of quotients positive; at a
-    # stride of 1 it would only hide that the size is the input's.
-    return sc.maximum(room // window.stride + 1, int(window.stride > 1 and not room.is_const))
+    room, stride = window.room, window.stride
+    if node.attribute("ceil_mode"):
+        if not sc.is_nonnegative(window.span - window.after - stride):
+            return fresh_dim()  # the last window may start in the padding; releases differ on that
+        room += stride - 1
+    if node.kind == "Conv" or window.always_fits:
+        # It fails without room for one window. Saying so keeps products of quotients positive; at
+        # a stride of 1 it would only hide that the size is the input's.
+        return sc.maximum(room // stride + 1, int(stride > 1 and not room.is_const))
+    # onnxruntime's quotient is truncated, so it still pools an image that is a little too small.
+    least = 0 if node.attribute("ceil_mode") else sc.clamp(room + stride, 0, 1)
+    return sc.maximum(room // stride + 1, least)
 
 
 @rule("Conv", "MaxPool", "AveragePool", "LpPool")
@@ -391,7 +398,18 @@ def _resize(node: Node) -> Type | Sequence[Type]:
     if node.attribute("coordinate_transformation_mode") == b"tf_crop_and_resize":
         raise NotKnown
     pairs = zip(shape, scales.array().tolist(), strict=True)
-    return _like(node, [d * int(k) if k in (1, 2, 4, 8, 16) else fresh_dim() for d, k in pairs])
+    return _like(node, [_scaled(size, scale) for size, scale in pairs])
+
+
+def _scaled(size: Expr, scale: float) -> Expr:
+    """onnxruntime multiplies in float32, where only a power of two is exact for any size."""
+    if not 2**-16 <= scale <= 2**16:
+        return fresh_dim()
+    if math.frexp(scale)[0] == 0.5:
+        return size * int(scale) if scale >= 1 else size // int(1 / scale)
+    if size.is_const and int(np.float32(int(size)) * np.float32(scale)) == int(int(size) * scale):
+        return sc.const(int(int(size) * scale))
+    return fresh_dim()
 
 
 @rule("TensorList", "SequenceEmpty")
