@@ -20,7 +20,10 @@ from graphopt.ir.scalar import Expr
 
 @dataclass(frozen=True)
 class Product:
-    """The `tall` axes move only the left factor, the `wide` the right, and the `batch` both."""
+    """The `tall` axes move only the left factor, the `wide` the right, and the `batch` both.
+
+    In a depthwise product, the wide axes move both, and each lane has a left factor of its own.
+    """
 
     nest: Nest
     term: Term
@@ -42,8 +45,16 @@ class Product:
         tall = tuple(axis for axis in nest.rows if axis not in right.free)
         wide = tuple(axis for axis in nest.rows if axis in right.free - left.free)
         batch = tuple(axis for axis in nest.rows if axis not in (*tall, *wide))
+        if not wide:
+            product = Product(single, term, (), tall, batch, sizes)
+            in_lanes = bool(batch) and left.op == "load" and product.is_along_lanes(left.args[1])
+            return product if in_lanes and product._is_padded(left) and scale is None else None
         product = Product(single, term, batch, tall, wide, sizes)
-        return product if wide and (scale is None or product._is_padded(scale)) else None
+        return product if scale is None or product._is_padded(scale) else None
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.wide[-1] in self.term.left.free
 
     def _in_vectors(self, offset: Expr) -> tuple[Expr, Expr]:
         domain = Domain(self.nest.rows)

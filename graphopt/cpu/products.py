@@ -72,7 +72,8 @@ def tiling_for(product: Product, target: Target, reserved: int = 0) -> Tiling:
         # Two instructions to a load are enough.
         return round(used * min(reuse, 2), 1), is_shared_evenly, vectors
 
-    vectors = max(range(1, min(_MOST_VECTORS, room // 2) + 1), key=worth)
+    most = 1 if product.is_depthwise else min(_MOST_VECTORS, room // 2)
+    vectors = max(range(1, most + 1), key=worth)
     rows = height(vectors)
     heights = (*range(2, rows, 2), rows)
     return Tiling("product", instruction, heights, vectors, stages_panel=not product.is_in_panels)
@@ -254,7 +255,7 @@ def choose(product: Product, target: Target, usual: bool) -> Choice:
     schedule, least = partial(tiled, product), _least_rows(product) if usual else _MANY_ROWS
     reserved = _UNPACKING_REGISTERS * (product.term.right.op == "pair_in")
     is_widened = product.is_in_panels and product.term.right is not product.weight
-    if least == 1 and product.repeat is None:
+    if least == 1 and product.repeat is None and not product.is_depthwise:
         choice.offer(rows <= 1, partial(schedule, _one_row(product, target, tiling, reserved)))
     if least <= FEW_ROWS and is_widened:
         few = replace(tiling_for(product, target, reserved), name="product of a few rows")

@@ -11,6 +11,10 @@ GRAPHOPT_INLINE void mma_floats(Real& sums, float number, const Real& vector) {
   EACH_PART(add_product(sums.part[p], spread, vector.part[p]))
 }
 
+GRAPHOPT_INLINE void mma_floats(Real& sums, const Real& numbers, const Real& vector) {
+  EACH_PART(add_product(sums.part[p], vector.part[p], numbers.part[p]))
+}
+
 // A template, since not every target has the instruction.
 template <class T> GRAPHOPT_INLINE void mma_pairs(Vec<T>& sums, T pair, const Vec<T>& vector) {
   const Ints spread = Ints{} + pair;

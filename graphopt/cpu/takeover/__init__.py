@@ -10,7 +10,8 @@ from collections.abc import Sequence
 
 from graphopt.cpu.products import FEW_ROWS
 from graphopt.cpu.takeover import growth, images, products
-from graphopt.cpu.takeover.panels import MATRIX_PRODUCTS
+from graphopt.cpu.takeover.members import normalises
+from graphopt.cpu.takeover.panels import IMAGE_OPERATORS, MATRIX_PRODUCTS
 from graphopt.cpu.takeover.regions import Regions
 from graphopt.cpu.takeover.weights import Weights
 from graphopt.cpu.targets import targets
@@ -61,7 +62,7 @@ class Takeover:
         # A prologue saves a node's overhead, or a pass where the rows are to be quantised.
         rows = sc.product(known(node.operand(0).shape)[:-1])
         pays = node.kind == BLOCKWISE or self._is_decoder or rows.hi <= FEW_ROWS
-        if pays and growth.normalises(node.operand(0).node):
+        if pays and normalises(node.operand(0).node):
             return products.with_prologue(region, node.operand(0), regions)
         return region
 
@@ -70,7 +71,7 @@ class Takeover:
         if self._weights.unpacking(node):
             return [node]
         # The scores of attention would go through memory here, and an image across the vectors.
-        if node.kind in growth.ATTENTION or node.kind in images.IMAGE_OPERATORS:
+        if node.kind in growth.ATTENTION or node.kind in IMAGE_OPERATORS:
             return []
         is_product = node.kind in MATRIX_PRODUCTS
         if node.kind not in CPU_DECOMPOSITIONS or (is_product and not self._segmenter.always):

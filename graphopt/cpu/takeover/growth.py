@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 from graphopt.cpu.attention import AttentionNest
-from graphopt.cpu.takeover.regions import Regions, is_shape_arithmetic
-from graphopt.fusion.decompose import CPU_DECOMPOSITIONS, DECOMPOSITIONS
+from graphopt.cpu.takeover.members import is_fusable, is_shape_arithmetic, normalises, readers
+from graphopt.cpu.takeover.regions import Regions
+from graphopt.fusion.decompose import CPU_DECOMPOSITIONS
 from graphopt.fusion.decompose.primitives import Refusal
 from graphopt.fusion.kernel import Kernel
 from graphopt.fusion.plan.attention import is_attention
@@ -14,32 +15,13 @@ from graphopt.ir import scalar as sc
 from graphopt.ir.graph import Graph
 from graphopt.ir.model import Call, members
 from graphopt.ir.node import Node, Value
-from graphopt.ir.operators import REDUCTIONS
 
 ATTENTION = {  # the operands that are queries, keys, values or caches
     "Attention": (0, 1, 2),
     "com.microsoft::GroupQueryAttention": (0, 1, 2),
     "com.microsoft::MultiHeadAttention": (0, 1, 2),
 }
-ROTARY = ("RotaryEmbedding", "com.microsoft::RotaryEmbedding")
 MOST_STEPS = 12  # in nodes, of which a fusion is one: after a product, before it, or between two
-
-
-def is_fusable(node: Node) -> bool:
-    is_known = isinstance(node, Call) or node.kind in DECOMPOSITIONS or node.kind in ROTARY
-    return is_known and not is_shape_arithmetic(node)
-
-
-def normalises(node: Node) -> bool:
-    if isinstance(node, Call):
-        return any(map(normalises, members(node.function)))
-    return node.kind in REDUCTIONS or "Norm" in node.kind
-
-
-def readers(values: Sequence[Value], graph: Graph) -> set[Node]:
-    """Of their elements, and not only of their shapes."""
-    found = (node for value in values for node in graph.users.get(value, ()))
-    return {node for node in found if not is_shape_arithmetic(node)}
 
 
 def _chain(value: Value, graph: Graph) -> Iterator[Node]:

@@ -6,16 +6,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from graphopt.cpu.takeover import products
-from graphopt.cpu.takeover.growth import is_fusable
-from graphopt.cpu.takeover.panels import CONVOLUTIONS, has_panels
+from graphopt.cpu.takeover.members import is_fusable
+from graphopt.cpu.takeover.panels import CONVOLUTIONS, IMAGE_OPERATORS, has_panels
 from graphopt.cpu.takeover.regions import Regions
 from graphopt.fusion.decompose.primitives import Refusal
 from graphopt.fusion.plan.strides import is_straight
 from graphopt.fusion.segment.cost import is_scalar_on_cpu
 from graphopt.ir.node import Node, Value
 from graphopt.ir.operators import known
-
-IMAGE_OPERATORS = (*CONVOLUTIONS, "AveragePool", "MaxPool", "Resize")
 
 
 def _images_made_by(node: Node, rank: int | None) -> list[Value]:

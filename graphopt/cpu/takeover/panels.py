@@ -18,6 +18,7 @@ from graphopt.ir.tensor import Tensor
 
 MATRIX_PRODUCTS = ("Gemm", "MatMul", "MatMulInteger", BLOCKWISE)
 CONVOLUTIONS = ("Conv", "ConvTranspose")
+IMAGE_OPERATORS = (*CONVOLUTIONS, "AveragePool", "MaxPool", "Resize")
 NOT_A_WEIGHT = "onnxruntime is as quick if the second operand is not a constant matrix"
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from graphopt.cpu.operands import Product
-from graphopt.cpu.takeover.growth import MOST_STEPS, ROTARY, is_fusable, readers, tried
+from graphopt.cpu.takeover.growth import MOST_STEPS, tried
+from graphopt.cpu.takeover.members import ROTARY, is_fusable, readers
 from graphopt.cpu.takeover.regions import Regions
 from graphopt.fusion.kernel import Kernel
 from graphopt.fusion.plan.nest import Nest

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
+from graphopt.cpu.takeover.members import is_shape_arithmetic
 from graphopt.cpu.takeover.weights import Weights, screen, with_unpacking
 from graphopt.fusion.decompose.primitives import Refusal
 from graphopt.fusion.kernel import Kernel, call_of, cut_out
@@ -13,10 +14,6 @@ from graphopt.ir.graph import Graph
 from graphopt.ir.model import TURNING
 from graphopt.ir.node import ABSENT, Node, Value
 from graphopt.ir.packing import turned
-
-
-def is_shape_arithmetic(node: Node) -> bool:
-    return node.out.type.values is not None
 
 
 class Regions:

@@ -13,6 +13,7 @@ from graphopt.cpu.takeover.panels import (
     has_panels,
     panelling_of,
 )
+from graphopt.cpu.takeover.worth import WOULD_LOSE, losing_convolutions
 from graphopt.fusion.decompose.primitives import Refusal
 from graphopt.fusion.segment.protected import (
     BLOCKED_LAYOUT,
@@ -148,6 +149,8 @@ class Weights:
         if graph not in self._protected:
             reasons = {} if self._segmenter.always else left_to_runtime(graph, True)
             self._protected[graph] = {n: why for n, why in reasons.items() if why not in _OUTDONE}
+            losing = () if self._segmenter.always else losing_convolutions(graph, reasons)
+            self._protected[graph] |= dict.fromkeys(losing, WOULD_LOSE)
         return self._protected[graph]
 
 

@@ -17,6 +17,7 @@ from graphopt.ir import scalar as sc
 from graphopt.ir.dtypes import FLOAT32, INT64
 from graphopt.ir.node import Node
 from graphopt.ir.operators import known
+from graphopt.ir.packing import PANEL
 from graphopt.ir.scalar import Expr
 from graphopt.ir.types import Shape
 from graphopt.ir.windows import Window, windows
@@ -25,6 +26,8 @@ rule = CPU_DECOMPOSITIONS.on
 MOST_DOTTED_CHANNELS = 4  # of a result: up to here, a panel would be mostly padding
 _MOST_TAPS = 64  # that are spelled out, for a window that stays in its own channel
 _LEAST_WINOGRAD_CHANNELS, _LEAST_WINOGRAD_WIDTH = 16, 12
+_MOST_SPELLED_WEIGHTS = 9  # of a depthwise window, with no padded copy of its image
+_CROWDING_CHANNELS = 128
 _LEAST_RUN = 8  # channels; an image with fewer is padded plane by plane
 _DILATED_AVERAGE = 19  # the opset from which onnxruntime has a second AveragePool
 _LINEAR_MAPPINGS = (b"align_corners", b"asymmetric", b"half_pixel", b"pytorch_half_pixel")
@@ -121,6 +124,28 @@ def _depthwise(site: Site, frame: Sequence[Window]) -> Formula:
     return Formula(site.program, image.dtype, site.shape, element)
 
 
+def _depthwise_product(site: Site, frame: Sequence[Window]) -> Formula:
+    """A tile of pixels shares each weight, which makes up for a padded copy of the image."""
+    padded = _channels_last(_padded(site[0], [(w.before, w.after) for w in frame]))
+    (batch, channels, *sizes), weight = site.shape, site[1]
+    # An odd number of vectors to a pixel spreads a window over the sets of the cache.
+    room = sc.ceil_div(channels, PANEL) * PANEL
+    room += PANEL * (room % _CROWDING_CHANNELS is sc.ZERO)
+
+    def element(index: Index, guard: Expr) -> Expr:
+        within = index[-1] < channels
+        return sc.where(within, padded.at(index, guard & within), 0)
+
+    image = Formula(site.program, FLOAT32, (*padded.shape[:-1], room), element).stored("image")
+
+    def term(index: Index, tap: Index, guard: Expr) -> Expr:
+        number, *place, channel = index
+        pixel = image.at((number, *_under(frame, (*place,), tap), channel), guard)
+        return pixel * weight.at((channel, sc.ZERO, *tap), guard)
+
+    return _channels_first(_summed(site, (batch, *sizes, channels), weight.shape[2:], term))
+
+
 def uses_winograd(node: Node) -> bool:
     """Whether the transforms cost less than the products that they save."""
     weight, last = known(node.operand(1).shape), windows(node)[-1]
@@ -194,7 +219,8 @@ def _convolution(site: Site) -> Formula:
         "the window of a Conv does not fit its image",
     )
     if depth is sc.ONE and width is sc.const(groups):
-        return _with_bias(site, _depthwise(site, frame))
+        is_large = sc.product(taps).lo > _MOST_SPELLED_WEIGHTS
+        return _with_bias(site, (_depthwise_product if is_large else _depthwise)(site, frame))
     image = _padded(site[0], [(w.before, w.after) for w in frame])
     if uses_winograd(site.node):
         return _with_bias(site, _by_winograd(site, image, frame))

@@ -141,7 +141,8 @@ class Printer(ValuePrinter):
 
     def _mma(self, mma: statements.Mma) -> None:
         vectors = [self.vector(value) for value in mma.right]
-        for row, number in enumerate(map(self.scalar, mma.left)):
+        for row, left in enumerate(mma.left):
+            number = self.vector(left) if self.varies(left) else self.scalar(left)
             for column, vector in enumerate(vectors):
                 sums = self.local(mma.sums, sc.const(row * len(vectors) + column))
                 self.line(f"{mma.instruction}({sums}, {number}, {vector});")
