@@ -36,7 +36,7 @@ _MANY_ROWS = 256  # from which a last tile that is too tall wastes nothing to sp
 _SLICE = 384
 FEW_ROWS = 12  # up to which widening a panel first would cost more than it saves
 _ENOUGH_TASKS = 16
-_LINE_BYTES = 64
+_NEAR_BYTES = 1024  # that a few rows fetch ahead
 _UNPACKING_REGISTERS = 4  # for the words, the mask and the zero point
 
 
@@ -211,18 +211,18 @@ def _ahead(
 ) -> list[Expr]:
     """What each step asks the cache for.
 
-    A few rows fetch the next panel, in the order of its addresses. Many rows fetch the next slice,
-    each tile a share of it, at a pace that memory can keep.
+    A few rows fetch a little way down each vector's stream. Many rows fetch the next slice, each
+    tile a share of it, at a pace that memory can keep.
     """
     buffer, offset, _ = known(product.weight).args
-    line = _LINE_BYTES // buffer.dtype.size
     stream = volume(product.steps) * LANES  # from one vector of the panel to the next
     position = domain.express(linear(product.steps, extents(product.steps)))
     corner = dict.fromkeys((axis.index for axis in across), sc.ZERO)
     panel = sc.substitute(domain.express(offset), corner) - position * LANES
-    next_panel, width = panel + stream * tiling.vectors, tiling.vectors * LANES
     if tiling.block_rows <= FEW_ROWS:
-        return [load(buffer, next_panel + position * width + at) for at in range(0, width, line)]
+        near = panel + position * LANES + _NEAR_BYTES // buffer.dtype.size
+        return [load(buffer, near + stream * vector) for vector in range(tiling.vectors)]
+    next_panel = panel + stream * tiling.vectors
     start = sc.substitute(position, dict.fromkeys((axis.index for axis in steps), sc.ZERO))
     length = volume(axis.index for axis in steps if axis.index in position.free)
     sharing = sc.named("sharing", sc.maximum(tile.extent // tiling.vectors, 1))
