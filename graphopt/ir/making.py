@@ -29,10 +29,17 @@ class Maker:
     def cast(self, value: Value, dtype: DType) -> Value:
         return value if value.dtype is dtype else self("Cast", value, to=dtype.code)
 
-    def mean(self, value: Value, axes: Sequence[int]) -> Value:
+    def _reduced(self, kind: str, value: Value, axes: Sequence[int]) -> Value:
         if self.opset < _AXES_AS_OPERAND:
-            return self("ReduceMean", value, axes=tuple(axes))
-        return self("ReduceMean", value, constant(np.array(axes, np.int64)))
+            return self(kind, value, axes=tuple(axes))
+        return self(kind, value, constant(np.array(axes, np.int64)))
+
+    def mean(self, value: Value, axes: Sequence[int]) -> Value:
+        return self._reduced("ReduceMean", value, axes)
+
+    def peak(self, value: Value, axes: Sequence[int]) -> Value:
+        """The largest magnitude."""
+        return self._reduced("ReduceMax", self("Abs", value), axes)
 
     def at_most(self, value: Value, most: float) -> Value:
         if self.opset < _MIN_BROADCASTS:

@@ -18,11 +18,13 @@ from graphopt.ir.infer.control import typed_bodies
 from graphopt.ir.making import Maker
 from graphopt.ir.model import Call, Model
 from graphopt.ir.node import ABSENT, DeviceData, Node, Op, Value
+from graphopt.ir.quantisation import BLOCKWISE
 from graphopt.ir.types import Type
 
 SALT = "graphopt.salt"
 # About one unit in the last place of the narrow types. Sums leave the others with several.
 _SHAKE = {"float16": 2**-11, "bfloat16": 2**-8, "float32": 2**-20, "float64": 2**-49}
+_ROW_SHAKE = 2**-14  # of a row's largest element: two steps of a quantised product's kernel
 _EXACT = frozenset(
     """Abs Ceil Floor Identity Max Min Neg ReduceMax ReduceMin Relu Round Sign
     ThresholdedRelu""".split()
@@ -98,6 +100,12 @@ def shaken(model: Model) -> Model:
             x = make("Add", x, noise(make.cast(node.operand(0), wide), salt, amplitude))
         return make.cast(x, value.dtype)
 
+    def shake_rows(value: Value, salt: Value) -> Value:
+        x = make.cast(value, FLOAT32)
+        peak = make("Add", make.peak(x, [-1]), 2.0**-100)
+        moves = make("Mul", noise(make("Div", x, peak), salt, _ROW_SHAKE), peak)
+        return make.cast(make("Add", x, moves), value.dtype)
+
     def rebuilt(graph: Graph, salt: Value) -> Graph:
         on_data = _on_data(graph)
 
@@ -115,6 +123,8 @@ def shaken(model: Model) -> Model:
             first = old.operand(0)
             if old.kind in _SUMMING and _is_float(first) and not _rounds(first.node):
                 node = node.with_operands([shake(node.operand(0), salt), *node.operands[1:]])
+            if old.kind == BLOCKWISE:
+                node = node.with_operands([shake_rows(node.operand(0), salt), *node.operands[1:]])
             return [
                 shake(new, salt) if _is_float(new) and new.slot not in old.omitted else new
                 for new in node.outputs

@@ -63,6 +63,16 @@ def test_the_largest_sums_do_not_overflow_and_a_nan_spoils_its_own_row(tmp_path)
     assert_same(served(saved(model, tmp_path)).run({"x": x}), run(model, {"x": x}), 1e-4)
 
 
+def test_the_check_allows_for_the_rounding_of_rows():
+    model = blockwise(*BLOCKWISE[0])
+    weight, x = model.graph.initializer[0], draw(model, B=1, N=9)["x"]
+    codes = numpy_helper.to_array(weight).copy()
+    codes[:, 0, 5], x[..., 5] = 128, 3e3  # an outlier that counts for nothing, but takes digits
+    weight.raw_data = codes.tobytes()
+    result = graphopt.optimize(model, target="cpu", inputs={"x": x})
+    assert result.stats["verification"]["status"] == "inconclusive"
+
+
 @pytest.mark.parametrize("form", [(64, 64, 4, 16, False), (256, 64, 2, 32, False)])
 def test_other_blocks_are_left_to_onnxruntime(form):
     assert not planned_kernels(blockwise(*form))
