@@ -14,7 +14,7 @@ from graphopt.fusion.kernel import Kernel
 from graphopt.io.lowering import graph_of, lower
 from graphopt.io.runtime import RuntimeFailure
 from graphopt.ir import scalar as sc
-from graphopt.ir.model import Call, Model
+from graphopt.ir.model import Call, Model, flattened
 from graphopt.ir.node import DeviceData, Value
 from graphopt.ir.operators import REDUCTIONS, known
 from graphopt.verify.compare import Tolerance
@@ -98,6 +98,12 @@ def alone(kernel: Kernel, model: Model, copies: int = 1) -> bytes:
     return lower(_calling(kernel, model, copies)).whole().SerializeToString()
 
 
+def _has_empty_tensor(kernel: Kernel, sizes: dict[sc.Expr, int]) -> bool:
+    shapes = (type.shape or () for node in flattened(kernel.body).nodes for type in node.types)
+    given = (size for shape in shapes for size in shape if size.free <= sizes.keys())
+    return not all(sc.evaluate(size, sizes) for size in given)
+
+
 def _accepted(kernel: Kernel, body: RemoteSession) -> Iterator[tuple[Feeds, Sequence[object]]]:
     """For each size at which the kernel's nodes run, some feeds and their results."""
     uses, accepted = uses_of(kernel.body), list[dict[sc.Expr, int]]()
@@ -110,8 +116,10 @@ def _accepted(kernel: Kernel, body: RemoteSession) -> Iterator[tuple[Feeds, Sequ
             try:
                 want = body.run(feeds, _ALLOWANCE)
             except RuntimeFailure as failure:
-                # The nodes may divide by zero. Any other crash is a kernel's damage coming out.
-                if isinstance(failure, Crash) and not failure.is_arithmetic:
+                # The nodes may divide by zero, or read from an empty tensor. Any other crash is a
+                # kernel's damage coming out.
+                is_damage = isinstance(failure, Crash) and not failure.is_arithmetic
+                if is_damage and not _has_empty_tensor(kernel, sizes):
                     raise
                 continue
             accepted.append(sizes)

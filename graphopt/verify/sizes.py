@@ -113,17 +113,13 @@ class Sizing:
 
 
 def are_valid(graph: Graph, sizes: Mapping[Expr, int]) -> bool:
-    """Whether each Concat's operands fit and each Conv has an image, as far as can be told.
+    """Whether each Concat's operands fit, as far as can be told.
 
     onnxruntime refuses other misfits, but gives room to an operand that is empty along some other
-    axis, and leaves that room unwritten. It may crash on an image that is all padding.
+    axis, and leaves that room unwritten.
     """
     at_these = sc.Rewrite({symbol: sc.const(size) for symbol, size in sizes.items()})
     for node in graph.nodes:
-        if node.kind == "Conv":
-            with suppress(NotKnown, ZeroDivisionError):
-                if sc.ZERO in map(at_these, ops.dims(node)[2:]):
-                    return False
         if node.kind != "Concat":
             continue
         with suppress(NotKnown, ZeroDivisionError):

@@ -12,7 +12,6 @@ from benchmarks.planning import planned_kernels
 from graphopt.cli import main
 from graphopt.cpu.operands import Product
 from graphopt.fusion.decompose.winograd import RESULTS, TAPS, Transforms
-from graphopt.verify.sizes import are_valid
 from tests.fuzz.batches import Batch, runnable_instruction_sets
 from tests.fuzz.graphs import Case
 from tests.helpers import assert_same, draw, operators, run
@@ -182,12 +181,6 @@ def test_the_models_own_transpose_is_not_taken_for_the_layouts():
     )  # fmt: skip
     held = sorted(kernel.operators for kernel in planned_kernels(model))
     assert held == [["Conv"], ["Conv", "Transpose"]]
-
-
-def test_a_kernel_is_not_checked_on_an_image_that_is_all_padding():
-    (kernel,) = planned_kernels(side_by_side({"": PLANAR["stem"]}, "9,W"))
-    batch, width = kernel.likely
-    assert [are_valid(kernel.body, {batch: 1, width: size}) for size in (0, 1)] == [False, True]
 
 
 def test_sums_of_whole_numbers_stay_exact():

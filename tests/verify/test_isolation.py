@@ -15,7 +15,7 @@ from graphopt.fusion import kernel
 from graphopt.library import sources
 from tests.explain.models import chain
 from tests.explain.test_blame import follow_advice, reproducer
-from tests.helpers import parse
+from tests.helpers import draw, parse
 from tests.verify.test_guessing import ENDLESS
 
 
@@ -101,3 +101,12 @@ def test_an_endless_run_ends_with_the_command(tmp_path, sent, code):
             command.send_signal(sent)
     assert command.returncode == code
     wait_for(lambda: process_stat(worker)[0] == "Z")
+
+
+def test_a_kernel_is_not_blamed_if_its_nodes_crash_on_an_empty_tensor():
+    model = parse("""(float[1,2,W] x) => (float[1,2,?] y)
+        <int64[1] one = {1}, int64[1] end = {9999999}, int64[1] last = {2}, float[2] g = {2, 3}> {
+        ["cut"] s = Slice(x, one, end, last) n = Neg(s) y = InstanceNormalization(n, g, g) }""")
+    result = graphopt.optimize(model, target="cpu", keep="cut", inputs=draw(model, W=9))
+    verdict = result.stats["verification"]
+    assert (verdict["status"], verdict["kernels_checked"]) == ("passed", 1)
