@@ -93,6 +93,16 @@ def test_a_model_is_smaller_and_within_its_budget(precision, least, most, size, 
         assert least < error(got, run(model, feeds)) < most
 
 
+def test_small_weights_that_meet_large_activations_keep_their_digits():
+    sizes = np.where(np.arange(64) % 8, 1, 0.05)
+    model = branches(wa=lambda weight: weight * sizes[:, None])
+    feeds = draw(model, N=50)
+    feeds = {name: (x / sizes * (name == "x")).astype(np.float32) for name, x in feeds.items()}
+    result = graphopt.optimize(model, precision="int8", **UNFUSED)
+    assert operators(result.model)["Mul"] == 1
+    assert error(run(result.model, feeds), run(model, feeds)) < 0.02  # 0.04 with rows as they are
+
+
 def test_rows_are_quantised_in_the_kernel_of_their_norm():
     held = [kernel.operators for kernel in planned_kernels(decoder(), precision="int8")]
     assert any({"ReduceMean", "MatMulNBits", "Sigmoid"} <= set(each) for each in held)
@@ -118,7 +128,7 @@ def test_the_choice_follows_the_inputs_that_are_given():
     feeds["v"] *= 1000
     options = {"precision": "int8", "max_relative_error": 4e-3, **UNFUSED}
     result = graphopt.optimize(branches(), inputs=feeds, **options)
-    assert kept(result) == {"third": "bf16"}
+    assert kept(result) == {"third": "fp16"}
     assert not result.stats["precision"]["made_up_inputs"]
 
 
@@ -187,7 +197,7 @@ def test_a_convolution_says_why_it_is_not_quantised():
     text = '(float[N,32,H,W] x) => (float[N,32,?,?] y) { ["conv"] y = Conv(x, w) }'
     result = graphopt.optimize(with_weights(text, w=(32, 32, 3, 3)), precision="int8", **UNFUSED)
     ((name, precision, reason),) = map(dict.values, result.stats["precision"]["kept"])
-    assert (name, precision, "convolution" in reason) == ("conv", "bf16", True)
+    assert (name, precision, "convolution" in reason) == ("conv", "fp16", True)
 
 
 def test_an_opset_without_bfloat16_gets_float16_weights():

@@ -12,6 +12,8 @@ _BLOCK_SIZES = {8: (128, 64, GROUP), 4: (GROUP,)}
 _MOST_PADDING = 1 / 32  # of a column
 # Where a block's largest weight falls, among the 4-bit steps. Past 8, it is clipped.
 _INT4_REACHES = (7.0, 7.6, 8.2, 8.8)
+_LEAST_ROW = 0.1  # of the median; an emptier row is probably unused
+_UNEVEN = 1.05  # about the factor by which even rows would cut the squared error
 _BAND_ELEMENTS = 1 << 16  # that are worked on together, in the cache
 
 
@@ -23,6 +25,19 @@ def blocks_for(depth: int, width: int, bits: int) -> Blocks:
 def rounded(values: Array, dtype: DType) -> Array:
     """To the numbers that the type holds, but in their own type."""
     return values.astype(dtype.numpy).astype(values.dtype)
+
+
+def row_sizes(columns: Array) -> Array | None:
+    """For [width, depth]: how large each row is beside the largest, if the rows differ much.
+
+    Training gives small weights to large activations. In a block with large weights, they would
+    lose most of their digits.
+    """
+    sizes = np.sqrt(np.einsum("ij,ij->j", columns, columns, dtype=np.float64))
+    sizes += np.median(sizes) * _LEAST_ROW
+    if not sizes.all() or np.mean(sizes**2) * np.mean(sizes**-2) < _UNEVEN:
+        return None
+    return np.asarray(sizes / sizes.max(), np.float32)
 
 
 def _steps(blocks: Array, scales: Array, bits: int) -> Array:

@@ -23,7 +23,7 @@ from graphopt.precision.choices import (
     Precision,
     everywhere,
 )
-from graphopt.precision.rounding import blocks_for, quantised, rounded
+from graphopt.precision.rounding import blocks_for, quantised, rounded, row_sizes
 
 LEAST_WEIGHTS = 1 << 12  # in a tensor that is worth narrowing
 _BITS = {"int4": 4, "int8": 8}
@@ -80,7 +80,8 @@ def _integer_limit(weight: Tensor, readers: Sequence[Node]) -> str:
 class NarrowWeights(Conversion):
     def __init__(self, model: Model, precision: Precision, keep: Sequence[str]) -> None:
         self._model, self._make = model, Maker(model)
-        self._short = BFLOAT16 if self._make.opset >= OPSET_WITH_BFLOAT16 else FLOAT16
+        has_bfloat16 = precision == "bf16" and self._make.opset >= OPSET_WITH_BFLOAT16
+        self._short = BFLOAT16 if has_bfloat16 else FLOAT16  # which keeps three more bits
         rungs: list[Precision] = ["int4", "int8", "bf16"]
         self.ladder = rungs[rungs.index(precision) :]
         if self._short is FLOAT16:
@@ -117,16 +118,22 @@ class NarrowWeights(Conversion):
         return blocks_for(*sizes, _BITS[precision])
 
     def _narrowed(self, weight: Value, precision: Precision) -> Sequence[Value]:
-        """The rounded weight, or its bytes and their scales."""
+        """The rounded weight; or its bytes, their scales, and any factors for the activations."""
         if (weight, precision) in self._made:
             return self._made[weight, precision]
         if precision in _BITS:
             values = known(weight.tensor).array()
             columns = values if _is_depth_last(self._readers[weight][0]) else values.T
-            codes, scales = quantised(columns, self._blocks(weight, precision))
+            is_table = any(reader.kind == "Gather" for reader in self._readers[weight])
+            factors = None if is_table or weight.dtype is FLOAT16 else row_sizes(columns)
+            even = columns if factors is None else columns / factors
+            codes, scales = quantised(even, self._blocks(weight, precision))
             made = [constant(codes, weight.name), constant(scales, f"{weight.name}_scales")]
-        else:
+            made += [] if factors is None else [constant(factors, f"{weight.name}_rows")]
+        elif narrowest_type(known(weight.tensor), self._make.opset) is FLOAT32:
             made = [in_16_bits(weight, self._short)]
+        else:
+            made = [weight]  # the other kind of 16 bits would only lose some
         return self._made.setdefault((weight, precision), made)
 
     def applied(self, chosen: Assignment) -> Graph:
@@ -146,9 +153,12 @@ class NarrowWeights(Conversion):
 
         return everywhere(self._model.graph, lambda graph: graph.transform(visit))
 
-    def _product(self, node: Node, blocks: Blocks, codes: Value, scales: Value) -> Value:
+    def _product(
+        self, node: Node, blocks: Blocks, codes: Value, scales: Value, factors: Value | None = None
+    ) -> Value:
         domain, _, name = BLOCKWISE.partition("::")
-        operands = [node.operand(0), codes, scales]
+        rows = node.operand(0) if factors is None else self._make("Mul", node.operand(0), factors)
+        operands = [rows, codes, scales]
         origin = replace(node.origin, outputs=(), sources=node.origin.names)
         result = Node(
             self._model.operator(name, domain), operands, blocks.attributes, origin=origin
