@@ -26,12 +26,18 @@ PLANAR = {
     "same": ('Conv<strides = [2, 2], auto_pad = "SAME_LOWER">', 8, (16, 8, 4, 3)),
     "groups": ("Conv<group = 2, pads = [1, 0, 0, 1]>", 10, (32, 5, 2, 2)),
     "depthwise": ("Conv<group = 21, strides = [2, 1], pads = [1, 1, 1, 1]>", 21, (21, 1, 3, 3)),
+    "large depthwise": (
+        "Conv<group = 19, strides = [1, 2], pads = [3, 2, 2, 2]>",
+        19,
+        (19, 1, 7, 5),
+    ),
     "transposed": ("ConvTranspose<strides = [2, 2], pads = [1, 1, 1, 1]>", 9, (9, 18, 4, 4)),
 }
 LINEAR = {
     "dilated": ("Conv<dilations = [5], pads = [15, 15]>", 130, (17, 130, 7)),
     "winograd of 5": ("Conv<pads = [4, 0]>", 32, (32, 32, 5)),
     "depthwise": ("Conv<group = 32, dilations = [3], pads = [3, 3]>", 32, (32, 1, 3)),
+    "long depthwise": ("Conv<group = 128, pads = [66, 0]>", 128, (128, 1, 67)),
     "ragged transposed": ("ConvTranspose<strides = [3], pads = [1, 0]>", 8, (8, 16, 6)),
 }
 
@@ -76,7 +82,7 @@ def network():
 )
 def test_each_form_is_right_on_each_target(cases, dims, sizes, tmp_path, monkeypatch):
     model = side_by_side(cases, dims)
-    path = saved(model, tmp_path)
+    path = saved(model, tmp_path, fuse="always")
     assert not {"Conv", "ConvTranspose"} & set(operators(onnx.load(path)))
     for isa in runnable_instruction_sets():
         monkeypatch.setenv("GRAPHOPT_MAX_ISA", isa)
@@ -89,9 +95,9 @@ def test_each_form_is_right_on_each_target(cases, dims, sizes, tmp_path, monkeyp
                 assert_same(together.run(feeds), alone.run(feeds), 0)
 
 
-def test_every_convolution_but_the_depthwise_is_tiled():
+def test_every_convolution_but_the_small_depthwise_is_tiled():
     tiled = Counter()
-    for kernel in planned_kernels(side_by_side(PLANAR, "H,W")):
+    for kernel in planned_kernels(side_by_side(PLANAR, "H,W"), fuse="always"):
         products = (Product.of(nest, kernel.usual.program.sizes) for nest in kernel.usual.nests)
         for product in filter(None, products):
             assert product.tall
@@ -165,7 +171,7 @@ def test_pools_and_resizes_stay_in_the_layout_at_any_size(tmp_path):
         w=(16, 8, 1, 1),
     )
     batch = Batch(tmp_path)
-    result = batch.optimize(Case(0, model, [], {"target": "cpu"}))
+    result = batch.optimize(Case(0, model, [], {"target": "cpu", "fuse": "always"}))
     assert {op for op in operators(result) if not op.startswith("Cpu")} <= {"Transpose"}
     library = batch.library(runnable_instruction_sets()[-1])
     for height, width in ((2, 3), (5, 4), (14, 33)):
@@ -179,7 +185,7 @@ def test_the_models_own_transpose_is_not_taken_for_the_layouts():
             y = Conv(x, v) c = Conv(x, w) z = Transpose<perm = [0, 2, 3, 1]>(c) }""",
         v=(16, 16, 1, 1), w=(16, 16, 1, 1),
     )  # fmt: skip
-    held = sorted(kernel.operators for kernel in planned_kernels(model))
+    held = sorted(kernel.operators for kernel in planned_kernels(model, fuse="always"))
     assert held == [["Conv"], ["Conv", "Transpose"]]
 
 
@@ -195,6 +201,8 @@ def test_sums_of_whole_numbers_stay_exact():
     [
         ("Conv<group = 2>", 8, (24, 4, 3, 3)),
         ("Conv", 8, (1, 8, 3, 3)),
+        ("Conv", 8, (8, 8, 3, 3)),
+        ("Conv<group = 64>", 64, (64, 1, 3, 3)),
         ("ConvTranspose<strides = [2, 2]>", 8, (8, 16, 3, 3)),
         ("ConvTranspose<strides = [2, 2], output_shape = [6, 6]>", 8, (8, 16, 2, 2)),
     ],
