@@ -103,6 +103,20 @@ def test_small_weights_that_meet_large_activations_keep_their_digits():
     assert error(run(result.model, feeds), run(model, feeds)) < 0.02  # 0.04 with rows as they are
 
 
+def test_one_position_that_is_far_off_breaks_the_default_budget():
+    def with_opposed_rows(weight):
+        weight = weight.copy()
+        weight[1] = -weight[0] * 0.9
+        return weight
+
+    model = branches(wb=with_opposed_rows)
+    feeds = draw(model, N=400)
+    feeds["u"][7, :2] = 900, 1000  # these cancel, but their weights' errors do not
+    options = {"precision": "int8", "inputs": feeds, **UNFUSED}
+    assert not kept(graphopt.optimize(model, max_relative_error=0.04, **options))
+    assert kept(graphopt.optimize(model, **options)) == {"second": "fp16"}
+
+
 def test_rows_are_quantised_in_the_kernel_of_their_norm():
     held = [kernel.operators for kernel in planned_kernels(decoder(), precision="int8")]
     assert any({"ReduceMean", "MatMulNBits", "Sigmoid"} <= set(each) for each in held)

@@ -14,6 +14,8 @@ from graphopt.ir.operators import is_understood
 
 Precision = Literal["fp16", "bf16", "int8", "int4"]
 DEFAULT_BUDGETS = {"fp16": 5e-3, "bf16": 2e-2, "int8": 4e-2, "int4": 0.25}  # relative errors
+# One position that is far off hardly shows in the norm of a long sequence.
+DEFAULT_ROW_BUDGETS = {"int8": 6e-2}
 KEPT_BY_USER = "--keep names it"
 
 

@@ -19,6 +19,7 @@ from graphopt.ir.model import Model
 from graphopt.ir.node import Value
 from graphopt.precision.choices import (
     DEFAULT_BUDGETS,
+    DEFAULT_ROW_BUDGETS,
     Assignment,
     Conversion,
     Precision,
@@ -79,6 +80,7 @@ class Narrowing:
             self._cases = given_cases(reference.trials.session(reference.side), self.samples).found
         self.budget = budget = budget_of(precision, limits, model.graph)
         self._limits = measures.limits_by_output(budget, [i.name for i in model.graph.shell.output])
+        self._row_budget = math.inf if limits else DEFAULT_ROW_BUDGETS.get(precision, math.inf)
         self._conversion: Conversion = (
             Halves(model, keep, self._peaks)
             if precision == "fp16"
@@ -123,15 +125,17 @@ class Narrowing:
             return Trial(math.inf, f"the model does not run: {failure}")
         errors, breaches = [0.0], []
         for index, info in enumerate(model.graph.shell.output):
-            pairs = (
+            pairs = [
                 (run[index], case.outputs[CPU][index])
                 for run, case in zip(runs, cases, strict=True)
-            )
+            ]
             found = measures.pooled(info.name, [measures.measure(info.name, *p) for p in pairs])
             if not found.is_whole:
                 return Trial(math.inf, f"{info.name!r} changes its shape, or is no longer finite")
             if any(each.bound < math.inf for each in self._limits[info.name]):
                 errors.append(found.relative_error or 0)
+                if (row := max(measures.worst_row(*p) for p in pairs)) > self._row_budget * _AIM:
+                    breaches.append(f"a row of {info.name!r} errs by {row:.2g}")
             breaches += [each.tightened(_AIM).breach(found) for each in self._limits[info.name]]
             if found.top1 not in (None, 1) and not measures.is_limited(
                 found, self._limits[info.name]

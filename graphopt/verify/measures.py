@@ -14,6 +14,7 @@ from graphopt.ir.tensor import Array
 from graphopt.verify.compare import as_float, distance, is_float, misfit, tensors
 
 Bounds = float | Mapping[str, float] | None  # for every output, or by name; "" is all the others
+_LONG_ROW = 64  # elements, over which rounding errors even out
 _MASKED = -9e3  # scores are masked with -1e4 or less
 
 
@@ -111,6 +112,18 @@ def _of_floats(name: str, got: Array, want: Array) -> Measure:
         return Measure(name, largest, relative, float(not error), is_whole=is_whole)
     cosine = 1 - (error**2 - (ours - theirs) ** 2) / (2 * ours * theirs)  # exact near 1
     return Measure(name, largest, error / theirs, min(max(cosine, -1.0), 1.0), is_whole=is_whole)
+
+
+def worst_row(got: Any, want: Any) -> float:
+    """The largest error of a long row, relative to its norm or else to that of a usual row."""
+    if not isinstance(want, np.ndarray) or not is_float(want) or want.shape[-1:] < (_LONG_ROW,):
+        return 0
+    counted = np.isfinite(want) & (want > _MASKED)
+    gaps, sizes = (
+        np.linalg.norm(np.where(counted, x, 0).astype(np.float64), axis=-1)
+        for x in (distance(as_float(got), as_float(want)), want)
+    )
+    return float(np.max(gaps / np.maximum(sizes, sizes.mean()))) if sizes.any() else 0
 
 
 class Limit(NamedTuple):
