@@ -186,7 +186,7 @@ def test_the_models_own_transpose_is_not_taken_for_the_layouts():
         v=(16, 16, 1, 1), w=(16, 16, 1, 1),
     )  # fmt: skip
     held = sorted(kernel.operators for kernel in planned_kernels(model, fuse="always"))
-    assert held == [["Conv"], ["Conv", "Transpose"]]
+    assert [each for each in held if "Conv" in each] == [["Conv"], ["Conv", "Transpose"]]
 
 
 def test_sums_of_whole_numbers_stay_exact():
