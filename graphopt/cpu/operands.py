@@ -41,7 +41,7 @@ class Product:
             return None
         if sums[0].values[0].dtype not in (FLOAT32, INT32) or (single := stacked(nest)) is None:
             return None
-        left, right, scale = term = known(Term.of(single.reductions[0].values[0]))
+        left, right, scale, _ = term = known(Term.of(single.reductions[0].values[0]))
         tall = tuple(axis for axis in nest.rows if axis not in right.free)
         wide = tuple(axis for axis in nest.rows if axis in right.free - left.free)
         batch = tuple(axis for axis in nest.rows if axis not in (*tall, *wide))

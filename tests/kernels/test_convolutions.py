@@ -31,6 +31,12 @@ PLANAR = {
         19,
         (19, 1, 7, 5),
     ),
+    "wider than its image": ("Conv<dilations = [6, 4], pads = [7, 3, 5, 6]>", 64, (16, 64, 3, 3)),
+    "deep and dilated": (
+        "Conv<dilations = [2, 3], pads = [2, 3, 2, 3], strides = [2, 1]>",
+        400,
+        (16, 400, 3, 3),
+    ),
     "transposed": ("ConvTranspose<strides = [2, 2], pads = [1, 1, 1, 1]>", 9, (9, 18, 4, 4)),
 }
 LINEAR = {

@@ -21,6 +21,9 @@ template <class T> GRAPHOPT_INLINE void mma_pairs(Vec<T>& sums, T pair, const Ve
   EACH_PART(add_pair_products(sums.part[p], spread, vector.part[p]))
 }
 
+// Only a tile makes use of the condition.
+GRAPHOPT_INLINE float zero_unless(float term, bool) { return term; }
+
 template <int Count, class T>
 GRAPHOPT_INLINE void join(Vec<T>* totals, const Vec<T>* sums, bool is_first) {
   if (is_first) {

@@ -28,6 +28,7 @@ _MOST_TAPS = 64  # that are spelled out, for a window that stays in its own chan
 _LEAST_WINOGRAD_CHANNELS, _LEAST_WINOGRAD_WIDTH = 16, 12
 _MOST_SPELLED_WEIGHTS = 9  # of a depthwise window, with no padded copy of its image
 _CROWDING_CHANNELS = 128
+_LEAST_SKIPPED_CHANNELS = 64  # from which a test for each tap costs less than it saves
 _LEAST_RUN = 8  # channels; an image with fewer is padded plane by plane
 _DILATED_AVERAGE = 19  # the opset from which onnxruntime has a second AveragePool
 _LINEAR_MAPPINGS = (b"align_corners", b"asymmetric", b"half_pixel", b"pytorch_half_pixel")
@@ -49,10 +50,14 @@ def _in_memory(image: Formula) -> Formula:
     return _channels_first(_channels_last(image).stored("image"))
 
 
+def _is_within(image: Formula, place: Sequence[Expr]) -> Expr:
+    pairs = zip(place, image.shape[2:], strict=True)
+    return sc.and_(*((at >= 0) & (at < size) for at, size in pairs))
+
+
 def _or_else(image: Formula, fill: float, index: Index, guard: Expr) -> Expr:
     """An element, at an index that may lie beyond the image's edge."""
-    places = zip(index[2:], image.shape[2:], strict=True)
-    within = sc.and_(*((at >= 0) & (at < size) for at, size in places))
+    within = _is_within(image, index[2:])
     return sc.where(within, image.at(index, guard & within), fill)
 
 
@@ -208,6 +213,13 @@ def _by_winograd(site: Site, padded: Formula, frame: Sequence[Window]) -> Formul
     return Formula(program, site[0].dtype, site.shape, result_at)
 
 
+def _skips_padding(frame: Sequence[Window], width: Expr, depth: Expr) -> bool:
+    """A dilated window may be wider than its image. A signal is long beside its padding."""
+    is_sparse = any(window.dilation > 1 and window.before.hi > 0 for window in frame)
+    is_tiled = width.hi > MOST_DOTTED_CHANNELS and depth.lo >= _LEAST_SKIPPED_CHANNELS
+    return is_sparse and is_tiled and len(frame) > 1
+
+
 @rule("Conv")
 def _convolution(site: Site) -> Formula:
     frame, weight, groups = _windows(site), site[1], site.node.attribute("group", 1)
@@ -221,17 +233,25 @@ def _convolution(site: Site) -> Formula:
     if depth is sc.ONE and width is sc.const(groups):
         is_large = sc.product(taps).lo > _MOST_SPELLED_WEIGHTS
         return _with_bias(site, (_depthwise_product if is_large else _depthwise)(site, frame))
-    image = _padded(site[0], [(w.before, w.after) for w in frame])
+    margins = [(w.before, w.after) for w in frame]
     if uses_winograd(site.node):
-        return _with_bias(site, _by_winograd(site, image, frame))
-    image, each = _in_memory(image), width // groups
+        return _with_bias(site, _by_winograd(site, _padded(site[0], margins), frame))
+    if skips := _skips_padding(frame, width, depth):
+        margins = [(sc.ONE, sc.ONE)] * len(frame)  # one pixel of zeros stands for all beyond it
+    image, each = _in_memory(_padded(site[0], margins)), width // groups
     if width.hi <= MOST_DOTTED_CHANNELS:
         weight = _in_memory(weight)
 
     def term(index: Index, step: Index, guard: Expr) -> Expr:
         (number, *place, group, own), (*tap, source) = index, step
-        value = image.at((number, group * depth + source, *_under(frame, (*place,), tap)), guard)
-        return value * weight.at((group * each + own, source, *tap), guard)
+        under, live = list(_under(frame, (*place,), tap)), sc.TRUE
+        if skips:
+            inner = [at - window.before for at, window in zip(under, frame, strict=True)]
+            under = [sc.clamp(at, -1, w.size) + 1 for at, w in zip(inner, frame, strict=True)]
+            live = _is_within(site[0], inner)
+        value = image.at((number, group * depth + source, *under), guard)
+        product = value * weight.at((group * each + own, source, *tap), guard)
+        return product if live is sc.TRUE else sc.call("zero_unless", product, live)
 
     sums = _summed(site, (batch, *sizes, sc.const(groups), each), (*taps, depth), term)
     return _with_bias(site, _channels_first(sums.view((batch, *sizes, width))))

@@ -77,23 +77,26 @@ class Tiles:
     ) -> Iterator[Statement]:
         tile, width = self._tile, int(self._tile.vectors.extent)
         last = sc.maximum(self._real_rows - 1, 0)  # an index that is not negative divides faster
-        rows = (i if i < sure_rows else sc.minimum(i, last) for i in range(height))
+        rows = [i if i < sure_rows else sc.minimum(i, last) for i in range(height)]
         vectors = (sc.minimum(j, self._real_vectors - 1) if j else 0 for j in range(width))
         left = [_at(term.left, tile.rows, row) for row in rows]
         right = [_at(term.right, tile.vectors, vector) for vector in vectors]
+        live = sc.or_(*(_at(term.live, tile.rows, row) for row in rows))
         count, zero = height * width, sc.const(0, sums.dtype)
         yield Declare(sums, count)
         yield from (Assign([sums], sc.const(slot), [zero]) for slot in range(count))
-        yield from self._along_depth(Mma(tile.instruction.name, sums, left, right), ahead)
+        yield from self._along_depth(Mma(tile.instruction.name, sums, left, right), live, ahead)
 
-    def _along_depth(self, step: Mma, ahead: Sequence[Prefetch]) -> Sequence[Statement]:
-        """Each hint goes in the innermost loop that moves it."""
+    def _along_depth(self, step: Mma, live: Expr, ahead: Sequence[Prefetch]) -> Sequence[Statement]:
+        """Each hint goes in the innermost loop that moves it, as does the test of `live`."""
         body: Sequence[Statement] = [step]
         pending, steps = list(ahead), 1
         for axis in (axis for axis in reversed(self._tile.depth) if axis.index is not sc.ZERO):
             own = [hint for hint in pending if axis.index in hint.offset.free]
             pending = [hint for hint in pending if hint not in own]
+            if axis.index in live.free:
+                body, live = [When(live, body)], sc.TRUE
             steps *= axis.extent.hi
             unrolled = axis.extent.hi <= UNROLLED_STEPS and steps <= _MOST_UNROLLED
             body = _looped(axis, self._loops.real_trips(axis), [*own, *body], unrolled)
-        return [*pending, *body]
+        return [*pending, *(body if live is sc.TRUE else [When(live, body)])]

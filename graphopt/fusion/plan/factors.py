@@ -21,14 +21,21 @@ from graphopt.ir.scalar import Expr
 
 
 class Term(NamedTuple):
-    """`left * right`, of floats or of pairs of integers; those may have a `scale` as floats."""
+    """`left * right`, of floats or of pairs of integers; those may have a `scale` as floats.
+
+    Where it is not `live`, the left factor is zero, and so the term may be skipped.
+    """
 
     left: Expr
     right: Expr
     scale: Expr | None = None
+    live: Expr = sc.TRUE
 
     @staticmethod
     def of(value: Expr) -> Term | None:
+        if value.op == "zero_unless":
+            term = Term.of(value.args[0])
+            return term and term._replace(live=value.args[1])
         if value.op not in ("mul", "pair_product"):
             return None
         left, right = value.args

@@ -78,6 +78,8 @@ FUNCTIONS = {
     "pair_of": Signature("float32 same".split(), Speed.CHEAP, INT32),
     **_alike("pair_in", "int32 index same same", Speed.CHEAP),
     **_alike("pair_product", "int32 same", Speed.CHEAP),
+    # Its first operand, which is known to be zero where the second is false.
+    **_alike("zero_unless", "float32 bool", Speed.FREE),
     # Of the key, the run's number, the counter's mask, the operator's place and the element.
     "uniform": Signature("uint64 same same index index".split(), Speed.VECTOR, FLOAT32),
 }
