@@ -11,7 +11,7 @@ from graphopt.fusion.plan.attention import is_attention
 from graphopt.fusion.schedule.tensorizing import Instruction
 from graphopt.ir.dtypes import FLOAT32, INT32, DType
 from graphopt.ir.model import TURNING
-from graphopt.ir.quantisation import BLOCKWISE
+from graphopt.ir.quantisation import BLOCKWISE, DEQUANTISE
 from graphopt.platforms import Platform, host
 
 LANES = 16  # of a vector, whatever its registers, so that all targets sum in the same order
@@ -33,7 +33,7 @@ def _work_in(kernel: Kernel) -> Work:
         Work.ATTENTION: any(is_attention(s) for nest in kernel.usual.nests for s in nest.stages),
         Work.IMAGES: any(node.origin.doc == TURNING.doc for node in kernel.body.nodes),
         Work.BLOCKS: BLOCKWISE in kinds,
-        Work.INTEGERS: "MatMulInteger" in kinds,
+        Work.INTEGERS: not kinds.isdisjoint(("MatMulInteger", DEQUANTISE)),
     }
     return Work(sum(work.value for work, is_there in found.items() if is_there))
 

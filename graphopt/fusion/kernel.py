@@ -19,6 +19,7 @@ from graphopt.ir.hashing import digest, graph_hashes
 from graphopt.ir.model import CPU_PREFIX, LAYOUT_NOTES, Call, flattened, members
 from graphopt.ir.node import DeviceData, Node, Origin, Value
 from graphopt.ir.operators import VIEWS, is_random, known, with_defaults
+from graphopt.ir.quantisation import CONVERSIONS
 from graphopt.ir.scalar import Expr
 from graphopt.ir.types import Type, likely
 from graphopt.version import generator_digest
@@ -166,10 +167,12 @@ def cut_out(nodes: Sequence[Node], outputs: Sequence[Value]) -> tuple[Kernel, li
             raise Refusal("a computed size may be negative")
         return size if size.is_const else dims.setdefault(size, sc.dim(f"d{len(dims)}"))
 
-    def operand(value: Value, gives_shape: bool) -> Value:
-        if value in inner or not value.present or value.item is not None:
+    def operand(value: Value, node: Node, gives_shape: bool) -> Value:
+        if value in inner or not value.present:
             return inner.get(value, value)
-        if gives_shape and value.tensor is not None:
+        # Layers that differ only in the scales of their quantisation are to share a kernel.
+        is_literal = value.item is not None and node.kind not in CONVERSIONS
+        if is_literal or (gives_shape and value.tensor is not None):
             return value
         if value not in parameters:
             numbers = tuple(map(own, known(value.type.values))) if is_on_host(value) else None
@@ -180,7 +183,7 @@ def cut_out(nodes: Sequence[Node], outputs: Sequence[Value]) -> tuple[Kernel, li
     for node in nodes:
         is_arithmetic = node.out.type.values is not None
         on_host = range(len(node.operands)) if is_arithmetic else SHAPE_OPERANDS.get(node.kind, ())
-        operands = [operand(value, i in on_host) for i, value in enumerate(node.operands)]
+        operands = [operand(value, node, i in on_host) for i, value in enumerate(node.operands)]
         copy = (node if isinstance(node, Call) else with_defaults(node)).with_operands(operands)
         inner.update(zip(node.outputs, copy.outputs, strict=True))
     body = graph_of(parameters.values(), [inner[value] for value in outputs])

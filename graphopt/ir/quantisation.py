@@ -1,18 +1,19 @@
-"""Weights that are quantised in blocks, and where a model's result hangs on the last bit."""
+"""The forms of quantised products, and where a model's result hangs on the last bit."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import astuple, dataclass
 
-from graphopt.ir.dtypes import UINT8
-from graphopt.ir.node import Node
+from graphopt.ir.dtypes import FLOAT32, INT8, UINT8
+from graphopt.ir.node import Node, Value
 
 _DYNAMIC = frozenset({"DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul"})
 _INT8_ACCURACY = 4
 BLOCKWISE = "com.microsoft::MatMulNBits"
 _BLOCK_ATTRIBUTES = ("K", "N", "bits", "block_size")
 _KNOWN_ATTRIBUTES = {*_BLOCK_ATTRIBUTES, "accuracy_level"}
+QUANTISE, DEQUANTISE = CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
 GROUP = 32  # elements along the depth, which a kernel takes together
 
 
@@ -58,6 +59,26 @@ class Blocks:
         return blocks
 
 
+def _is_of_bytes(value: Value, axis: int | None = None) -> bool:
+    """Whether it is dequantised from bytes by one scale, or else by one for each along `axis`."""
+    node = value.node
+    if node.kind != DEQUANTISE or node.attribute("block_size"):
+        return False
+    if node.operand(0).dtype not in (INT8, UINT8) or value.dtype is not FLOAT32:
+        return False
+    sizes = node.operand(1).type.static_shape
+    return sizes in ((), (1,)) or (sizes is not None and node.attribute("axis", 1) % 2 == axis)
+
+
+def multiplies_bytes(node: Node) -> bool:
+    """Whether it is a product of dequantised operands, whose scales can wait for the sums."""
+    if node.kind not in ("Gemm", "MatMul") or node.attribute("transA"):
+        return False
+    rows, weight = node.operands[:2]
+    columns = 0 if node.attribute("transB") else 1
+    return weight.type.rank == 2 and _is_of_bytes(rows) and _is_of_bytes(weight, columns)
+
+
 def _quantises_dynamically(node: Node) -> bool:
     if node.op.name == "MatMulNBits":
         return bool(node.attribute("accuracy_level") == _INT8_ACCURACY)
@@ -67,4 +88,4 @@ def _quantises_dynamically(node: Node) -> bool:
 
 def quantises(node: Node) -> bool:
     """Whether it rounds a computed value to a few bits; com.microsoft's forms count too."""
-    return node.op.name == "QuantizeLinear" or _quantises_dynamically(node)
+    return node.op.name == QUANTISE or _quantises_dynamically(node)

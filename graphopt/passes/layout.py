@@ -6,6 +6,7 @@ from graphopt.ir import operators as ops
 from graphopt.ir import scalar as sc
 from graphopt.ir.node import Node, Value
 from graphopt.ir.operators import dims, known
+from graphopt.ir.quantisation import DEQUANTISE
 from graphopt.ir.types import Shape, broadcast_shapes, static
 from graphopt.passes.algebra import uniform
 from graphopt.passes.context import Pass
@@ -98,6 +99,17 @@ def _transpose_through(node: Node, rw: Rewriter) -> Replacement:
 
     need(any(value.kind == "Transpose" for value in middle.operands))
     return rw.like(middle, *map(moved, middle.operands))
+
+
+@rule("Transpose", "Transpose(DequantizeLinear(w)) = DequantizeLinear(Transpose(w)), for a weight")
+def _transposed_weight(node: Node, rw: Rewriter) -> Replacement:
+    inner, order = rw.sole(node.operand(0), DEQUANTISE), list(ops.permutation(node))
+    weight, *others = inner.operands
+    need(weight.tensor is not None and rw.uses(weight) == 1 and not inner.attribute("block_size"))
+    moved = {}
+    if known(inner.operand(1).type.static_shape) not in ((), (1,)):
+        moved["axis"] = order.index(inner.attribute("axis", 1) % len(order))
+    return rw.like(inner, _transposed(rw, weight, order), *others, **moved)
 
 
 @rule("Reshape", "Reshape(Transpose(Reshape(x))) = Transpose(x), if they only regroup leading axes")

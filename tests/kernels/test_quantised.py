@@ -96,6 +96,69 @@ def test_products_of_bytes_are_exact(rows, weights, tmp_path, monkeypatch):
         assert_same(served(path).run({"x": x, "z": z}), [exact])
 
 
+def between_conversions(nodes, rows="uint8", is_by_column=True, results="float[N,48] y"):
+    """The nodes have `a`, dequantised rows; `b` and `c`, weights; and `t`, one's transpose."""
+    random, arrays, prologue = np.random.default_rng(0), {}, ""
+    for name, shape, axis in (("b", (96, 48), 1), ("c", (96, 48), 1), ("t", (48, 96), 0)):
+        sizes = (48,) * is_by_column
+        arrays[f"{name}w"] = random.integers(-64, 64, shape, np.int8)  # onnxruntime may saturate
+        arrays[f"{name}s"] = (1 + random.random(sizes, np.float32)) / np.float32(600)
+        arrays[f"{name}z"] = random.integers(-9, 9, sizes, np.int8)
+        prologue += f"{name} = DequantizeLinear<axis = {axis}>({name}w, {name}s, {name}z) "
+    return with_constants(
+        f"""(float[N,96] x) => ({results}) {{ {prologue}
+            q = QuantizeLinear(x, s, z) a = DequantizeLinear(q, s, z) {nodes} }}""",
+        s=np.float32(0.03), z=np.array(100, rows), bias=random.random(48, np.float32), **arrays,
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("nodes", "rows", "is_by_column"),
+    [
+        ("m = MatMul(a, b) n = MatMul(a, c) y = Add(m, n)", "int8", True),
+        ("y = Gemm<transB = 1, alpha = 0.5>(a, t, bias)", "uint8", True),
+        ("u = Transpose(t) y = MatMul(a, u)", "uint8", True),
+        ("u = Transpose(t) y = MatMul(a, u)", "int8", False),
+    ],
+)
+def test_dequantised_operands_are_multiplied_as_integers(
+    nodes, rows, is_by_column, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("GRAPHOPT_MAX_ISA", "avx2")
+    model = between_conversions(nodes, rows, is_by_column)
+    path = saved(model, tmp_path)
+    assert not {"MatMul", "Gemm", "DequantizeLinear"} & set(operators(onnx.load(path)))
+    for count in ROWS[1:]:
+        feeds = draw(model, N=count)
+        assert_same(served(path).run(feeds), run(model, feeds), 1e-4)
+
+
+def test_a_product_of_bytes_quantises_its_results_and_is_onnxruntimes_without_a_kernel(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("GRAPHOPT_MAX_ISA", "avx2")
+    nodes = "m = MatMul(a, b) r = QuantizeLinear(m, s, z) d = DequantizeLinear(r, s, z) y = Tanh(d)"
+    model = between_conversions(nodes)
+    result = graphopt.optimize(model, target="cpu")
+    assert result.stats["verification"]["status"] == "passed"
+    (kernel,) = result.stats["kernels"]
+    assert kernel["operators"][-3:] == ["QuantizeLinear", "DequantizeLinear", "Tanh"]
+    path, feeds = result.save(tmp_path / "model.onnx")["model"], draw(model, N=200)
+    gaps = abs(served(path).run(feeds)[0] - run(model, feeds)[0])
+    assert gaps.max() <= 0.03 and (gaps > 1e-5).mean() < 1e-3  # a near tie may go either way
+    assert "QLinearMatMul" in final_graph(path, tmp_path)[0]
+
+
+def test_scales_along_the_depth_are_left_to_onnxruntime():
+    model = between_conversions("y = MatMul(a, b)")
+    model.graph.node[0].attribute[0].i = 0
+    for tensor in (each for each in model.graph.initializer if each.name in ("bs", "bz")):
+        tensor.CopyFrom(
+            numpy_helper.from_array(numpy_helper.to_array(tensor).repeat(2), tensor.name)
+        )
+    assert not planned_kernels(model)
+
+
 def test_a_dynamically_quantised_layer_has_its_scales_in_the_epilogue(tmp_path):
     random = np.random.default_rng(0)
     model = with_constants(

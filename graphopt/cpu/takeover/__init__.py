@@ -24,7 +24,7 @@ from graphopt.ir.graph import Graph
 from graphopt.ir.model import Model
 from graphopt.ir.node import Node
 from graphopt.ir.operators import known
-from graphopt.ir.quantisation import BLOCKWISE
+from graphopt.ir.quantisation import BLOCKWISE, CONVERSIONS, multiplies_bytes
 
 
 class Takeover:
@@ -57,8 +57,12 @@ class Takeover:
     def _packed_product(self, node: Node, regions: Regions) -> Sequence[Node]:
         if node.kind not in MATRIX_PRODUCTS:
             return []
+        if multiplies_bytes(node):
+            weight = node.operand(1).node
+            self._weights.packed_for(weight.operand(0))
+            return products.with_epilogue([weight, node], regions)
         self._weights.packed_for(node.operand(1))
-        region = products.with_epilogue(node, regions)
+        region = products.with_epilogue([node], regions)
         # A prologue saves a node's overhead, or a pass where the rows are to be quantised.
         rows = sc.product(known(node.operand(0).shape)[:-1])
         pays = node.kind == BLOCKWISE or self._is_decoder or rows.hi <= FEW_ROWS
@@ -73,9 +77,11 @@ class Takeover:
         # The scores of attention would go through memory here, and an image across the vectors.
         if node.kind in growth.ATTENTION or node.kind in IMAGE_OPERATORS:
             return []
+        if node.kind in CONVERSIONS:  # onnxruntime finds its quantised operators by them
+            return []
         is_product = node.kind in MATRIX_PRODUCTS
         if node.kind not in CPU_DECOMPOSITIONS or (is_product and not self._segmenter.always):
             return []
         regions.screen(node)
         regions.kernel([node])
-        return products.with_epilogue(node, regions) if is_product else [node]
+        return products.with_epilogue([node], regions) if is_product else [node]

@@ -67,7 +67,9 @@ def _follow(node: Node, image: Value, regions: Regions) -> None:
 def around_convolution(node: Node, regions: Regions) -> Sequence[Node]:
     if node.kind not in CONVOLUTIONS or node not in regions.in_layout:
         return []
-    region = products.with_prologue(products.with_epilogue(node, regions), node.operand(0), regions)
+    region = products.with_prologue(
+        products.with_epilogue([node], regions), node.operand(0), regions
+    )
     source = node.operand(0).node
     for value in source.operands if source in region else ():
         if value.kind == "Resize":
@@ -76,4 +78,4 @@ def around_convolution(node: Node, regions: Regions) -> Sequence[Node]:
 
 
 def between_convolutions(node: Node, regions: Regions) -> Sequence[Node]:
-    return products.with_epilogue(node, regions) if node in regions.in_layout else []
+    return products.with_epilogue([node], regions) if node in regions.in_layout else []

@@ -13,7 +13,7 @@ from graphopt.ir.dtypes import FLOAT16, FLOAT32
 from graphopt.ir.node import Node, Value
 from graphopt.ir.operators import NotKnown, known
 from graphopt.ir.packing import PANEL, Panelling
-from graphopt.ir.quantisation import BLOCKWISE, GROUP, Blocks
+from graphopt.ir.quantisation import BLOCKWISE, DEQUANTISE, GROUP, Blocks, multiplies_bytes
 from graphopt.ir.tensor import Tensor
 
 MATRIX_PRODUCTS = ("Gemm", "MatMul", "MatMulInteger", BLOCKWISE)
@@ -31,14 +31,15 @@ def has_panels(node: Node) -> bool:
 
 
 def panelling_of(node: Node, weight: Tensor, is_transposed: bool) -> Panelling:
-    """For the second operand, which is the `weight` or its transpose."""
+    """For the second operand, which is the `weight`, dequantised or transposed or neither."""
     if node.kind in ("Gemm", "MatMul"):
-        return _matrix(weight, is_transposed != bool(node.attribute("transB")))
+        is_depth_last = is_transposed != bool(node.attribute("transB"))
+        return (_integers if multiplies_bytes(node) else _matrix)(weight, is_depth_last)
     if is_transposed:
         raise Refusal(NOT_A_WEIGHT)
     if node.kind in CONVOLUTIONS:
         return _filters(node, weight)
-    return _blocks(node, weight) if node.kind == BLOCKWISE else _integers(weight)
+    return _blocks(node, weight) if node.kind == BLOCKWISE else _integers(weight, False)
 
 
 def _need_floats(weight: Tensor) -> None:
@@ -77,9 +78,12 @@ def _filters(node: Node, weight: Tensor) -> Panelling:
     return Panelling((*shape[:2], *by_phase), 1, (*range(3, rank, 2), 1, *range(2, rank, 2), 0))
 
 
-def _integers(weight: Tensor) -> Panelling:
-    if len(weight.shape) != 2 or weight.shape[0] % GROUP:
+def _integers(weight: Tensor, is_depth_last: bool) -> Panelling:
+    if len(weight.shape) != 2 or weight.shape[is_depth_last] % GROUP:
         raise Refusal(f"its weight is not a matrix whose depth {GROUP} divides")
+    if is_depth_last:
+        width, depth = weight.shape
+        return Panelling((width, depth // GROUP, 2, 8, 2), 0, (0, 1, 3, 2, 4), within=2)
     depth, width = weight.shape
     return Panelling((depth // GROUP, 2, 8, 2, width), 4, (4, 0, 2, 1, 3), within=2)
 
@@ -93,12 +97,13 @@ def _blocks(node: Node, weight: Tensor) -> Panelling:
 
 def companions(node: Node) -> dict[int, tuple[Value, Panelling]]:
     """The scales and zero points, by slot, which a tile reads in panels as it does the weight."""
-    slots = {BLOCKWISE: (2, 3), "MatMulInteger": (3,)}.get(node.kind, ())
+    slots = {BLOCKWISE: (2, 3), "MatMulInteger": (3,), DEQUANTISE: (2,)}.get(node.kind, ())
     found = {}
     for slot in (slot for slot in slots if node.operand(slot).present):
         if (tensor := node.operand(slot).tensor) is None:
             raise Refusal("its scales or zero points are not constant")
-        width = int(known(node.out.shape)[-1])
+        sizes = known(node.out.shape)
+        width = int(sizes[node.attribute("axis", -1) % len(sizes)])
         if tensor.size % width == 0:
             shape = (width, tensor.size // width)
             found[slot] = node.operand(slot), Panelling.by_first_axis(shape)

@@ -13,6 +13,7 @@ from graphopt.fusion.plan.nest import Nest
 from graphopt.fusion.plan.strides import is_straight
 from graphopt.ir.model import Call
 from graphopt.ir.node import Node, Value
+from graphopt.ir.quantisation import CONVERSIONS, DEQUANTISE, QUANTISE
 from graphopt.ir.scalar import Expr
 
 
@@ -37,10 +38,17 @@ def _is_all_epilogue(kernel: Kernel) -> bool:
     return all(map(is_direct, kernel.usual.nests))
 
 
-def with_epilogue(core: Node, regions: Regions) -> Sequence[Node]:
-    """The node and its readers, up to a fusion. Attention's own operands are left to it."""
-    graph, passes = regions.graph, _other_passes(regions.kernel([core]))
-    region, best, seen = [core], [core], {core}
+def with_epilogue(core: Sequence[Node], regions: Regions) -> Sequence[Node]:
+    """The product and its readers, up to a fusion. Attention's own operands are left to it."""
+    graph, passes = regions.graph, _other_passes(regions.kernel(core))
+    region, best, seen = core, core, set(core)
+
+    def can_follow(node: Node) -> bool:
+        if node.kind in CONVERSIONS and core[0].kind != DEQUANTISE:
+            return False
+        if node.kind == DEQUANTISE:  # another product, or a convolution, needs it as its own
+            return all(map(is_fusable, readers(node.outputs, graph)))
+        return (is_fusable(node) and node.kind not in ROTARY) or node.kind == QUANTISE
 
     def is_quick(kernel: Kernel) -> bool:
         is_free = _other_passes(kernel) == passes and _is_all_epilogue(kernel)
@@ -48,7 +56,7 @@ def with_epilogue(core: Node, regions: Regions) -> Sequence[Node]:
 
     for _ in range(MOST_STEPS):
         waiting = readers(regions.results(region), graph) - seen
-        if not waiting or not all(is_fusable(n) and n.kind not in ROTARY for n in waiting):
+        if not waiting or not all(map(can_follow, waiting)):
             break
         seen.add(node := regions.first(waiting))
         if (larger := tried(region, node, regions, is_quick)) is None:

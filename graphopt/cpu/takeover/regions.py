@@ -14,6 +14,7 @@ from graphopt.ir.graph import Graph
 from graphopt.ir.model import TURNING
 from graphopt.ir.node import ABSENT, Node, Value
 from graphopt.ir.packing import turned
+from graphopt.ir.quantisation import multiplies_bytes
 
 
 class Regions:
@@ -99,7 +100,10 @@ class Regions:
                     nodes.append(turned(turned(value, model).out, model, back=True))
                     moved[value] = nodes[-1].out
             operands = [moved.get(value, value) for value in node.operands]
-            nodes += with_unpacking(node, operands, self.weights.unpacking(node))
+            before = self.weights.unpacking(node)
+            if multiplies_bytes(node) and node.operand(1).node in region:
+                before = {0: [node.operand(0).node]}  # each product of these rows repeats it
+            nodes += with_unpacking(node, operands, before)
             moved.update(zip(node.outputs, nodes[-1].outputs, strict=True))
         for value in filter(self.turned.__contains__, self.results(region)):
             nodes.append(turned(moved[value], model))

@@ -18,6 +18,7 @@ from graphopt.fusion.decompose.primitives import Refusal
 from graphopt.fusion.segment.protected import (
     BLOCKED_LAYOUT,
     CONV_EPILOGUE,
+    QUANTISED,
     QUANTISED_EPILOGUE,
     is_free,
     left_to_runtime,
@@ -29,15 +30,13 @@ from graphopt.ir.graph import Graph
 from graphopt.ir.model import Call, Model
 from graphopt.ir.node import Node, Value
 from graphopt.ir.packing import FIRST_OPSET, PANEL, Packed, Panelling, stored_weight
+from graphopt.ir.quantisation import DEQUANTISE, multiplies_bytes
 
 _LEAST_WEIGHTS = 1 << 12  # below this, a product's time is onnxruntime's own for any node
 _MOST_PADDING, _FREE_PADDING_BYTES = 1.125, 1 << 16
 _MOST_BYTES = 1 << 30  # that onnxruntime folds into one constant
-_OUTDONE = (
-    BLOCKED_LAYOUT,
-    CONV_EPILOGUE,
-    QUANTISED_EPILOGUE,
-)  # by a kernel that has the product too
+# By a kernel that has the product too.
+_OUTDONE = (BLOCKED_LAYOUT, CONV_EPILOGUE, QUANTISED, QUANTISED_EPILOGUE)
 
 
 class _Reading(NamedTuple):
@@ -46,6 +45,16 @@ class _Reading(NamedTuple):
     node: Node
     slot: int
     graph: Graph
+
+    @property
+    def product(self) -> Node | None:
+        """That multiplies by the weight: this node, or the one for which it dequantises."""
+        node = self.node
+        if node.kind == DEQUANTISE and self.slot == 0:
+            reader = self.graph.only_reader(node.out)
+            is_weight = reader and multiplies_bytes(reader) and reader.operand(0) != node.out
+            return reader if is_weight else None
+        return node if self.slot == 1 and has_panels(node) else None
 
 
 class Weights:
@@ -81,7 +90,7 @@ class Weights:
         """For each operand that is packed, the nodes that give it back."""
         found: dict[int, list[Node]] = {}
         for slot, value in enumerate(node.operands if stored_weight(node.out) == node.out else ()):
-            if any(_multiplies(each) for each in self._readings.get(stored_weight(value), ())):
+            if any(each.product for each in self._readings.get(stored_weight(value), ())):
                 with suppress(Refusal):
                     found |= self._unpacked(node, slot, self.packed_for(value))
         return found
@@ -100,8 +109,11 @@ class Weights:
         if (tensor := weight.tensor) is None or not tensor.size:
             raise Refusal(NOT_A_WEIGHT)
         readings = self._readings.get(weight, [])
-        products = list(filter(_multiplies, readings))
-        forms = {panelling_of(n, tensor, n.operand(1) != weight) for n, _, _ in products}
+        products = {each: each.product for each in readings if each.product}
+        forms = {
+            panelling_of(product, tensor, node.operand(slot) != weight)
+            for (node, slot, _), product in products.items()
+        }
         if self._opset < FIRST_OPSET:
             raise Refusal(f"before opset {FIRST_OPSET}, a function cannot unpack a weight")
         is_known = all(each in products or _looks_up(each) for each in readings)
@@ -113,7 +125,7 @@ class Weights:
             raise Refusal("onnxruntime could not unpack a weight this large ahead of time")
         if not self._segmenter.always:
             is_small = tensor.size < _LEAST_WEIGHTS or panelling.width < PANEL
-            if is_small and products[0].node.kind in MATRIX_PRODUCTS:
+            if is_small and any(each.kind in MATRIX_PRODUCTS for each in products.values()):
                 raise Refusal("it is too small for a kernel to beat onnxruntime")
             if padding > _MOST_PADDING and tensor.nbytes * (padding - 1) > _FREE_PADDING_BYTES:
                 raise Refusal("its weight would grow by being packed")
@@ -127,13 +139,13 @@ class Weights:
         return packed
 
     def _screen(self, reading: _Reading) -> None:
-        node, _, graph = reading
+        graph = reading.graph
         if graph is not self.model.graph and not self._nested:
             raise Refusal(
                 "in a nested graph, its weight would take twice the memory with no kernel"
             )
-        screen(node, self._segmenter, self.protected(graph))
-        if not _multiplies(reading):
+        screen(reading.node, self._segmenter, self.protected(graph))
+        if (node := reading.product) is None:
             return
         if stored_weight(left := node.operand(0)).tensor is not None:
             raise Refusal("it does not depend on any input")
@@ -173,10 +185,6 @@ def screen(node: Node, segmenter: Segmenter, protected: dict[Node, str]) -> None
     for value in (value for value in (*node.operands, *results) if value.present):
         if value.shape is None or len(value.shape) > MAX_RANK or not value.dtype.is_plain:
             raise Refusal(f"a type or a rank is unknown, or a rank is above {MAX_RANK}")
-
-
-def _multiplies(reading: _Reading) -> bool:
-    return reading.slot == 1 and has_panels(reading.node)
 
 
 def _looks_up(reading: _Reading) -> bool:

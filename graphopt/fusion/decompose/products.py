@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from graphopt.fusion.decompose import reducers
 from graphopt.fusion.decompose.primitives import Formula, Index, Refusal
+from graphopt.fusion.decompose.quantised import product_of_bytes
 from graphopt.fusion.decompose.registry import CPU_DECOMPOSITIONS, Site
 from graphopt.ir import scalar as sc
+from graphopt.ir.quantisation import multiplies_bytes
 from graphopt.ir.scalar import Expr
 from graphopt.ir.types import broadcast_shapes
 
@@ -38,6 +40,8 @@ def product(left: Formula, right: Formula) -> Formula:
 
 @rule("MatMul")
 def _matmul(site: Site) -> Formula:
+    if multiplies_bytes(site.node):
+        return product_of_bytes(site, lambda weight: weight)
     left, right = site.operands
     left = left.view((sc.ONE, *left.shape)) if len(left.shape) == 1 else left
     right = right.view((*right.shape, sc.ONE)) if len(right.shape) == 1 else right
@@ -47,9 +51,15 @@ def _matmul(site: Site) -> Formula:
 @rule("Gemm")
 def _gemm(site: Site) -> Formula:
     node = site.node
-    left = transposed(site[0]) if node.attribute("transA") else site[0]
-    right = transposed(site[1]) if node.attribute("transB") else site[1]
-    result = product(left, right).map(lambda total: total * node.attribute("alpha", 1.0))
+
+    def oriented(matrix: Formula, flag: str = "transB") -> Formula:
+        return transposed(matrix) if node.attribute(flag) else matrix
+
+    if multiplies_bytes(node):
+        sums = product_of_bytes(site, oriented)
+    else:
+        sums = product(oriented(site[0], "transA"), oriented(site[1]))
+    result = sums.map(lambda total: total * node.attribute("alpha", 1.0))
     bias, beta = site.optional(2), node.attribute("beta", 1.0)
     if bias is None or beta == 0:  # onnxruntime does not read it then, so no NaN comes through
         return result

@@ -7,8 +7,10 @@ further on. Both halves are then whole vectors, and a pair of weights is one shi
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from graphopt.fusion.decompose import reducers
+from graphopt.fusion.decompose.pointwise import converted
 from graphopt.fusion.decompose.primitives import (
     Buffer,
     Formula,
@@ -19,8 +21,8 @@ from graphopt.fusion.decompose.primitives import (
 )
 from graphopt.fusion.decompose.registry import CPU_DECOMPOSITIONS, Site
 from graphopt.ir import scalar as sc
-from graphopt.ir.dtypes import FLOAT32, INT8, INT32
-from graphopt.ir.quantisation import BLOCKWISE, GROUP, Blocks
+from graphopt.ir.dtypes import FLOAT32, INT8, INT32, UINT8, DType
+from graphopt.ir.quantisation import BLOCKWISE, DEQUANTISE, GROUP, QUANTISE, Blocks
 from graphopt.ir.scalar import Expr
 
 rule = CPU_DECOMPOSITIONS.on
@@ -117,11 +119,11 @@ def _blockwise(site: Site) -> Formula:
     return result if (bias := site.optional(5)) is None else program.pointwise(sc.add, result, bias)
 
 
-@rule("MatMulInteger")
-def _integer_product(site: Site) -> Formula:
-    """It is exact, since an integer less its zero point fits 16 bits."""
-    program, rows, weight = site.program, site[0], site[1]
-    row_zero, zeros = site.optional(2), site.optional(3)
+def _exact_product(
+    rows: Formula, weight: Formula, row_zero: Formula | None, zeros: Formula | None
+) -> Formula:
+    """Of bytes. It is exact, since one less its zero point fits 16 bits."""
+    program = rows.program
     if len(weight.shape) != 2 or weight.shape[0] % GROUP is not sc.ZERO:
         raise Refusal(f"its weight is not a matrix whose depth {GROUP} divides")
     if row_zero is not None and sc.product(row_zero.shape) is not sc.ONE:
@@ -148,6 +150,61 @@ def _integer_product(site: Site) -> Formula:
         left = pairs.at((*row, group, sc.ZERO, step * 2 + field), guard)
         return sc.call("pair_product", left, _pair_in(word, field, 8, zero))
 
-    steps, rank = (depth // GROUP, sc.const(8), sc.const(2)), len(site.shape)
-    terms = Formula(program, INT32, (*site.shape, *steps), term)
-    return terms.reduce(reducers.MMA, range(rank, rank + len(steps))).view(site.shape)
+    steps, shape = (depth // GROUP, sc.const(8), sc.const(2)), (*rows.shape[:-1], width)
+    terms = Formula(program, INT32, (*shape, *steps), term)
+    return terms.reduce(reducers.MMA, range(len(shape), len(terms.shape))).view(shape)
+
+
+@rule("MatMulInteger")
+def _integer_product(site: Site) -> Formula:
+    return _exact_product(site[0], site[1], site.optional(2), site.optional(3))
+
+
+def product_of_bytes(site: Site, oriented: Callable[[Formula], Formula]) -> Formula:
+    """Of two dequantised operands, by the integers behind them."""
+    rows, weight = (replace(site, node=value.node) for value in site.node.operands[:2])
+    sums = _exact_product(rows[0], oriented(weight[0]), rows.optional(2), weight.optional(2))
+
+    def scaled(total: Expr, row_scale: Expr, column_scale: Expr) -> Expr:
+        return sc.cast(total, FLOAT32) * (row_scale * column_scale)
+
+    return site.program.pointwise(scaled, sums, rows[1].view(()), weight[1], dtype=FLOAT32)
+
+
+def _scale_and_zero(site: Site, integers: DType) -> list[Formula]:
+    """Of a QuantizeLinear or its inverse, as floats that broadcast to the first operand."""
+    node, rank = site.node, len(site[0].shape)
+    types = {node.operand(0).dtype, node.operand(1).dtype, node.out.dtype}
+    if types != {FLOAT32, integers} or node.attribute("block_size") or node.attribute("precision"):
+        raise Refusal("kernels convert between float32 and integers, by tensor or by axis")
+    scale, zero = site[1], site.optional(2) or site.program.full(FLOAT32, (), sc.const(0, FLOAT32))
+
+    def along_axis(numbers: Formula) -> Formula:
+        floats, count = converted(numbers, FLOAT32), sc.product(numbers.shape)
+        if count is sc.ONE:
+            return floats.view(())
+        return floats.view((count, *[sc.ONE] * (~node.attribute("axis", 1) % max(rank, 1))))
+
+    return [along_axis(scale), along_axis(zero)]
+
+
+@rule(QUANTISE)
+def _quantise(site: Site) -> Formula:
+    if (dtype := site.node.out.dtype) not in (INT8, UINT8):
+        raise Refusal("kernels quantise to bytes only")
+
+    def quantised(x: Expr, scale: Expr, zero: Expr) -> Expr:
+        low, high = dtype.limits
+        steps = sc.call("round", x / scale) + zero
+        # A NaN becomes the lowest, as in onnxruntime.
+        return sc.cast(sc.where(steps > low, sc.where(steps < high, steps, high), low), dtype)
+
+    return site.program.pointwise(quantised, site[0], *_scale_and_zero(site, dtype), dtype=dtype)
+
+
+@rule(DEQUANTISE)
+def _dequantise(site: Site) -> Formula:
+    if (dtype := site[0].dtype) not in (INT8, UINT8):
+        raise Refusal("kernels dequantise bytes only")
+    operands = converted(site[0], FLOAT32), *_scale_and_zero(site, dtype)
+    return site.program.pointwise(lambda x, scale, zero: (x - zero) * scale, *operands)

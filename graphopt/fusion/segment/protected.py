@@ -6,6 +6,7 @@ from graphopt.ir import dtypes
 from graphopt.ir import operators as ops
 from graphopt.ir.graph import Graph
 from graphopt.ir.node import Node, Value
+from graphopt.ir.quantisation import DEQUANTISE, QUANTISE
 
 _ACTIVATIONS = frozenset({"Clip", "HardSigmoid", "LeakyRelu", "Relu", "Sigmoid", "Tanh"})
 _GEMM_ACTIVATIONS = _ACTIVATIONS - {"Clip"} | {"Elu", "Selu", "Softplus", "Softsign"}
@@ -15,6 +16,7 @@ _KEEP_BLOCKED = (
     | _POOLS
     | {*("Add", "BatchNormalization", "Concat", "HardSwish", "Mul", "Resize", "Sum", "Upsample")}
 )
+_MOST_QUANTISED_NODES = 3  # an operator, a bias and an activation
 
 CONV_EPILOGUE = "onnxruntime fuses it into the Conv before it"
 BLOCKED_LAYOUT = "onnxruntime keeps it in the blocked layout of the Convs around it"
@@ -25,6 +27,18 @@ ROUNDING = "(a + b) - a measures the provider's rounding, and a kernel would rou
 
 def _variables(node: Node) -> list[Value]:
     return [value for value in node.operands if value.present and value.tensor is None]
+
+
+def _between_conversions(end: Node) -> list[Node]:
+    """The nodes from a DequantizeLinear to this QuantizeLinear, if they are few."""
+    chain = [end]
+    for _ in range(_MOST_QUANTISED_NODES + 1):
+        sources = [value.node for value in _variables(chain[-1])]
+        deeper = [source for source in sources if source.kind != DEQUANTISE]
+        if not deeper:
+            return chain[1:] if sources else []
+        chain.append(deeper[0])
+    return []
 
 
 def left_to_runtime(graph: Graph, for_cpu: bool) -> dict[Node, str]:
@@ -57,12 +71,8 @@ def left_to_runtime(graph: Graph, for_cpu: bool) -> dict[Node, str]:
             total, term = node.operands
             if total.kind == "Add" and term in total.node.operands:
                 reasons[node] = reasons[total.node] = ROUNDING
-        elif node.kind == "QuantizeLinear":
-            inner = node.operand(0).node
-            for _ in range(3):  # an activation, a bias, an operator
-                if not inner.is_leaf and inner.kind != "DequantizeLinear":
-                    reasons[inner] = QUANTISED
-                    inner = next((value.node for value in _variables(inner)), inner)
+        elif node.kind == QUANTISE:
+            reasons |= dict.fromkeys(_between_conversions(node), QUANTISED)
     return reasons
 
 
