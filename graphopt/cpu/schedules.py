@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from graphopt.cpu.targets import LANES
-from graphopt.fusion.decompose.primitives import Index, extent, volume
+from graphopt.fusion.decompose.primitives import Index, extent, extents, linear, volume
 from graphopt.fusion.plan.nest import Access, Nest
 from graphopt.fusion.plan.strides import inner_run, reduces_outer_axis, streams, transposed_axis
 from graphopt.fusion.schedule.choice import Choice, Tuning
@@ -50,10 +50,25 @@ def _in_tiles(domain: Domain, axis: Axis, size: int, names: str) -> tuple[Axis, 
     return domain.split(axis, size, names)
 
 
+def _interleaved(nest: Nest) -> Index:
+    """The last axes, if they deal a few long runs out in turn, as a channel shuffle does.
+
+    Vectors across those would have to divide for each lane.
+    """
+    lead, run = inner_run(nest, nest.rows)
+    if not lead or not volume(run).is_const or volume(run).hi >= _SHORT_RUN:
+        return ()
+    in_order = linear(nest.rows, extents(nest.rows))
+    is_flat = all((each.offset - in_order).free.isdisjoint(nest.rows) for each in streams(nest))
+    return () if is_flat or volume(inner_run(nest, lead)[1]).hi < _SHORT_RUN else run
+
+
 def pointwise(nest: Nest, flat: bool = False) -> Schedule:
-    domain = Domain(nest.rows)
-    lead, vectors = _vectorised(domain, nest, nest.rows, flat)
-    cut, room = vectors, _TASK_VECTORS
+    domain, turns = Domain(nest.rows), _interleaved(nest)
+    lead, vectors = _vectorised(domain, nest, nest.rows[: len(nest.rows) - len(turns)], flat)
+    domain.reorder(*domain.axes(turns), *domain.bound_to(Binding.VECTOR))
+    domain.bind(Binding.UNROLLED, *domain.axes(turns))  # each turn may then drop the others' work
+    cut, room = vectors, _TASK_VECTORS // int(volume(turns))
     while lead and cut.extent.hi <= room // 2:
         room, cut = room // cut.extent.hi, lead.pop()
     chunks, _ = _in_tiles(domain, cut, room, "chunk step")

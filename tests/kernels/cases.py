@@ -151,6 +151,14 @@ CASES = {
         "transpose",
         "transpose",
     ),
+    "planes that are interleaved": Case(
+        "T[N,3,M] a, T[N,M,3] b",
+        "3",
+        "t = Transpose<perm = [0, 2, 1]>(a) y0 = Add(t, b)",
+        grid((2, 37), (1, 1), (0, 5), (1, 1600)),
+        "pointwise",
+        "pointwise",
+    ),
     "index maps": Case(
         "T[N,M,48] a",
         "4",

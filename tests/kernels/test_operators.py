@@ -40,6 +40,17 @@ def test_every_pointwise_and_reduce_operator_decomposes():
 
 
 @pytest.mark.parametrize("device", DEVICES)
+def test_pixel_shuffles(device, compiled):
+    calls = [
+        "DepthToSpace<blocksize = 3>(x)",
+        'DepthToSpace<blocksize = 2, mode = "CRD">(x)',
+        "SpaceToDepth<blocksize = 2>(x)",
+    ]
+    model = many("float[N,72,H,W] x", calls)
+    agree(device, compiled, model, draw(model, N=2, H=4, W=18), draw(model, N=1, H=2, W=2))
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_unary_operators(device, compiled):
     newer = {"Expm1", "Log1p", "Swish"}
     calls = [f"{op}(x)" for op in sorted(ops.UNARY - newer - {"BitwiseNot", "Identity", "Not"})]

@@ -238,8 +238,17 @@ template <class T> GRAPHOPT_INLINE void store_lanes(T* data, bool guard, const V
   if (guard) store_lanes(data, value);
 }
 
+GRAPHOPT_BULKY void scatter(float* data, Index step, Floats part) {
+#pragma GCC unroll 16
+  for (int i = 0; i < kWidth; ++i) data[i * step] = part[i];
+}
+
 template <class T> GRAPHOPT_INLINE void store_lanes(T* data, Stride stride, const Vec<T>& value) {
-  store_lanes(data, stride, Span{0, kLanes}, value);
+  if constexpr (is_same<T, float>) {
+    EACH_PART(scatter(data + p * kWidth * stride.step, stride.step, value.part[p]))
+  } else {
+    store_lanes(data, stride, Span{0, kLanes}, value);
+  }
 }
 
 // `element` computes the register numbered `p`.

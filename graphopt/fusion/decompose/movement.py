@@ -62,6 +62,31 @@ def _tile(site: Site) -> Formula:
     return site[0].moved(site.shape, lambda index: map(Expr.__mod__, index, site[0].shape))
 
 
+@rule("DepthToSpace", "SpaceToDepth")
+def _pixel_shuffle(site: Site) -> Formula:
+    """Each block of pixels in one image is as many channels of the other."""
+    block, spreads = site.node.attribute("blocksize"), site.node.kind == "DepthToSpace"
+    deep, wide = (site[0].shape, site.shape) if spreads else (site.shape, site[0].shape)
+    fits = sc.eq(deep[1], wide[1] * block**2), *(sc.eq(wide[a], deep[a] * block) for a in (2, 3))
+    site.program.require(sc.and_(*fits), "an image is not made of whole blocks")
+    is_channel_major = site.node.attribute("mode") == b"CRD"
+
+    def in_deep(index: Index) -> Index:
+        number, channel, y, x = index
+        place = y % block * block + x % block
+        merged = channel * block**2 + place if is_channel_major else place * wide[1] + channel
+        return number, merged, y // block, x // block
+
+    def in_wide(index: Index) -> Index:
+        number, merged, y, x = index
+        place, channel = merged // wide[1], merged % wide[1]
+        if is_channel_major:
+            place, channel = merged % block**2, merged // block**2
+        return number, channel, y * block + place // block, x * block + place % block
+
+    return site[0].moved(site.shape, in_deep if spreads else in_wide)
+
+
 @rule("Slice")
 def _slice(site: Site) -> Formula:
     runs = ops.slice_runs(site.node)

@@ -223,6 +223,17 @@ def _tile(node: Node) -> Type:
     return _like(node, list(map(sc.mul, shape, repeats)))
 
 
+@rule("DepthToSpace", "SpaceToDepth")
+def _pixel_shuffle(node: Node) -> Type:
+    block = node.attribute("blocksize", 0)
+    if len(dims(node)) != 4 or block < 1:
+        raise NotKnown
+    batch, channels, *sizes = dims(node)
+    if node.kind == "DepthToSpace":
+        return _like(node, [batch, channels // block**2, *(size * block for size in sizes)])
+    return _like(node, [batch, channels * block**2, *(size // block for size in sizes)])
+
+
 @rule("Range")
 def _range(node: Node) -> Type:
     start, limit, delta = (known(value.type.values)[0] for value in node.operands)
