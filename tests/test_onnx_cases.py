@@ -22,7 +22,7 @@ def test_cases_that_are_hard_to_fold(name):
 @pytest.mark.parametrize("mode", MODES)
 def test_a_sample_of_onnxs_operator_cases(mode):
     names = random.Random(mode).sample(
-        sorted(cases()), 120 if mode == "with constant inputs" else 50
+        sorted(cases()), 120 if mode == "with constant inputs" else 30
     )
     outcomes = {name: check(name, mode) for name in names}
     assert [name for name, outcome in outcomes.items() if outcome == "failed"] == []

@@ -165,6 +165,17 @@ def _tile(g, op, x):
     return g.add(op, x, repeats=g.choices([0, 1, 2, 3], [1, 20, 6, 3], k=x.rank))
 
 
+@move("DepthToSpace SpaceToDepth")
+def _pixel_shuffle(g, op, x):
+    """The image is tiled, so that it has whole blocks at any size."""
+    x, block = x or g.take(op, [4], ["float32", "float64"]), g.randint(1, 3)
+    need(x.rank == 4)
+    repeats = [1, block**2, 1, 1] if op == "DepthToSpace" else [1, 1, block, block]
+    tiled = g.add("Tile", x, repeats=repeats)
+    mode = g.choice(["CRD", "DCR"]) if op == "DepthToSpace" and g.opset >= 11 else None
+    return g.add(op, g.add("Add", tiled, g.partner(tiled)), blocksize=block, mode=mode)
+
+
 @move("Transpose")
 def _transpose(g, op, x):
     x = x or g.take(op, range(2, 7))

@@ -21,8 +21,9 @@ _EPSILON = {"float16": 2**-10, "bfloat16": 2**-7, "float32": 2**-23, "float64": 
 _FLUSHED = 2**-125  # a float32 Softmax may give 0 below this, as docs/kernels.md says
 
 _EXACT = {*ops.VIEWS, *ops.COMPARISONS} | set(
-    """Abs Cast CastLike Ceil Concat ConcatFromSequence Constant ConstantOfShape Dropout Expand
-    Floor Gather GatherElements Neg Pad Round SequenceAt Slice Split Tile Transpose Trilu""".split()
+    """Abs Cast CastLike Ceil Concat ConcatFromSequence Constant ConstantOfShape DepthToSpace
+    Dropout Expand Floor Gather GatherElements Neg Pad Round SequenceAt Slice SpaceToDepth Split
+    Tile Transpose Trilu""".split()
 )
 # The standard leaves the sign of a zero result open, or onnxruntime loses it.
 _SELECTING = set("Clip GlobalMaxPool Max Min ReduceMax ReduceMin Relu Sign Where".split())
