@@ -15,7 +15,7 @@ from graphopt.errors import InputError
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
 from graphopt.precision.rounding import blocks_for, quantised
-from graphopt.precision.samples import mildest_sample
+from graphopt.precision.samples import lifelike_sample
 from graphopt.verify.reference import Criteria, Reference
 from graphopt.verify.trials import Side, trials
 from tests.helpers import draw, operators, parse, run
@@ -146,6 +146,24 @@ def test_the_choice_follows_the_inputs_that_are_given():
     assert not result.stats["precision"]["made_up_inputs"]
 
 
+def made_up_feeds(model):
+    with trials() as bench:
+        side = Side(import_model(Source(model)))
+        return lifelike_sample(Reference(side, bench, (), Criteria())).feeds
+
+
+@pytest.mark.parametrize(("scaling", "is_silenced"), [("Mul", True), ("Div", False)])
+def test_a_made_up_sound_ends_in_silence_unless_that_gives_nan(scaling, is_silenced):
+    model = with_weights(
+        f"""(float[1,8,100] sound, float[1,8,100] features) => (float[1,8,100] y) {{
+            scaled = {scaling}(sound, sound) heard = Conv(scaled, w) y = Add(heard, features) }}""",
+        w=(8, 8, 1),
+    )
+    feeds = made_up_feeds(model)
+    assert feeds["sound"][..., :50].all() and feeds["features"].all()
+    assert feeds["sound"][..., 50:].any() != is_silenced
+
+
 def test_a_made_up_cache_is_emptied_with_its_part_of_the_mask():
     model = with_weights(
         """(float[B,N,64] tokens, float[B,1,P,64] past, float[B,T] mask)
@@ -156,9 +174,7 @@ def test_a_made_up_cache_is_emptied_with_its_part_of_the_mask():
             m = Unsqueeze(mask, middle) y = Mul(s, m) }""",
         w=(64, 64),
     )
-    with trials() as bench:
-        side = Side(import_model(Source(model)))
-        feeds = mildest_sample(Reference(side, bench, (), Criteria())).feeds
+    feeds = made_up_feeds(model)
     assert (feeds["past"].shape[2], feeds["mask"].shape[1]) == (0, feeds["tokens"].shape[1])
 
 

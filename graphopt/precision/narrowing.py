@@ -26,7 +26,7 @@ from graphopt.precision.choices import (
     with_typed_bodies,
 )
 from graphopt.precision.halves import Halves
-from graphopt.precision.samples import mildest_sample
+from graphopt.precision.samples import lifelike_sample
 from graphopt.precision.search import Search, Trial
 from graphopt.precision.weights import NarrowWeights
 from graphopt.verify import measures
@@ -74,7 +74,7 @@ class Narrowing:
             raise InputError(f"--precision needs to run the model, but {reference.cases.doubt}")
         model = replace(model, graph=with_typed_bodies(model.graph))
         self._model, self._reference = model, reference
-        self.samples = [mildest_sample(reference)] if reference.is_made_up else []
+        self.samples = [lifelike_sample(reference)] if reference.is_made_up else []
         self._cases = reference.cases.found
         if self.samples:
             self._cases = given_cases(reference.trials.session(reference.side), self.samples).found

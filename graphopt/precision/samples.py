@@ -4,26 +4,56 @@ from __future__ import annotations
 
 from contextlib import suppress
 
+import numpy as np
+
 from graphopt.io.runtime import RuntimeFailure
 from graphopt.ir import scalar as sc
 from graphopt.ir.caches import LENGTH_AXIS, caches
 from graphopt.ir.graph import Graph
 from graphopt.ir.operators import known
+from graphopt.verify.compare import is_float
 from graphopt.verify.feeds import Feeds, Sample
 from graphopt.verify.reference import Reference
 
+_MIXING = ("Conv", "ConvTranspose", "Gather", "Gemm", "MatMul")
 
-def mildest_sample(reference: Reference) -> Sample:
-    """The others are made to find faults. Noise in a cache would make a decoder err at random."""
-    first = reference.cases.found[0]
-    with suppress(KeyError, RuntimeFailure):
-        if (feeds := _with_empty_caches(reference.side.model.graph, first.feeds)) is not None:
-            reference.trials.session(reference.side).run(feeds, first.allowance)
-            return Sample("", feeds)
-    return Sample("", first.feeds)
+
+def lifelike_sample(reference: Reference) -> Sample:
+    """The check's own inputs are made to find faults, and say little about rounding."""
+    first, side = reference.cases.found[0], reference.side
+    feeds, session = first.feeds, reference.trials.session(side)
+    for change in (_with_empty_caches, _with_silence):
+        with suppress(KeyError, RuntimeFailure):
+            changed = change(side.model.graph, feeds)
+            if changed and not any(map(_has_nan, session.run(changed, first.allowance))):
+                feeds = changed
+    return Sample("", feeds)
+
+
+def _has_nan(output: object) -> bool:
+    return isinstance(output, np.ndarray) and is_float(output) and bool(np.isnan(output).any())
+
+
+def _signals(graph: Graph) -> set[str]:
+    """The inputs that a convolution reads before anything has mixed their elements."""
+    sources = {value: value.name for value in graph.inputs if value.dtype.is_float}
+    for node in graph.nodes:
+        if node.kind not in _MIXING and node.operand(0) in sources:
+            sources.update(dict.fromkeys(node.outputs, sources[node.operand(0)]))
+    images = (node.operand(0) for node in graph.nodes if node.kind == "Conv")
+    return {sources[image] for image in images if image in sources}
+
+
+def _with_silence(graph: Graph, feeds: Feeds) -> Feeds | None:
+    """Sounds and images have flat stretches. Errors add up there, and in noise they cancel."""
+    signals = {name: feeds[name].copy() for name in _signals(graph) if np.ndim(feeds[name])}
+    for signal in signals.values():
+        signal[..., (signal.shape[-1] + 1) // 2 :] = 0
+    return feeds | signals if signals else None
 
 
 def _with_empty_caches(graph: Graph, feeds: Feeds) -> Feeds | None:
+    """Noise in a cache would make a decoder err at random."""
     if not (found := caches(graph)):
         return None
     shaped = (value for value in graph.inputs if value.shape and value.name in feeds)
