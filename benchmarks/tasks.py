@@ -4,7 +4,7 @@ python -m benchmarks.tasks DATA --encoder minilm.onnx --decoder smollm2.onnx
 
 DATA holds the Lee corpus (Lee, Pincombe and Welsh, 2005), as gensim's test_data folder does: 50
 news texts with people's ratings of how alike each two are, and 300 more texts. The models are
-exports of all-MiniLM-L6-v2 and of SmolLM2-135M without a cache. This needs `tokenizers`.
+exports of all-MiniLM-L6-v2 and of SmolLM2-135M without a cache. This needs `tokenizers>=1`.
 """
 
 import argparse
@@ -39,9 +39,8 @@ def ranks(numbers):
 
 def rank_correlation(session, data):
     """Spearman's, of the texts' cosines with the ratings."""
-    tokenizer = Tokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
-    tokenizer.no_padding()
-    texts = (tokenizer.encode(text).ids for text in lines(data / "lee.cor"))
+    tokenizer = Tokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").compile()
+    texts = (tokenizer.encode(text, padding=None).ids for text in lines(data / "lee.cor"))
     vectors = np.array([first_output(session, text).mean(0) for text in texts])
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
     pairs, ratings = np.triu_indices(len(vectors), 1), np.loadtxt(data / "similarities0-1.txt")
@@ -49,7 +48,8 @@ def rank_correlation(session, data):
 
 
 def perplexity(session, data):
-    tokenizer, losses = Tokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"), []
+    tokenizer = Tokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").compile()
+    losses = []
     for text in lines(data / "lee_background.cor")[:_TEXTS]:
         tokens = tokenizer.encode(text).ids[:_TOKENS]
         logits = first_output(session, tokens)[:-1]
