@@ -29,7 +29,8 @@ from graphopt.fusion.decompose.reducers import Reducer, State, softmax_exp
 from graphopt.fusion.plan.attention import DOT, Factors, is_attention
 from graphopt.fusion.plan.nest import Nest
 from graphopt.fusion.schedule.choice import Choice
-from graphopt.fusion.schedule.pipeline import Launch, Part, Pipeline, Repeat, Size
+from graphopt.fusion.schedule.domain import Binding, Domain
+from graphopt.fusion.schedule.pipeline import Launch, Part, Pipeline, Repeat, Size, only_if
 from graphopt.fusion.schedule.schedule import Schedule
 from graphopt.ir import scalar as sc
 from graphopt.ir.dtypes import FLOAT32, INT64
@@ -42,6 +43,7 @@ _SCORES_APART = _SLICE_KEYS + LANES  # so that the rows of a tile fall in differ
 _BLOCK_QUERIES = 48  # which the height of every tile divides
 _FEW_QUERIES = 16
 _FEW_QUERIES_HEIGHT = 4
+_MOST_DOTTED_QUERIES = 3  # more repay the turning of the keys
 _ENOUGH_TASKS = 16
 _LEAST_SHARE_KEYS = 64
 _MOST_KEYS = 1 << 28  # whose vectors a float32 can number
@@ -185,7 +187,7 @@ class _Block:
             along = self.attention.depth if self.attention.depth in store.axes else self.wide
             copy = (store.target, placed(store.offset), placed(store.values[0]))
             parts.append(_pointwise("cache", (key, along), copy))
-        parts += [self._scores(placed, key), *self._softmax(key), self._mixing(placed, key)]
+        parts += [*self._scores(placed, key), *self._softmax(key), self._mixing(placed, key)]
         return Repeat(lap, sc.ceil_div(sc.maximum(stop - start, 0), _SLICE_KEYS), parts)
 
     def _product(
@@ -200,28 +202,52 @@ class _Block:
         )
         product = known(Product.of(Nest(rows, axes[-1:], stages), {}))
         tiling = products.tiling_for(product, self.target)
-        height = (
-            tiling.heights[-1]
-            if self.most > _FEW_QUERIES
-            else min(tiling.heights[-1], _FEW_QUERIES_HEIGHT)
-        )
+        heights = tiling.heights[-1:]
+        if self.most <= _FEW_QUERIES:
+            heights = (1, min(heights[-1], _FEW_QUERIES_HEIGHT))
         whole = replace(
             tiling,
             stages_panel=not in_place,
             name=name,
-            heights=(height,),
-            block_rows=self.most + height,
+            heights=heights,
+            block_rows=self.most + heights[-1],
             least_tasks=1,
         )
         return products.tiled(product, whole)
 
-    def _scores(self, placed: sc.Rewrite, key: Expr) -> Schedule:
+    def _scores(self, placed: sc.Rewrite, key: Expr) -> list[Part]:
         factors, depth = self.attention.factors, self.attention.depth
         term = load(self.queries.symbol, self.row * extent(depth) + depth) * placed(
             factors.key if self.panels is None else self.panels
         )
         store = (self.scores, self.row * _SCORES_APART + key, placed(factors.score))
-        return self._product("scores", (self.row, key, depth), term, store, self.panels is not None)
+        tiled = self._product(
+            "scores", (self.row, key, depth), term, store, self.panels is not None
+        )
+        offsets = (each.args[1] for each in sc.walk([term]) if each.op == "load")
+        is_turned = any(sc.coefficient_of(offset, key) is sc.ONE for offset in offsets)
+        if self.panels is not None or is_turned:
+            return [tiled]
+        is_few = self.count <= _MOST_DOTTED_QUERIES
+        return [only_if(is_few, self._dotted(key, term, store)), only_if(~is_few, [tiled])]
+
+    def _dotted(self, key: Expr, term: Expr, store: tuple[Buffer, Expr, Expr]) -> list[Part]:
+        """The scores as sums across the lanes, for which the keys need not be turned."""
+        rows, depth, (scores, at, score) = (key, self.row), self.attention.depth, store
+        sums = _buffer("dot", self.most * _SCORES_APART)
+        stages = (
+            Stage(sums, at, (term,), (*rows, depth), reducers.MMA, (depth,)),
+            Stage(scores, at, (load(sums.symbol, at),), rows),
+        )
+        domain = Domain(rows, (depth,))
+        keys, steps = domain.axes([key, depth])
+        domain.bind(Binding.GRID, keys)
+        domain.bind(Binding.VECTOR, domain.split(steps, LANES, "vector lane")[1])
+        finished = sc.substitute(score, {DOT: load(scores.symbol, at)})
+        return [
+            Schedule("dot products", Nest(rows, (depth,), stages), domain),
+            _pointwise("scores", (self.row, key), (scores, at, finished)),
+        ]
 
     def _softmax(self, key: Expr) -> list[Part]:
         """The scores become powers, under the highest peak so far. `kept` rescales earlier sums."""

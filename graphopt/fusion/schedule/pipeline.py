@@ -9,6 +9,7 @@ from typing import TypeAlias
 from graphopt.fusion.decompose.primitives import Buffer
 from graphopt.fusion.plan.nest import Nest
 from graphopt.fusion.schedule.schedule import Schedule
+from graphopt.ir import scalar as sc
 from graphopt.ir.scalar import Expr
 
 
@@ -28,6 +29,10 @@ class Repeat:
 
 
 Part: TypeAlias = Schedule | Size | Repeat
+
+
+def only_if(condition: Expr, parts: Sequence[Part]) -> Repeat:
+    return Repeat(sc.symbol("once", lo=0, hi=1), sc.where(condition, sc.ONE, sc.ZERO), parts)
 
 
 @dataclass(frozen=True)
