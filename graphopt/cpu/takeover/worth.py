@@ -26,7 +26,7 @@ WOULD_LOSE = "its region is too narrow or too short to pay for its padding and i
 _PASS = 14  # reading an element and writing one
 _TURN = 2 * _PASS  # a change of layout; onnxruntime's, to its blocks, is one pass
 _RUNTIME_BLOCK = 8  # channels, on AVX2
-_RUNTIME_DENSE, _RUNTIME_DEPTHWISE, _RUNTIME_UNBLOCKED_DEPTHWISE = 1.2, 2, 8  # for each term
+_RUNTIME_DENSE, _RUNTIME_DEPTHWISE, _RUNTIME_UNBLOCKED_DEPTHWISE = 1.2, 1.25, 8  # for each term
 _WINOGRAD, _DEPTHWISE = 0.65, 1.4  # for each term
 _NOMINAL_SIZE = 256  # of each dynamic dim: the costs of a region all grow alike
 _MARGIN = 1.1  # for what the estimate does not know
@@ -57,7 +57,9 @@ def _of_convolution(node: Node) -> _Cost:
     if depth == 1 and node.attribute("group", 1) == width:
         is_blocked = len(taps) == 2 and width % _RUNTIME_BLOCK == 0
         rate = _RUNTIME_DEPTHWISE if is_blocked else _RUNTIME_UNBLOCKED_DEPTHWISE
-        return _Cost((results * _PASS + terms * _DEPTHWISE) * padding, terms * rate)
+        return _Cost(
+            (results * _PASS + terms * _DEPTHWISE) * padding, results * _PASS / 2 + terms * rate
+        )
     if not has_panels(node):
         return _Cost(terms, terms)
     ours = terms * padding * (_WINOGRAD if uses_winograd(node) else 1)
