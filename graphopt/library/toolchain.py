@@ -39,7 +39,10 @@ def _zig_flags(platform: Platform) -> list[str]:
     """`cc`, since `c++` would first build a C++ library, of which kernels use nothing."""
     flags = ["cc", "-target", str(platform.triple), "-O2", "-g0", "-fno-stack-protector"]
     flags += ["-fno-sanitize=undefined"]  # which zig turns on if a later flag says -O0
-    flags += ["-fomit-frame-pointer"] * (platform.machine == "x86_64")  # registers are scarce
+    if platform.machine == "x86_64":
+        flags += ["-fomit-frame-pointer"]  # registers are scarce
+        # To save some, LLVM's scheduler would put a polynomial's independent chains end to end.
+        flags += ["-mllvm", "-enable-misched=false"]
     # Zig's runtime has a plain memcpy and libm, which would take the place of the system's.
     return flags if platform.system == "windows" else [*flags, "-rtlib=none"]
 
