@@ -12,6 +12,7 @@ from graphopt.ir.model import Model
 from graphopt.ir.scalar import Expr
 from graphopt.ir.types import input_label
 from graphopt.verify.feeds import Feeds, made_up
+from graphopt.verify.guessing import Guesser
 
 _USUAL_LENGTH = 128
 _VARIED_SHAPES = 16
@@ -52,5 +53,7 @@ def workloads(model: Model, given: Feeds | None) -> Iterator[Feeds]:
         return sizes.setdefault(input_label(dim) or dim.name, _USUAL_LENGTH if axis else 1)
 
     shapes = {v.name: [size_of(d, axis) for axis, d in enumerate(v.shape or ())] for v in inputs}
-    yield from made_up(with_fixed_shapes(model, shapes, {}))
+    usual = {d: n for v in inputs for d, n in zip(v.shape or (), shapes[v.name], strict=True)}
+    if Guesser(model).can_afford(usual):
+        yield from made_up(with_fixed_shapes(model, shapes, {}))
     yield from made_up(model)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,9 @@ from graphopt.ir import dtypes
 from graphopt.ir import scalar as sc
 from graphopt.ir.model import Model
 from graphopt.ir.node import Value
+from graphopt.ir.scalar import Expr
 from graphopt.verify.drawing import STYLES, Style, draw
+from graphopt.verify.footprint import peak_bytes
 from graphopt.verify.sizes import Scale, Sizing
 from graphopt.verify.uses import Use, uses_of
 from graphopt.verify.variants import inlined
@@ -70,6 +72,14 @@ class Guesser:
         seconds = 10 + self._weight_bytes / 1e7 + fixed / 2e4
         return Allowance(seconds, 2**31 + 4 * self._weight_bytes + 1024 * fixed)
 
+    @cached_property
+    def _least_bytes(self) -> int:
+        return peak_bytes(self._graph, {})
+
+    def can_afford(self, sizes: Mapping[Expr, int]) -> bool:
+        """Half of the budget is for what shapes do not show, such as an allocator's slack."""
+        return peak_bytes(self._graph, sizes) <= self._least_bytes + self.budget.bytes / 2
+
     def first(self) -> Iterator[dict[str, Any]]:
         return self._guesses(_FIRST, STYLES, range(_MAX_ELEMENTS + 1))
 
@@ -96,6 +106,8 @@ class Guesser:
             if shapes in seen or sum(map(math.prod, shapes)) not in elements:
                 continue
             seen.append(shapes)
+            if not self.can_afford(sizes):
+                continue
             drawn: list[list[Any]] = []
             for style in styles:
                 arrays = [

@@ -20,6 +20,7 @@ from graphopt.ir.operators import REDUCTIONS, known
 from graphopt.verify.compare import Tolerance
 from graphopt.verify.drawing import STYLES, Style, draw
 from graphopt.verify.feeds import Feeds
+from graphopt.verify.footprint import peak_bytes
 from graphopt.verify.pinning import pinned
 from graphopt.verify.rounding import Finding, Hearing, Rounding, worst
 from graphopt.verify.sizes import are_valid
@@ -30,7 +31,8 @@ from graphopt.verify.worker import Allowance, Crash, RemoteSession
 _SIZES = ((3, 37, 5, 19), (1, 1), (2, 131, 67), (17, 17), (1, 40009), (4099, 1))
 _EVEN_SIZES = ((2, 24, 16), (32,))  # for a body that pairs up its rows, and so takes few of those
 _ENOUGH_SIZES = 3
-_MAX_ELEMENTS = 1 << 20
+_MAX_ELEMENTS = 1 << 20  # of an operand or a result
+_MAX_BYTES = 1 << 27  # of all tensors at one time, beyond what the least sizes take
 _ALLOWANCE = Allowance(seconds=120)
 
 
@@ -41,7 +43,8 @@ def _sizes(kernel: Kernel, guesses: Sequence[Sequence[int]]) -> Iterator[dict[sc
             d for size in kernel.likely.values() for d in sorted(size.free, key=sc.by_rank)
         )
     )
-    seen = []
+    seen, body = [], flattened(kernel.body)
+    budget = peak_bytes(body, {}) + _MAX_BYTES
     for sizes in guesses:
         outer = dict(zip(free, itertools.cycle(sizes), strict=False))
         try:
@@ -54,7 +57,7 @@ def _sizes(kernel: Kernel, guesses: Sequence[Sequence[int]]) -> Iterator[dict[sc
         values = (*kernel.body.inputs, *kernel.body.outputs)
         varying = (known(value.shape) for value in values if value.type.static_shape is None)
         largest = max((math.prod(sc.evaluate(d, own) for d in dims) for dims in varying), default=0)
-        if largest <= _MAX_ELEMENTS or max(sizes) == 1:
+        if (largest <= _MAX_ELEMENTS and peak_bytes(body, own) <= budget) or max(sizes) == 1:
             seen.append(own)
             yield own
     # The general schedules: one operand is broadcast at run time.
