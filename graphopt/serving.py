@@ -122,14 +122,14 @@ def _has_fixed_shape(value: onnx.ValueInfoProto) -> bool:
     return tensor.HasField("shape") and all(dim.dim_value > 0 for dim in tensor.shape.dim)
 
 
-def cuda_options(model: onnx.ModelProto) -> dict[str, str]:
+def cuda_options(graph: onnx.GraphProto) -> dict[str, str]:
     """The CUDA provider's options for serving a model, unless the environment has chosen.
 
     From sm_90, onnxruntime gives 16-bit attention to cuDNN, which takes hundreds of milliseconds
     to plan for each new shape. That pays only if there is one shape.
     """
     is_chosen = bool(os.environ.get("ORT_ENABLE_CUDNN_FLASH_ATTENTION"))
-    if is_chosen or all(map(_has_fixed_shape, model.graph.input)):
+    if is_chosen or all(map(_has_fixed_shape, graph.input)):
         return {}
     bits = (bit for switch, bit in _ATTENTION_KERNELS.items() if os.environ.get(switch) != "1")
     return {"sdpa_kernel": str(_UNFUSED_ATTENTION + sum(bits))}
@@ -175,5 +175,5 @@ def load(
     model = runtime.openable(Path(path), options)
     if (apart := arguments.pop("provider_options", None)) is not None:
         chosen = list(zip(chosen, apart, strict=True))
-    chosen = [_with_options(provider, cuda_options(proto)) for provider in chosen]
+    chosen = [_with_options(provider, cuda_options(proto.graph)) for provider in chosen]
     return ort.InferenceSession(model, options, providers=chosen, **arguments)

@@ -13,8 +13,11 @@ from cuda.bindings import driver
 import graphopt
 from graphopt.gpu import nvrtc
 from graphopt.gpu.device import Gpu, gpus
-from graphopt.io.runtime import CPU, CUDA, RuntimeFailure
+from graphopt.io.importing import import_model
+from graphopt.io.reading import Source
+from graphopt.io.runtime import CPU, CUDA, RuntimeFailure, Session
 from graphopt.timing.stopwatch import Setup, Stopwatch
+from graphopt.verify import trials
 from tests.helpers import parse
 
 WITHOUT_CUDNN = {"sdpa_kernel": "631"}
@@ -51,6 +54,16 @@ def served(path):
 
 def timed(path):
     Stopwatch(path, None, {}, Setup("cuda"))
+
+
+def test_the_check_runs_the_attention_kernels_that_are_served(providers_of, monkeypatch):
+    monkeypatch.setattr(trials, "RemoteSession", lambda _, opening, **__: Session(**vars(opening)))
+
+    def checked(path):
+        with trials.trials() as bench:
+            bench.session(trials.Side(import_model(Source(path)), path), CUDA)
+
+    assert providers_of(checked) == [(CUDA, WITHOUT_CUDNN | {"use_tf32": "0"})]
 
 
 @pytest.mark.parametrize("opener", [served, timed])

@@ -219,7 +219,7 @@ def _serving_lines(stats: Mapping[str, Any], files: Mapping[str, Path]) -> Itera
     if not stats["cuda_architectures"]:
         yield f"session = onnxruntime.InferenceSession({model!r}, options)"
         return
-    settings = cuda_options(Source(model).proto)
+    settings = cuda_options(Source(model).proto.graph)
     why = "  # cuDNN's attention would stall on each new shape" * bool(settings)
     yield f"cuda = {(CUDA, settings)!r}{why}"
     yield f"session = onnxruntime.InferenceSession({model!r}, options, [cuda, {CPU!r}])"

@@ -128,6 +128,7 @@ class Session:
         *,
         custom_ops: Sequence[Path] = (),
         threads: int = 0,
+        cuda_options: Mapping[str, str] | None = None,
     ) -> None:
         import onnxruntime as ort
 
@@ -137,7 +138,7 @@ class Session:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         # TF32 would drown the differences that a check looks for.
-        chosen = (provider, {"use_tf32": "0"} if provider == CUDA else {})
+        chosen = (provider, {**(cuda_options or {}), "use_tf32": "0"} if provider == CUDA else {})
         self._session = open_session(model, options, (*custom_ops, library), chosen)
         self.provider: str = self._session.get_providers()[0]
 

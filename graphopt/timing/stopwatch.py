@@ -49,7 +49,7 @@ def _provider_options(model: bytes | Path, setup: Setup) -> dict[str, str]:
         return {}
     proto = onnx.load_from_string(model) if isinstance(model, bytes) else Source(model).proto
     # A captured graph has one shape, whatever the model allows.
-    return {"enable_cuda_graph": "1"} if setup.cuda_graph else cuda_options(proto)
+    return {"enable_cuda_graph": "1"} if setup.cuda_graph else cuda_options(proto.graph)
 
 
 class Stopwatch:

@@ -21,6 +21,7 @@ from graphopt.ir.graph import Graph
 from graphopt.ir.model import Model
 from graphopt.ir.node import Value
 from graphopt.ir.operators import is_random
+from graphopt.serving import cuda_options
 from graphopt.verify.feeds import Feeds
 from graphopt.verify.pinning import pinned
 from graphopt.verify.worker import Opening, RemoteSession, Worker, worker
@@ -59,25 +60,22 @@ class Trials:
         for path in custom_ops:
             self._custom_ops.append(_for_worker(path))
             try:
-                self._open(trivial_model())
+                RemoteSession(worker, Opening(trivial_model(), custom_ops=self._custom_ops))
             except RuntimeFailure as failure:
                 raise InputError(f"the custom operators in {path} do not load: {failure}") from None
 
     def session(self, side: Side, provider: str = CPU, threads: int = 0) -> RemoteSession:
-        return self._open(self._file(side), side.library, provider, threads, side.is_random)
-
-    def _open(
-        self,
-        model: Path | bytes,
-        library: Path | None = None,
-        provider: str = CPU,
-        threads: int = 0,
-        afresh: bool = False,
-    ) -> RemoteSession:
-        model = model if isinstance(model, bytes) else _for_worker(model)
-        library = library and _for_worker(library)
-        opening = Opening(model, library, provider, self._custom_ops, threads)
-        return RemoteSession(self._worker, opening, afresh)
+        """On a GPU it has the attention kernels that the model is to be served with."""
+        model = self._file(side)
+        opening = Opening(
+            model if isinstance(model, bytes) else _for_worker(model),
+            side.library and _for_worker(side.library),
+            provider,
+            self._custom_ops,
+            threads,
+            cuda_options(side.model.graph.shell),
+        )
+        return RemoteSession(self._worker, opening, afresh=side.is_random)
 
     def _file(self, side: Side) -> Path | bytes:
         model, random = side.model, side.is_random

@@ -60,6 +60,7 @@ class Opening:
     provider: str = CPU
     custom_ops: Sequence[Path] = ()
     threads: int = 0
+    cuda_options: Mapping[str, str] | None = None
 
 
 def _send(message: object, pipe: IO[bytes]) -> None:
