@@ -8,7 +8,7 @@ from typing import Any
 
 from graphopt.fusion.kernel import Kernel
 from graphopt.ir.graph import Graph
-from graphopt.ir.model import Call, Model, members
+from graphopt.ir.model import Call, Device, Model, members
 from graphopt.ir.text import declared, quoted
 from graphopt.library.build import Build
 from graphopt.passes.manager import PassStep
@@ -72,7 +72,7 @@ def fusion_stats(model: Model, kernels: Sequence[Kernel], build: Build) -> dict[
             "inputs": [str(value.type) for value in kernel.body.inputs],
             "outputs": [str(value.type) for value in kernel.body.outputs],
             "uses": len(calls[kernel.name]),
-            "cpu_only": kernel.is_cpu_only,
+            "cpu_only": kernel.device is Device.CPU,
             "cuda": build.resources.get(kernel.name, {}),
         }
         for kernel in kernels

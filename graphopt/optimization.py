@@ -13,19 +13,20 @@ from typing import Any, Literal, get_args
 import onnx
 
 from graphopt import figures
-from graphopt.cpu.takeover import Takeover
 from graphopt.editing.opset import with_opset
 from graphopt.errors import InputError
 from graphopt.fusion.kernel import Kernel
-from graphopt.fusion.segment.segmenter import Segmenter
 from graphopt.io.lowering import Lowered, lower
 from graphopt.io.reading import Source
 from graphopt.io.runtime import installation_warnings
 from graphopt.io.writing import size_of
 from graphopt.ir.graph import Graph
-from graphopt.ir.model import Model
+from graphopt.ir.model import Device, Model
 from graphopt.ir.node import Node
 from graphopt.library.build import Build, build_library, library_id
+from graphopt.partition.cpu.policy import CpuPolicy
+from graphopt.partition.partitioner import Partitioner
+from graphopt.partition.shared import SharedPolicy
 from graphopt.passes.context import Context, Pass, TargetOption
 from graphopt.passes.manager import FINAL, REPEATED, PassManager, PassStep
 from graphopt.platforms import platforms_named
@@ -44,16 +45,15 @@ Fuse = Literal["auto", "always", "never"]
 Progress = Callable[[str, float | None], None]
 FORMAT_KEY = "graphopt.format"
 OPSET_STEP = "opset"
+FUSING_PASSES = {Device.ALL: "fuse", Device.CPU: "fuse-products"}
+_FUSING_SUMMARIES = {
+    Device.ALL: "group memory-bound operators into kernels",
+    Device.CPU: "pack weights; give products and attention kernels on the CPU",
+}
 
 
-def _fusion(run: Callable[[Graph, Context], Graph]) -> Pass:
-    return Pass("fuse", "group memory-bound operators into kernels", run)
-
-
-def _takeover(run: Callable[[Graph, Context], Graph]) -> Pass:
-    return Pass(
-        "fuse-products", "pack weights; give products and attention kernels on the CPU", run
-    )
+def _fusing(device: Device, run: Callable[[Graph, Context], Graph]) -> Pass:
+    return Pass(FUSING_PASSES[device], _FUSING_SUMMARIES[device], run)
 
 
 def _narrowing(run: Callable[[Graph, Context], Graph]) -> Pass:
@@ -61,8 +61,11 @@ def _narrowing(run: Callable[[Graph, Context], Graph]) -> Pass:
 
 
 def all_passes() -> list[Pass]:
-    late = (make(lambda graph, _: graph) for make in (_narrowing, _fusion, _takeover))
-    return [*REPEATED, *FINAL, *late]
+    def unchanged(graph: Graph, _: Context) -> Graph:
+        return graph
+
+    fusing = (_fusing(device, unchanged) for device in Device)
+    return [*REPEATED, *FINAL, _narrowing(unchanged), *fusing]
 
 
 @dataclass(frozen=True)
@@ -157,9 +160,7 @@ class Optimization:
         self.progress, self._started = progress, started or time.perf_counter()
         self.history, self.optimised = figures.History(), original
         self.build, self.verdict = Build(), Verdict("skipped")
-        self._segmenter = Segmenter(
-            always=options.fuse == "always", for_cpu=options.target != "cuda", keep=options.keep
-        )
+        self._partitioner = Partitioner(always=options.fuse == "always", keep=options.keep)
         first = original if options.opset is None else with_opset(original, options.opset)
         self._manager = PassManager(
             first, options.target, options.enabled, self._record, options.keep
@@ -182,8 +183,8 @@ class Optimization:
             self._manager.simplify()
             self._manager.run_on_whole(_narrowing(self._narrow))
             self.progress("Fusing", None)
-            self._manager.run(_fusion(self._fuse))
-            self._manager.run(_takeover(lambda graph, _: self._cpu_plan.run(graph)))
+            self._manager.run(_fusing(Device.ALL, self._fuse))
+            self._manager.run(_fusing(Device.CPU, self._fuse_for_cpu))
             self._manager.run_on_whole(_narrowing(lambda *_: stored_narrow(self._manager.model)))
         finally:
             self.optimised = _stamped(self.model_of(self._manager.graph))
@@ -202,19 +203,23 @@ class Optimization:
         return self._narrowed.graph
 
     def _fuse(self, graph: Graph, _: Context) -> Graph:
-        graph = self._segmenter.run(graph)
+        graph = self._partitioner.run(graph, SharedPolicy(for_cpu=self.options.target != "cuda"))
         if not self.options.tune or graph.shell is not self.original.graph.shell:
             return graph
         from graphopt.timing.tuning import Tuner  # a plain run does not pay for the import
 
         options, progress = self.options, partial(self.progress, "Tuning")
-        tuner = Tuner(self._segmenter, options.target, self.feeds, options.arch, progress)
+        tuner = Tuner(self._partitioner, options.target, self.feeds, options.arch, progress)
         self._tuned = {"tuning": tuner.choices}
         return tuner.run(self.model_of(graph))
 
     @cached_property
-    def _cpu_plan(self) -> Takeover:
-        return Takeover(self._manager.model, self._segmenter, nested=self.options.target == "cpu")
+    def _cpu_policy(self) -> CpuPolicy:
+        nested = self.options.target == "cpu"
+        return CpuPolicy(self._manager.model, self._partitioner, nested)
+
+    def _fuse_for_cpu(self, graph: Graph, _: Context) -> Graph:
+        return self._partitioner.run(graph, self._cpu_policy)
 
     def keep_steps(self) -> list[PassStep]:
         """A list that gets each step. Graphs share most of their nodes, so this is cheap."""
@@ -228,7 +233,7 @@ class Optimization:
         return replace(model, graph=graph, library_id=library_id(self._kernels_of(graph)))
 
     def _kernels_of(self, graph: Graph) -> list[Kernel]:
-        known = self._segmenter.kernels
+        known = self._partitioner.kernels
         return [known[name] for name in figures.calls_by_kernel(graph)] if known else []
 
     @cached_property
@@ -237,7 +242,7 @@ class Optimization:
 
     @property
     def refusals(self) -> Mapping[tuple[Node, ...], str]:
-        return self._segmenter.refusals
+        return {nodes: str(reason) for nodes, reason in self._partitioner.refusals.items()}
 
     @property
     def not_attention(self) -> Mapping[Node, str]:

@@ -6,7 +6,7 @@ import pytest
 
 from graphopt.io.runtime import CPU, CUDA, Session
 from graphopt.io.validity import graphs_of
-from graphopt.ir.model import CPU_PREFIX
+from graphopt.ir.model import Device
 from tests.emulator import emulate
 
 CUDA_DEVICES = ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -25,7 +25,7 @@ def kernels_missed(path, provider):
     if provider == CPU:
         called = {node.op_type for graph in graphs_in(model.graph) for node in graph.node}
         return ({function.name for function in model.functions} & called) - served
-    return {f.name for f in model.functions if not f.name.startswith(CPU_PREFIX)} - served
+    return {f.name for f in model.functions if Device.of(f.name) is not Device.CPU} - served
 
 
 def graphs_in(graph):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import graphopt.passes
 from graphopt.fusion.decompose import CPU_DECOMPOSITIONS, DECOMPOSITIONS
+from graphopt.ir.composites import NOTES
 from graphopt.ir.infer.registry import TYPE_RULES
 from graphopt.ir.operators import NEWEST_OPSET, OLDEST_OPSET
 
@@ -43,7 +44,7 @@ def passes_by_operator():
 
 def page():
     passes, rows = passes_by_operator(), []
-    kinds = {*DECOMPOSITIONS, *CPU_DECOMPOSITIONS, *TYPE_RULES, *passes} - {"TensorList"}
+    kinds = {*DECOMPOSITIONS, *CPU_DECOMPOSITIONS, *TYPE_RULES, *passes} - {"TensorList", *NOTES}
     for kind in sorted(kinds, key=lambda kind: ("::" in kind, kind.lower())):
         fused = "yes" if kind in DECOMPOSITIONS else "CPU" * (kind in CPU_DECOMPOSITIONS)
         marks = (fused, "yes" * (kind in TYPE_RULES))

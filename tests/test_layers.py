@@ -6,7 +6,8 @@ from pathlib import Path
 
 import graphopt
 
-LAYERS = """errors version files | platforms | ir | io | passes fusion editing | cpu gpu | library
+LAYERS = """errors version files | platforms | ir | io | passes fusion editing | cpu gpu
+    | partition library
     | serving | verify figures result | precision timing folder_result | optimization | explain
     | diff job
     | folder | api
@@ -38,7 +39,7 @@ def test_the_compilers_rooms_import_only_from_earlier_steps():
     rooms = ["decompose", "plan", "schedule", "loops", "emit"]
     for number, room in enumerate(rooms):
         for path in (Path(graphopt.__file__).parent / "fusion" / room).glob("*.py"):
-            later = (*rooms[number + 1 :], "segment", "kernel")
+            later = (*rooms[number + 1 :], "kernel")
             assert not [name for name in later if f"graphopt.fusion.{name}" in path.read_text()]
 
 

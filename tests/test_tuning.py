@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 import graphopt
-from graphopt.fusion.segment.segmenter import Segmenter
 from graphopt.gpu.device import Gpu
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
+from graphopt.partition.partitioner import Partitioner
+from graphopt.partition.shared import SharedPolicy
 from graphopt.timing import tuning
 from tests.devices import DEVICES, run_on
 from tests.helpers import assert_same, draw, operators, parse, run
@@ -82,9 +83,9 @@ def test_there_must_be_kernels_and_a_model_that_runs():
 
 
 def only_kernel(model):
-    segmenter = Segmenter()
-    segmenter.run(import_model(Source(model)).graph)
-    (kernel,) = segmenter.kernels.values()
+    partitioner = Partitioner()
+    partitioner.run(import_model(Source(model)).graph, SharedPolicy())
+    (kernel,) = partitioner.kernels.values()
     return kernel
 
 

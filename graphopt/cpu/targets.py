@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 from graphopt.fusion.kernel import Kernel
 from graphopt.fusion.plan.attention import is_attention
 from graphopt.fusion.schedule.tensorizing import Instruction
+from graphopt.ir.composites import RELAYOUT
 from graphopt.ir.dtypes import FLOAT32, INT32, DType
-from graphopt.ir.model import TURNING
+from graphopt.ir.model import Device
 from graphopt.ir.quantisation import BLOCKWISE, DEQUANTISE
 from graphopt.platforms import Platform, host
 
@@ -31,7 +32,7 @@ def _work_in(kernel: Kernel) -> Work:
     kinds = {node.kind for node in kernel.body.nodes}
     found = {
         Work.ATTENTION: any(is_attention(s) for nest in kernel.usual.nests for s in nest.stages),
-        Work.IMAGES: any(node.origin.doc == TURNING.doc for node in kernel.body.nodes),
+        Work.IMAGES: RELAYOUT in kinds,
         Work.BLOCKS: BLOCKWISE in kinds,
         Work.INTEGERS: not kinds.isdisjoint(("MatMulInteger", DEQUANTISE)),
     }
@@ -58,7 +59,9 @@ class Target:
 
     def code_for(self, kernel: Kernel) -> Target | None:
         """The target whose code serves this one, if the kernel is not left to onnxruntime."""
-        if (work := _work_in(kernel) if kernel.is_cpu_only else Work.NONE) not in self.work:
+        if (
+            work := _work_in(kernel) if kernel.device is Device.CPU else Work.NONE
+        ) not in self.work:
             return None
         if self.base is None:
             return self
@@ -82,8 +85,8 @@ def _has(features: str) -> str:
     return " && ".join(f"x86::has_{feature}()" for feature in features.split())
 
 
-_AVX2 = "avx2 fma f16c"
-_AVX512 = f"{_AVX2} avx512f avx512vl avx512bw avx512dq"
+_AVX2_FEATURES = "avx2 fma f16c"
+_AVX512_FEATURES = f"{_AVX2_FEATURES} avx512f avx512vl avx512bw avx512dq"
 _FUSED = Instruction("mma_floats", FLOAT32, spare_registers=1)
 _PAIRS = Instruction("mma_pairs", INT32, spare_registers=2)
 _BASELINE = Target(
@@ -94,44 +97,44 @@ _BASELINE = Target(
     matrix_instructions=(Instruction("mma_floats", FLOAT32, spare_registers=2),),
     work=Work.NONE,  # such CPUs are rare, and their code is the slowest to compile
 )
-_WITH_AVX2 = Target(
+AVX2 = Target(
     "avx2",
     register_lanes=8,
     registers=16,
-    flags=_flags(_AVX2),
-    runs_here=_has(_AVX2),
+    flags=_flags(_AVX2_FEATURES),
+    runs_here=_has(_AVX2_FEATURES),
     outruns_runtime=f"!{_has('avx512f')}",
     matrix_instructions=(_FUSED, _PAIRS),
 )
-_WITH_AVX512 = Target(
+AVX512 = Target(
     "avx512",
     register_lanes=16,
     registers=32,
-    flags=_flags(_AVX512),
-    runs_here=_has(_AVX512),
+    flags=_flags(_AVX512_FEATURES),
+    runs_here=_has(_AVX512_FEATURES),
     matrix_instructions=(_FUSED, _PAIRS),
 )
 # With these, onnxruntime multiplies four bytes in the time that a kernel takes for two.
 _BUT_INTEGERS = ~Work.INTEGERS
 _X86 = (
     _BASELINE,
-    _WITH_AVX2,
+    AVX2,
     replace(
-        _WITH_AVX2,
+        AVX2,
         name="avx2vnni",
-        runs_here=_has(f"{_AVX2} avxvnni"),
+        runs_here=_has(f"{_AVX2_FEATURES} avxvnni"),
         work=_BUT_INTEGERS,
-        base=_WITH_AVX2,
+        base=AVX2,
     ),
-    _WITH_AVX512,
+    AVX512,
     replace(
-        _WITH_AVX512,
+        AVX512,
         name="avx512vnni",
-        flags=_flags(f"{_AVX512} avx512vnni"),
-        runs_here=_has(f"{_AVX512} avx512vnni"),
+        flags=_flags(f"{_AVX512_FEATURES} avx512vnni"),
+        runs_here=_has(f"{_AVX512_FEATURES} avx512vnni"),
         matrix_instructions=(_FUSED, replace(_PAIRS, spare_registers=1)),
         work=_BUT_INTEGERS,
-        base=_WITH_AVX512,
+        base=AVX512,
     ),
 )
 _ARM = (

@@ -14,9 +14,9 @@ from graphopt.explain.record import Mention
 from graphopt.explain.recorder import identity
 from graphopt.explain.reproducer import Reproducer, cuts, storable
 from graphopt.figures import calls_by_kernel
-from graphopt.ir.model import CPU_PREFIX, Call, Model, members
+from graphopt.ir.model import Call, Device, Model, members
 from graphopt.ir.node import Node
-from graphopt.optimization import OPSET_STEP, Optimization, Options
+from graphopt.optimization import FUSING_PASSES, OPSET_STEP, Optimization, Options
 from graphopt.passes.manager import PassStep
 from graphopt.verify.divergence import first_divergence
 from graphopt.verify.reference import Reference
@@ -87,7 +87,7 @@ def _locate(run: Optimization, steps: Sequence[PassStep], reference: Reference) 
             for node in run.optimised.graph.nodes
             if any(inner.op.name == kernels[0] for inner in _with_nested(node))
         )
-        name = "fuse-products" if kernels[0].startswith(CPU_PREFIX) else "fuse"
+        name = FUSING_PASSES[Device.of(kernels[0])]
         step = [step.name for step in steps].index(name)
         return _Culprit(name, step, run.optimised, {next(holders): None}, kernels)
 

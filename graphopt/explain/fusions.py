@@ -10,7 +10,7 @@ from graphopt.fusion.emit.listing import domain_lines, loop_lines
 from graphopt.fusion.emit.scopes import indented
 from graphopt.fusion.kernel import Kernel
 from graphopt.gpu.emitter import shared_starts
-from graphopt.ir.model import Call
+from graphopt.ir.model import Call, Device
 from graphopt.ir.text import listing, quoted
 from graphopt.library.build import Build
 from graphopt.library.launchers import CpuLauncher, CudaLauncher, Launcher
@@ -38,7 +38,7 @@ def kernel_texts(
     """By file name. The sources and the registers are there once the kernel is compiled."""
     uses = "".join(f"# used for {' '.join(map(quoted, call.origin.names))}\n" for call in calls)
     texts = {"nodes.ir": f"{listing(calls[0].function, hashes=False)}\n{uses}"}
-    for device in ("cuda", "cpu") if with_cuda and not kernel.is_cpu_only else ("cpu",):
+    for device in ("cuda", "cpu") if with_cuda and kernel.device is not Device.CPU else ("cpu",):
         launcher = CudaLauncher(kernel) if device == "cuda" else CpuLauncher(kernel, targets()[-1])
         schedules = launcher.schedules
         for suffix in ("cu", "launch.cc") if device == "cuda" else ("cc",):

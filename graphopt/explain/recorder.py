@@ -8,7 +8,7 @@ from graphopt.explain.record import Mention, Record, RecordedPass, RecordedRefus
 from graphopt.ir.model import Call, members
 from graphopt.ir.node import Node, Origin, Value, upstream
 from graphopt.ir.text import Line, Lister, rendered
-from graphopt.optimization import Optimization
+from graphopt.optimization import FUSING_PASSES, Optimization
 from graphopt.passes.manager import PassStep
 
 
@@ -37,7 +37,7 @@ def _rewrites(step: PassStep, names: Mapping[Value, str]) -> Iterator[RecordedRe
         by = named(step.results.get(node, ()))
         yield RecordedRewrite(rule, [Mention.of(each) for each in (*gone, node)], by)
     for call in step.graph.operators():
-        if isinstance(call, Call) and call.is_cpu_only == (step.name != "fuse"):
+        if isinstance(call, Call) and FUSING_PASSES[call.device] == step.name:
             held = list(map(Mention.of, members(call.function)))
             yield RecordedRewrite(
                 f"these are one kernel, {call.op.name}", held, named(call.outputs)

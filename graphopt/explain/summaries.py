@@ -18,7 +18,8 @@ from graphopt.io.fused import import_with_calls
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
 from graphopt.io.runtime import blaming_invalid
-from graphopt.ir.model import CPU_PREFIX, LAYOUT_NOTES, Model
+from graphopt.ir.composites import NOTES
+from graphopt.ir.model import Device, Model
 from graphopt.ir.text import listing, quoted
 from graphopt.optimization import FORMAT_KEY, Optimization, Options
 from graphopt.passes.context import TargetOption
@@ -50,13 +51,13 @@ def _cpu_kernels(proto: onnx.ModelProto, model: Model) -> list[dict[str, Any]]:
         for node in functions[name].node:
             if node.domain == model.call_domain and node.op_type in functions:
                 yield from operators(node.op_type)
-            elif node.op_type != "Constant" and node.doc_string not in LAYOUT_NOTES:
+            elif node.op_type != "Constant" and node.doc_string not in NOTES.values():
                 yield node.op_type
 
     return [
         {"name": name, "operators": list(operators(name)), "uses": uses[name]}
         for name in functions
-        if name.startswith(CPU_PREFIX)
+        if Device.of(name) is Device.CPU
     ]
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from graphopt.fusion.cost import plan_cost
 from graphopt.fusion.decompose import CPU_DECOMPOSITIONS, SHAPE_OPERANDS, decompose, reducers
 from graphopt.fusion.decompose.primitives import Program, Refusal
 from graphopt.fusion.plan.grouping import plan_nests
@@ -16,7 +17,7 @@ from graphopt.ir import dtypes
 from graphopt.ir import scalar as sc
 from graphopt.ir.graph import Graph
 from graphopt.ir.hashing import digest, graph_hashes
-from graphopt.ir.model import CPU_PREFIX, LAYOUT_NOTES, Call, flattened, members
+from graphopt.ir.model import CALL_DOMAIN, Call, Device, flattened, members
 from graphopt.ir.node import DeviceData, Node, Origin, Value
 from graphopt.ir.operators import VIEWS, is_random, known, with_defaults
 from graphopt.ir.quantisation import CONVERSIONS
@@ -44,16 +45,16 @@ class Plan:
 class Kernel:
     """`body` has dims of its own, d0, d1, ... `likely` is each in terms of the model's dims."""
 
-    def __init__(self, body: Graph, sizes: Mapping[Expr, Expr], tuning: Tuning = _UNTUNED) -> None:
-        self.body, self.likely, self.tuning = body, sizes, tuning
-        self.expected = _expected(sizes, by_formula=self.is_cpu_only)
+    def __init__(
+        self, body: Graph, sizes: Mapping[Expr, Expr], device: Device, tuning: Tuning = _UNTUNED
+    ) -> None:
+        self.body, self.likely, self.device, self.tuning = body, sizes, device, tuning
+        self.expected = _expected(sizes, by_formula=device is not Device.ALL)
         hashes = graph_hashes(body)
         self.structure = hashes.dag
         self.is_random = any(map(is_random, body.nodes))
         shape = (hashes.shape, _wiring(body)) if self.is_random else hashes.shape
-        # A Transpose of the model's own hashes like one that only makes the CPU's layout.
-        layouts = [node.origin.doc for node in body.nodes if node.origin.doc in LAYOUT_NOTES]
-        self.key = digest(shape, layouts, str(self.expected), tuning, generator_digest())[:16]
+        self.key = digest(shape, device.value, str(self.expected), tuning, generator_digest())[:16]
 
     @cached_property
     def operators(self) -> list[str]:
@@ -65,19 +66,15 @@ class Kernel:
         nodes = sorted(members(self.body), key=lambda node: node.kind not in CPU_DECOMPOSITIONS)
         telling = dict.fromkeys(node.op.name for node in nodes if node.op.name not in VIEWS)
         stem = "".join(list(telling or self.operators)[:_NAMED_OPERATORS])
-        return f"{CPU_PREFIX if self.is_cpu_only else ''}{stem}_{self.key}"
-
-    @cached_property
-    def is_cpu_only(self) -> bool:
-        """Anywhere else, onnxruntime inlines its function."""
-        return any(
-            node.kind in CPU_DECOMPOSITIONS or node.origin.doc in LAYOUT_NOTES
-            for node in self.body.nodes
-        )
+        return f"{self.device.value}{stem}_{self.key}"
 
     @property
     def has_products(self) -> bool:
         return any(stage.reducer is reducers.MMA for stage in self.general.program.stages)
+
+    @cached_property
+    def cost(self) -> float:
+        return plan_cost(self.usual.program, self.usual.nests)
 
     @cached_property
     def general(self) -> Plan:
@@ -156,7 +153,9 @@ def call_of(
     return call
 
 
-def cut_out(nodes: Sequence[Node], outputs: Sequence[Value]) -> tuple[Kernel, list[Value]]:
+def cut_out(
+    nodes: Sequence[Node], outputs: Sequence[Value], device: Device
+) -> tuple[Kernel, list[Value]]:
     """The kernel for some nodes, given in order, and the values that it takes."""
     dims: dict[Expr, Expr] = {}
     inner: dict[Value, Value] = {}
@@ -184,7 +183,9 @@ def cut_out(nodes: Sequence[Node], outputs: Sequence[Value]) -> tuple[Kernel, li
         is_arithmetic = node.out.type.values is not None
         on_host = range(len(node.operands)) if is_arithmetic else SHAPE_OPERANDS.get(node.kind, ())
         operands = [operand(value, node, i in on_host) for i, value in enumerate(node.operands)]
-        copy = (node if isinstance(node, Call) else with_defaults(node)).with_operands(operands)
+        copy = (node if node.op.domain == CALL_DOMAIN else with_defaults(node)).with_operands(
+            operands
+        )
         inner.update(zip(node.outputs, copy.outputs, strict=True))
     body = graph_of(parameters.values(), [inner[value] for value in outputs])
-    return Kernel(body, {dim: likely(size) for size, dim in dims.items()}), list(parameters)
+    return Kernel(body, {dim: likely(size) for size, dim in dims.items()}, device), list(parameters)

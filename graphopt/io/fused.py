@@ -1,6 +1,6 @@
 """Importing a model that graphopt wrote, with its fusions as calls and not inlined.
 
-The functions that are for the CPU alone are inlined, which leaves plain products and plain weights.
+The functions that are for one device alone are inlined, which leaves plain products and weights.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
 from graphopt.io.validity import check_text
 from graphopt.ir.graph import Graph
-from graphopt.ir.model import CALL_DOMAIN, CPU_PREFIX, Call, Model
+from graphopt.ir.model import CALL_DOMAIN, Call, Device, Model
 from graphopt.ir.node import Node, Value
 
 
@@ -34,9 +34,7 @@ def _imported(source: Source) -> Model:
     domain = next((f.domain for f in proto.functions if f.domain.startswith(f"{CALL_DOMAIN}.")), "")
     if not domain:
         return import_model(source)
-    shared = (
-        f for f in proto.functions if f.domain == domain and not f.name.startswith(CPU_PREFIX)
-    )
+    shared = (f for f in proto.functions if f.domain == domain and Device.of(f.name) is Device.ALL)
     bodies = {function.name: _body(function, proto.ir_version) for function in shared}
     bare = copy.copy(source)  # without their functions, the calls are imported as they stand
     bare.proto = copy.deepcopy(proto)

@@ -14,18 +14,19 @@ from onnx import AttributeProto, helper
 from graphopt.errors import InputError
 from graphopt.io import validity
 from graphopt.io.reading import Source
+from graphopt.io.restoring import restored
 from graphopt.io.scopes import Namespace, all_reads, in_order, outer_reads
 from graphopt.io.sparse import Sparse
 from graphopt.io.validity import as_text, check_text
 from graphopt.ir import dtypes
 from graphopt.ir.attributes import from_attribute
+from graphopt.ir.composites import NOTES
 from graphopt.ir.dtypes import DType
 from graphopt.ir.graph import Graph
 from graphopt.ir.infer.schemas import from_type_proto
-from graphopt.ir.model import CALL_DOMAIN, LAYOUT_NOTES, Model
+from graphopt.ir.model import CALL_DOMAIN, Model
 from graphopt.ir.node import ABSENT, DeviceData, Node, Origin, Value, constant, tensor_list
 from graphopt.ir.operators import is_understood, operator
-from graphopt.ir.packing import without_packing
 from graphopt.ir.tensor import Tensor
 from graphopt.ir.types import Type, input_dim
 
@@ -72,7 +73,7 @@ class _Importer:
         }
         self.inlined_fusions: set[str] = set()
         self.defaults: dict[str, Tensor] = {}
-        self.node_count, self.has_packed_weights = 0, False
+        self.node_count, self.has_composites = 0, False
 
     def model(self) -> Model:
         shell = _without(self.proto, "graph", "functions", "opset_import", "training_info")
@@ -84,7 +85,7 @@ class _Importer:
         if self.functions:
             validity.check_expansion(self.proto.graph, self.functions)
         graph = self._graph(self.proto.graph, Namespace())
-        graph = without_packing(graph) if self.has_packed_weights else graph
+        graph = restored(graph) if self.has_composites else graph
         return Model(graph, shell, self.opsets, self.defaults)
 
     def _graph(self, proto: onnx.GraphProto, scope: Namespace) -> Graph:
@@ -201,7 +202,7 @@ class _Importer:
             doc=as_text(proto.doc_string),
             metadata=tuple((as_text(e.key), as_text(e.value)) for e in proto.metadata_props[:]),
         )
-        self.has_packed_weights |= origin.doc in LAYOUT_NOTES
+        self.has_composites |= origin.doc in NOTES.values()
         op = operator(proto.op_type, domain, self.opsets[domain])
         if op.kind == op.name:  # a newer opset may allow what the schemas that we have do not
             validity.check_form(op, operands, len(outputs), given, label)

@@ -13,6 +13,7 @@ from onnx import helper
 from graphopt.io.validity import graphs_of
 from graphopt.ir import dtypes
 from graphopt.ir.attributes import to_attribute
+from graphopt.ir.composites import NOTES, spelled_out
 from graphopt.ir.graph import Graph
 from graphopt.ir.infer.control import typed_bodies
 from graphopt.ir.infer.schemas import type_proto
@@ -186,30 +187,41 @@ class _Context:
 
     def _nodes(self, graph: Graph, names: dict[Value, str], into: onnx.GraphProto) -> None:
         for node in graph.nodes:
-            if node.is_leaf:
-                continue
-            for value in node.outputs:
-                if value not in names and value.slot not in node.omitted:
-                    names[value] = self.value_names.claim(value.name or node.op.name.lower())
-            captured = self._captured(node, names, into) if node.bodies else []
-            proto = into.node.add(
-                input=[self._name(value, names) for value in node.inputs],
-                output=[names.get(value, "") for value in node.outputs],
-            )
-            self._describe(node, proto)
-            for name, body in typed_bodies(node).items():
-                attribute = proto.attribute.add(name=name, type=onnx.AttributeProto.GRAPH)
-                write = self._nested_graph if is_understood(node) else self._foreign_graph
-                write(body, captured, attribute.g)
-            for slot, type in node.declared.items():
-                if Value(node, slot) not in graph.output_set:
-                    into.value_info.add(name=names[Value(node, slot)], type=type)
-            if isinstance(node, Call):
-                if node.op.name not in self.functions:
-                    self.functions[node.op.name] = self._function(node)
-                # Rank and static sizes only: onnxruntime's memory planner trusts a shared name.
-                inner = (value for value in node.outputs if value not in graph.output_set)
-                into.value_info.extend(_value_info(names[value], value.type) for value in inner)
+            if node.kind in NOTES:
+                steps = spelled_out(node)
+                if node.out in names:
+                    names[steps[-1].out] = names[node.out]
+                for step in steps:
+                    self._node(step, graph, names, into)
+                names[node.out] = names[steps[-1].out]
+            elif not node.is_leaf:
+                self._node(node, graph, names, into)
+
+    def _node(
+        self, node: Node, graph: Graph, names: dict[Value, str], into: onnx.GraphProto
+    ) -> None:
+        for value in node.outputs:
+            if value not in names and value.slot not in node.omitted:
+                names[value] = self.value_names.claim(value.name or node.op.name.lower())
+        captured = self._captured(node, names, into) if node.bodies else []
+        proto = into.node.add(
+            input=[self._name(value, names) for value in node.inputs],
+            output=[names.get(value, "") for value in node.outputs],
+        )
+        self._describe(node, proto)
+        for name, body in typed_bodies(node).items():
+            attribute = proto.attribute.add(name=name, type=onnx.AttributeProto.GRAPH)
+            write = self._nested_graph if is_understood(node) else self._foreign_graph
+            write(body, captured, attribute.g)
+        for slot, type in node.declared.items():
+            if Value(node, slot) not in graph.output_set:
+                into.value_info.add(name=names[Value(node, slot)], type=type)
+        if isinstance(node, Call):
+            if node.op.name not in self.functions:
+                self.functions[node.op.name] = self._function(node)
+            # Rank and static sizes only: onnxruntime's memory planner trusts a shared name.
+            inner = (value for value in node.outputs if value not in graph.output_set)
+            into.value_info.extend(_value_info(names[value], value.type) for value in inner)
 
     def _captured(self, node: Node, names: dict[Value, str], into: onnx.GraphProto) -> list[str]:
         """The names by which its graphs read outer values. One that they hide is copied."""

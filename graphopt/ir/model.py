@@ -4,19 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 
 import onnx
 
+from graphopt.ir.composites import LAYOUTS, NOTES, spelled_out
 from graphopt.ir.graph import Graph
 from graphopt.ir.node import NOWHERE, Node, Op, Origin, Value
 from graphopt.ir.operators import is_random, operator
 from graphopt.ir.tensor import Tensor
 
 CALL_DOMAIN = "graphopt"
-CPU_PREFIX = "Cpu"  # of a function that only the CPU has a kernel for
-UNPACKING = Origin(doc="unpacks a weight")
-TURNING = Origin(doc="moves an image's channels")
-LAYOUT_NOTES = (UNPACKING.doc, TURNING.doc)  # mark the nodes that are not the model's own
+
+
+class Device(Enum):
+    """The sessions that a function's kernel is for. Its value starts the function's name."""
+
+    ALL = ""
+    CPU = "Cpu"
+
+    @staticmethod
+    def of(function: str) -> Device:
+        return next(device for device in reversed(Device) if function.startswith(device.value))
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,17 +58,17 @@ class Call(Node):
         self.calls_random = any(map(is_random, function.nodes))
 
     @property
-    def is_cpu_only(self) -> bool:
-        return self.op.name.startswith(CPU_PREFIX)
+    def device(self) -> Device:
+        return Device.of(self.op.name)
 
 
 def flattened(function: Graph) -> Graph:
-    """With the calls inside it inlined: the CPU's functions hold those that all devices share."""
-    if not any(isinstance(node, Call) for node in function.nodes):
-        return function
+    """In ONNX's own operators, with no call and no composite."""
 
     def visit(_: Node, node: Node) -> Sequence[Value] | None:
-        return flattened(node.function).apply(node.operands) if isinstance(node, Call) else None
+        if isinstance(node, Call):
+            return flattened(node.function).apply(node.operands)
+        return spelled_out(node)[-1].outputs if node.kind in NOTES else None
 
     return function.transform(visit, equivalent=False)
 
@@ -68,6 +77,6 @@ def members(function: Graph) -> list[Node]:
     """The model's own nodes that a function stands for."""
     found: list[Node] = []
     for node in function.operators():
-        if node.origin.doc not in LAYOUT_NOTES:
+        if node.kind not in LAYOUTS:
             found += members(node.function) if isinstance(node, Call) else [node]
     return found

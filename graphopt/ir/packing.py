@@ -1,7 +1,7 @@
-"""Weights and images as the CPU's kernels read them, and the nodes that undo that.
+"""Weights as the CPU's kernels read them.
 
 A weight is cut into panels of 16 columns, padded with zeros, and stored in 16 bits if that loses
-nothing. One layout serves every instruction set. An image has its channels last.
+nothing. One layout serves every instruction set.
 """
 
 from __future__ import annotations
@@ -13,9 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from graphopt.ir.composites import UNPACK, composite
 from graphopt.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
-from graphopt.ir.graph import Graph
-from graphopt.ir.model import TURNING, UNPACKING, Model
 from graphopt.ir.node import Node, Value, constant
 from graphopt.ir.operators import known, permutation
 from graphopt.ir.tensor import Array, Tensor
@@ -57,7 +56,7 @@ def narrowest_type(tensor: Tensor, opset: int) -> DType:
     return next(rest, FLOAT32)
 
 
-def _converted(array: Array, dtype: DType) -> Array:
+def converted(array: Array, dtype: DType) -> Array:
     """By their bits where bfloat16 takes part, which keeps those of a NaN."""
     if dtype is BFLOAT16 and array.dtype == np.float32:
         return (array.view(np.uint32) >> 16).astype(np.uint16).view(dtype.numpy)
@@ -115,7 +114,7 @@ class Packed:
         stored = narrowest_type(tensor, opset)
 
         def panels() -> Array:
-            bits = _converted(tensor.array(), stored).view(f"u{stored.size}")
+            bits = converted(tensor.array(), stored).view(f"u{stored.size}")
             bits, padding = bits.reshape(panelling.shape), [(0, 0)] * len(panelling.shape)
             if panelling.width % PANEL:
                 padding[panelling.axis] = (0, -panelling.width % PANEL)
@@ -126,76 +125,15 @@ class Packed:
         made = Tensor(stored, tuple(split[axis] for axis in panelling.permutation), panels)
         return Packed(constant(made, weight.name), tensor, panelling)
 
-    def unpacking(self, model: Model) -> list[Node]:
-        """The nodes that give the weight back. onnxruntime folds them, if it ever meets them."""
-        panelling, nodes = self.panelling, list[Node]()
-
-        def then(name: str, *numbers: Sequence[int], **attributes: Any) -> None:
-            operands = [nodes[-1].out if nodes else self.panels]
-            operands += [constant(np.array(each, np.int64)) for each in numbers]
-            nodes.append(Node(model.operator(name), operands, attributes, origin=UNPACKING))
-
-        then("Transpose", perm=tuple(np.argsort(panelling.permutation).tolist()))
+    def unpacking(self, opset: int) -> Node:
+        """It gives the weight back. onnxruntime folds it, if it ever meets it."""
+        panelling = self.panelling
+        attributes: dict[str, Any] = {
+            "perm": tuple(np.argsort(panelling.permutation).tolist()),
+            "shape": self.weight.shape,
+            "to": self.weight.dtype.code,
+        }
         if panelling.width % PANEL:
-            then("Reshape", panelling.with_columns(panelling.panels * PANEL))
-            then("Slice", [0], [panelling.width], [panelling.axis])
-        if nodes[-1].out.type.static_shape != self.weight.shape:
-            then("Reshape", self.weight.shape)
-        if self.panels.dtype is not self.weight.dtype:
-            then("Cast", to=self.weight.dtype.code)
-        return nodes
-
-
-def _channels_last(rank: int) -> tuple[int, ...]:
-    return 0, *range(2, rank), 1
-
-
-def turned(image: Value, model: Model, back: bool = False) -> Node:
-    """With its channels last, or with `back`, second again. onnxruntime cancels such pairs."""
-    order = _channels_last(known(image.type.rank))
-    perm = tuple(np.argsort(order).tolist()) if back else order
-    return Node(model.operator("Transpose"), [image], {"perm": perm}, origin=TURNING)
-
-
-def _undone(node: Node) -> Tensor | None:
-    """The result of one of the nodes of an unpacking, which is computed when it is needed."""
-    source = node.operand(0).tensor
-    if source is None or (shape := node.out.type.static_shape) is None:
-        return None
-    if node.kind == "Slice" and (node.operand(1).ints != (0,) or node.operand(4).present):
-        return None
-    dtype = node.out.dtype
-    steps = {
-        "Transpose": lambda: source.array().transpose(node.attribute("perm")),
-        "Reshape": lambda: source.array().reshape(shape),
-        "Slice": lambda: source.array()[tuple(map(slice, shape))],
-        "Cast": lambda: _converted(source.array(), dtype),
-    }
-    return Tensor(dtype, shape, steps[node.kind]) if node.kind in steps else None
-
-
-def _turns_back(node: Node) -> bool:
-    if node.origin.doc != TURNING.doc or {node.kind, node.operand(0).kind} != {"Transpose"}:
-        return False
-    first, second = (each.attribute("perm", ()) for each in (node.operand(0).node, node))
-    return bool(first) and list(second) == np.argsort(first).tolist()
-
-
-def without_packing(graph: Graph) -> Graph:
-    """The graph of an optimised model as it was before the CPU's layouts were chosen."""
-    made: dict[object, Value] = {}
-
-    def visit(_: Node, node: Node) -> Sequence[Value] | None:
-        if node.bodies:
-            bodies = {name: body.transform(visit) for name, body in node.bodies.items()}
-            return (
-                None if bodies == node.bodies else node.with_bodies(bodies, node.captured).outputs
-            )
-        if _turns_back(node):
-            return node.operand(0).node.operands
-        if node.origin.doc != UNPACKING.doc or (tensor := _undone(node)) is None:
-            return None
-        key = (node.kind, node.operand(0), node.attribute("perm"), tensor.shape)
-        return [made.setdefault(key, constant(tensor, node.operand(0).name))]
-
-    return graph.transform(visit)
+            padded = panelling.with_columns(panelling.panels * PANEL)
+            attributes |= {"padded": padded, "axis": panelling.axis, "width": panelling.width}
+        return composite(UNPACK, opset, self.panels, **attributes)

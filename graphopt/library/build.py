@@ -19,6 +19,7 @@ from graphopt.files import replacing
 from graphopt.fusion.kernel import Kernel
 from graphopt.gpu import nvrtc
 from graphopt.ir.hashing import digest
+from graphopt.ir.model import Device
 from graphopt.library import sources
 from graphopt.library.cache import cache_folder, cached, prune
 from graphopt.library.toolchain import Compiler
@@ -58,7 +59,7 @@ def build_library(
     wanted = list(platforms) or [host()]
     built = list(dict.fromkeys(wanted + [host()] * with_host))
     compilers, missing = _compilers(built)
-    on_gpu = [kernel for kernel in kernels if with_cuda and not kernel.is_cpu_only]
+    on_gpu = [kernel for kernel in kernels if with_cuda and kernel.device is not Device.CPU]
     can_cuda = bool(on_gpu) and any(map(_has_cuda, compilers.keys() & wanted))
     if can_cuda and not nvrtc.version():
         can_cuda = False

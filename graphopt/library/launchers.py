@@ -10,6 +10,7 @@ from graphopt.cpu import emitter as cpu_emitter
 from graphopt.cpu import schedules as cpu_schedules
 from graphopt.cpu.operands import Product
 from graphopt.cpu.targets import Target
+from graphopt.fusion.cost import work_of
 from graphopt.fusion.decompose.primitives import Buffer, extent
 from graphopt.fusion.emit.printer import Printed
 from graphopt.fusion.emit.scopes import indented
@@ -20,7 +21,6 @@ from graphopt.fusion.plan.attention import is_attention
 from graphopt.fusion.schedule.choice import Choice
 from graphopt.fusion.schedule.pipeline import Launch
 from graphopt.fusion.schedule.schedule import Schedule
-from graphopt.fusion.segment.cost import work_of
 from graphopt.gpu import emitter as gpu_emitter
 from graphopt.gpu.choices import choose_all
 from graphopt.ir import scalar as sc

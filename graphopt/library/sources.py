@@ -10,6 +10,7 @@ from graphopt.fusion.decompose.random import DRAWS
 from graphopt.fusion.emit.printer import Printed
 from graphopt.fusion.emit.scopes import indented
 from graphopt.fusion.kernel import Kernel
+from graphopt.ir.model import Device
 from graphopt.ir.node import Value
 from graphopt.library.launchers import CpuLauncher, CudaLauncher
 
@@ -97,8 +98,8 @@ def library_source(
         cpu = ", ".join(f"{target.name}::{name}" if target else "nullptr" for target in serving)
         lines += [f"const Launcher {name}_launchers[] = {{{cpu}}};"]
         entry = f'"{name}", LIST({name}_inputs), LIST({name}_outputs), {name}_launchers'
-        entry += f", {str(kernel.is_cpu_only).lower()}, {str(kernel.is_random).lower()}"
-        if images and not kernel.is_cpu_only:
+        entry += f", {str(kernel.device is Device.CPU).lower()}, {str(kernel.is_random).lower()}"
+        if images and kernel.device is not Device.CPU:
             head.append(f"{name}.launch.cc")
             found = []
             for suffix, architecture in images.items():

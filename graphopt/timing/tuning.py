@@ -17,7 +17,6 @@ from graphopt.cpu import schedules as cpu_schedules
 from graphopt.errors import BuildError, InputError
 from graphopt.fusion.kernel import Kernel
 from graphopt.fusion.schedule.choice import Tuning
-from graphopt.fusion.segment.segmenter import Segmenter
 from graphopt.gpu import choices as gpu_choices
 from graphopt.gpu.device import Gpu, gpus
 from graphopt.gpu.sizes import limits
@@ -31,6 +30,8 @@ from graphopt.ir.operators import known
 from graphopt.library import sources
 from graphopt.library.build import build_library, library_id
 from graphopt.library.cache import cache_folder, cached
+from graphopt.partition.partitioner import Partitioner
+from graphopt.partition.reasons import Reason
 from graphopt.timing.stopwatch import Setup, Stopwatch, race
 from graphopt.timing.workload import working_device, workloads
 from graphopt.verify.feeds import Feeds
@@ -42,7 +43,6 @@ _RUN_BYTES, _MAX_COPIES = 16 << 20, 16
 _L2_FILLS, _MAX_PLACES = 3, 256  # a kernel whose tensors still fit is bound by its launch
 _MARGIN = 0.97  # a rival must take less than this share of the default's time, in most rounds
 _GRAINS = {"cpu": (-2, 2), "cuda": (-1, 1)}
-_SLOWER = "--tune found the kernel slower than its nodes"
 
 
 def candidates(kernel: Kernel, gpu: Gpu | None, operands: Feeds) -> list[Kernel]:
@@ -61,7 +61,10 @@ def candidates(kernel: Kernel, gpu: Gpu | None, operands: Feeds) -> list[Kernel]
         tunings += [Tuning(device, avoided=name) for name in taken[:1]]
     source = sources.cpu_source if device == "cpu" else sources.cuda_sources
     by_code: dict[str, Kernel] = {}
-    for each in (kernel, *(Kernel(kernel.body, kernel.likely, tuning) for tuning in tunings)):
+    for each in (
+        kernel,
+        *(Kernel(kernel.body, kernel.likely, kernel.device, tuning) for tuning in tunings),
+    ):
         by_code.setdefault(str(source(each)).replace(each.key, ""), each)
     return list(by_code.values())
 
@@ -90,20 +93,20 @@ def _hardware(gpu: Gpu | None) -> str:
 
 
 class Tuner:
-    """The segmenter gains the winners, and a refusal for each fusion that is undone.
+    """The partitioner gains the winners, and a refusal for each fusion that is undone.
 
     Calls inside If, Loop and Scan are left as they are.
     """
 
     def __init__(
         self,
-        segmenter: Segmenter,
+        partitioner: Partitioner,
         target: str,
         feeds: Feeds | None,
         architectures: Sequence[str],
         on_progress: Callable[[float], None],
     ) -> None:
-        self.segmenter, self.feeds, self.architectures = segmenter, feeds, architectures
+        self.partitioner, self.feeds, self.architectures = partitioner, feeds, architectures
         self.device = working_device(None if target == "all" else target)
         self.gpu = next(iter(gpus()), None) if self.device == "cuda" else None
         if self.device == "cuda" and self.gpu is None:
@@ -117,7 +120,7 @@ class Tuner:
                 calls.setdefault(node.op.name, node)
         chosen: dict[str, Kernel | None] = {}
         for name, operands in zip(calls, self._operands(model, [*calls.values()]), strict=False):
-            chosen[name] = self._chosen(self.segmenter.kernels[name], operands, model)
+            chosen[name] = self._chosen(self.partitioner.kernels[name], operands, model)
             self.on_progress(len(chosen) / len(calls))
 
         def visit(_: Node, node: Node) -> Sequence[Value] | None:
@@ -125,9 +128,9 @@ class Tuner:
                 return None
             if (kernel := chosen[node.op.name]) is None:
                 members = list(node.function.operators())
-                self.segmenter.refusals[members[0], members[-1]] = _SLOWER
+                self.partitioner.refusals[members[0], members[-1]] = Reason.MEASURED_SLOWER
                 return node.function.apply(node.operands)
-            self.segmenter.kernels[kernel.name] = kernel
+            self.partitioner.kernels[kernel.name] = kernel
             call = Call(kernel.name, node.function, node.operands, node.origin)
             call.known_types = node.types
             return call.outputs
@@ -168,7 +171,7 @@ class Tuner:
         )
         if choice["tuning"] is None:
             return None
-        return Kernel(kernel.body, kernel.likely, Tuning(**choice["tuning"]))
+        return Kernel(kernel.body, kernel.likely, kernel.device, Tuning(**choice["tuning"]))
 
     def _timed(self, kernel: Kernel, operands: Feeds, model: Model) -> Mapping[str, Any]:
         """The winner's tuning, which is None for the unfused nodes."""

@@ -8,8 +8,8 @@ import pytest
 
 import graphopt
 from graphopt.fusion.kernel import call_of
-from graphopt.fusion.segment import segmenter
 from graphopt.ir import scalar as sc
+from graphopt.partition import partitioner
 from graphopt.passes import layout
 from tests.explain.models import HOSTILE, chain
 from tests.helpers import operators, parse
@@ -116,7 +116,7 @@ def test_a_wrong_kernel_is_kept_out(cli, save, wrong_softsign, name):
 def test_a_fusion_that_is_wired_wrongly(cli, save, monkeypatch):
     save("(float[N] a, float[N] b) => (float[N] y) { d = Sub(a, b) y = Exp(d) }")
     monkeypatch.setattr(
-        segmenter, "call_of", lambda *args: call_of(*args[:2], args[2][::-1], args[3])
+        partitioner, "call_of", lambda *args: call_of(*args[:2], args[2][::-1], args[3])
     )
     fault = follow_advice(cli, "optimize m.onnx --target cpu")
     assert (fault["tensor"], fault["advice"]) == ("y", ["--keep", "d", "--keep", "y"])

@@ -12,6 +12,7 @@ import graphopt
 from graphopt import optimization
 from graphopt.cpu.targets import targets
 from graphopt.ir.hashing import digest
+from graphopt.ir.model import Device
 from graphopt.library import sources
 from graphopt.library.build import Build
 from graphopt.library.cache import cache_folder, cached
@@ -43,7 +44,7 @@ class Batch:
                 if kernel.name not in self.kernels:
                     self.cpu[kernel.name] = sources.cpu_source(kernel, targets())
                     self.kernels[kernel.name] = kernel
-                    if kernel.is_cpu_only:
+                    if kernel.device is Device.CPU:
                         continue
                     self.device[kernel.name], launcher = sources.cuda_sources(kernel)
                     (self.folder / f"{kernel.name}.launch.cc").write_text(launcher)

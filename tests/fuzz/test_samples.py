@@ -9,12 +9,13 @@ import pytest
 
 from graphopt.fusion.decompose import DECOMPOSITIONS, pointwise
 from graphopt.fusion.loops import combining
-from graphopt.fusion.segment.segmenter import Segmenter
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
 from graphopt.ir import scalar as sc
 from graphopt.ir.operators import RANDOM, schema
 from graphopt.ir.scalar import indexing
+from graphopt.partition.partitioner import Partitioner
+from graphopt.partition.shared import SharedPolicy
 from graphopt.passes import algebra
 from tests.fuzz import graphs, routes, scalars
 from tests.fuzz.batches import runnable_instruction_sets
@@ -66,9 +67,11 @@ def can_run(kind):
 def test_every_fusable_operator_reaches_a_kernel():
     def fused(kind):
         for seed in range(30):
-            segmenter = Segmenter(always=True)
-            segmenter.run(import_model(Source(graphs.case(seed, [kind]).model)).graph)
-            if any(kind in kernel.operators for kernel in segmenter.kernels.values()):
+            partitioner = Partitioner(always=True)
+            partitioner.run(
+                import_model(Source(graphs.case(seed, [kind]).model)).graph, SharedPolicy()
+            )
+            if any(kind in kernel.operators for kernel in partitioner.kernels.values()):
                 return True
         return False
 

@@ -11,6 +11,7 @@ from graphopt.cpu.targets import targets
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
 from graphopt.io.runtime import CPU, RuntimeFailure, Session, open_session
+from graphopt.ir.model import Device
 from graphopt.library.launchers import CpuLauncher
 from graphopt.optimization import Optimization, Options
 from tests.fuzz.batches import Batch, runnable_instruction_sets
@@ -158,7 +159,7 @@ def test_layers_that_share_a_computed_mask_each_become_a_nest(nested):
         body = f"""y = If<then_branch = a () => (float[B,2,N,32] out) {{ {layers} }},
             else_branch = b () => (float[B,2,N,32] other) {{ other = Neg(x) }}>(cached)"""
     model = model_of("x[B,2,N,32] bool:cached", "y[B,2,N,32]", body)
-    kernels = [each for each in planned_kernels(model, fuse="always") if each.is_cpu_only]
+    kernels = [each for each in planned_kernels(model, fuse="always") if each.device is Device.CPU]
     assert [kernel.operators.count("MatMul") for kernel in kernels] == [2, 2]
     assert any("Less" in kernel.operators for kernel in kernels)
 

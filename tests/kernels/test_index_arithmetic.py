@@ -4,11 +4,12 @@ import ctypes
 import random
 
 from graphopt.cpu.targets import targets
-from graphopt.fusion.segment.segmenter import Segmenter
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
 from graphopt.library.sources import cuda_sources
 from graphopt.library.toolchain import Compiler
+from graphopt.partition.partitioner import Partitioner
+from graphopt.partition.shared import SharedPolicy
 from tests.helpers import parse
 
 DIVIDE = """
@@ -40,9 +41,9 @@ def test_division_by_multiplication_is_exact(tmp_path):
 
 def index_types(shape):
     model = parse(f"(float[{shape}] x) => (float[{shape}] y) {{ a = Abs(x) y = Exp(a) }}")
-    segmenter = Segmenter()
-    segmenter.run(import_model(Source(model)).graph)
-    device, launcher = cuda_sources(*segmenter.kernels.values())
+    partitioner = Partitioner()
+    partitioner.run(import_model(Source(model)).graph, SharedPolicy())
+    device, launcher = cuda_sources(*partitioner.kernels.values())
     return [bits for bits in (32, 64) if f"using Index = int{bits};" in device], launcher
 
 

@@ -3,11 +3,11 @@
 import pytest
 
 import graphopt
-from graphopt.fusion.segment import placement
 from graphopt.io.runtime import CUDA
+from graphopt.partition.reasons import Reason
 from tests.devices import kernels_missed
 from tests.helpers import parse
-from tests.kernels.test_segmenter import as_served, segment
+from tests.kernels.test_partitioner import as_served, partition
 
 SIZES = """<int64 i0 = {0}, int64 i1 = {1}, int64 cap = {512}, float half = {0.5}>
     { s = Shape(x) n = Gather(s, i0) m = Gather(s, i1)"""
@@ -19,19 +19,19 @@ CASES = {
         """f = Cast<to = 1>(s) h = Mul(f, half) c = Ceil(h) t = Cast<to = 7>(c) e = Exp(x)
         a = Abs(e) zero = Sub(t, t) y = Slice(a, zero, t)""",
         ["Exp Abs"],
-        placement.ON_HOST,
+        Reason.ON_HOST,
     ),
     "an input takes part": (
         "int64[?]",
         "total = Add(past, n) end = Min(total, cap) y = Range(i0, end, i1)",
         [],
-        placement.ON_HOST,
+        Reason.ON_HOST,
     ),
     "a size that is an output": (
         "int64",
         "total = Add(past, n) y = Min(total, cap)",
         [],
-        placement.ON_HOST,
+        Reason.ON_HOST,
     ),
     "a branch's condition": (
         "float[N,M]",
@@ -39,7 +39,7 @@ CASES = {
             then_branch = a () => (float[N,M] p) { p = Neg(x) },
             else_branch = b () => (float[N,M] q) { q = Abs(x) }>""",
         [],
-        placement.ON_HOST,
+        Reason.ON_HOST,
     ),
     "a scale that the device needs": (
         "float[N,M]",
@@ -53,20 +53,20 @@ CASES = {
         rows = Range(i0, count, i1) floats = Cast<to = 1>(rows)
         y = Einsum<equation = "ab,c->ab">(r, floats)""",
         [],
-        placement.LANDS_ON_HOST,
+        Reason.LANDS_ON_HOST,
     ),
     "a diagonal from the host": (
         "float[N,M]",
         "k = Add(past, n) e = Exp(x) a = Abs(e) y = Trilu(a, k)",
         ["Exp Abs"],
-        placement.NEEDS_COPY,
+        Reason.NEEDS_COPY,
     ),
     "sizes that are on the device": (
         "float[N,3]",
         """three = Constant<value = int64 {3}>() end = Add(n, three) r = Range(n, end, i1)
         f = Cast<to = 1>(r) p = Mul(x, f) y = Exp(p)""",
         ["Mul Exp"],
-        placement.NEEDS_COPY,
+        Reason.NEEDS_COPY,
     ),
 }
 
@@ -79,11 +79,11 @@ def model_of(name):
 @pytest.mark.parametrize("name", CASES)
 def test_what_is_fused(name):
     *_, fused, reason = CASES[name]
-    groups, segmenter = segment(model_of(name))
+    groups, partitioner = partition(model_of(name))
     assert [sorted(group.split()) for group in groups if " " in group] == [
         sorted(group.split()) for group in fused
     ]
-    assert reason is None or reason in segmenter.refusals.values()
+    assert reason is None or reason in partitioner.refusals.values()
 
 
 @pytest.mark.gpu

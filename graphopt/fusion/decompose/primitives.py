@@ -24,6 +24,11 @@ _MAX_EVALUATIONS = 2000
 class Refusal(Exception):
     """Why some nodes cannot be one kernel, or should not be."""
 
+    @property
+    def reason(self) -> object:
+        """A value, whose text is its `str`."""
+        return self.args[0]
+
 
 @dataclass(frozen=True)
 class Buffer:

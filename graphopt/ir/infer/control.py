@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from graphopt.ir import dtypes
 from graphopt.ir import scalar as sc
+from graphopt.ir.composites import NOTES, spelled_out
 from graphopt.ir.graph import Graph
 from graphopt.ir.infer.registry import TYPE_RULES
 from graphopt.ir.infer.schemas import from_type_proto
@@ -96,6 +97,11 @@ def result_types(body: Graph) -> list[Type]:
         else Type(t.dtype, None, None, t.is_sequence)
         for value, t in zip(body.outputs, declared, strict=True)
     ]
+
+
+@TYPE_RULES.on(*NOTES)
+def _composite(node: Node) -> Type:
+    return spelled_out(node)[-1].out.type
 
 
 @TYPE_RULES.on("Call")

@@ -1,4 +1,4 @@
-"""What kinds of node a region can hold, and who reads its results."""
+"""What kinds of node a group can hold, and who reads its results."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from graphopt.ir.node import Node, Value
 from graphopt.ir.operators import REDUCTIONS
 
 ROTARY = ("RotaryEmbedding", "com.microsoft::RotaryEmbedding")
+MOST_STEPS = 12  # in nodes, of which a fusion is one: after a product, before it, or between two
 
 
 def is_shape_arithmetic(node: Node) -> bool:

@@ -15,11 +15,11 @@ from graphopt.ir.operators import NotKnown, known
 from graphopt.ir.packing import PANEL, Panelling
 from graphopt.ir.quantisation import BLOCKWISE, DEQUANTISE, GROUP, Blocks, multiplies_bytes
 from graphopt.ir.tensor import Tensor
+from graphopt.partition.reasons import Reason
 
 MATRIX_PRODUCTS = ("Gemm", "MatMul", "MatMulInteger", BLOCKWISE)
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 IMAGE_OPERATORS = (*CONVOLUTIONS, "AveragePool", "MaxPool", "Resize")
-NOT_A_WEIGHT = "onnxruntime is as quick if the second operand is not a constant matrix"
 
 
 def has_panels(node: Node) -> bool:
@@ -36,7 +36,7 @@ def panelling_of(node: Node, weight: Tensor, is_transposed: bool) -> Panelling:
         is_depth_last = is_transposed != bool(node.attribute("transB"))
         return (_integers if multiplies_bytes(node) else _matrix)(weight, is_depth_last)
     if is_transposed:
-        raise Refusal(NOT_A_WEIGHT)
+        raise Refusal(Reason.NOT_A_WEIGHT)
     if node.kind in CONVOLUTIONS:
         return _filters(node, weight)
     return _blocks(node, weight) if node.kind == BLOCKWISE else _integers(weight, False)
@@ -49,7 +49,7 @@ def _need_floats(weight: Tensor) -> None:
 
 def _matrix(weight: Tensor, is_depth_last: bool) -> Panelling:
     if len(weight.shape) != 2:
-        raise Refusal(NOT_A_WEIGHT)
+        raise Refusal(Reason.NOT_A_WEIGHT)
     _need_floats(weight)
     return (
         Panelling.by_first_axis(weight.shape)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Iterator
+
 from graphopt.ir import dtypes
 from graphopt.ir import operators as ops
 from graphopt.ir.graph import Graph
 from graphopt.ir.node import Node, Value
 from graphopt.ir.quantisation import DEQUANTISE, QUANTISE
+from graphopt.partition.reasons import Reason
 
 _ACTIVATIONS = frozenset({"Clip", "HardSigmoid", "LeakyRelu", "Relu", "Sigmoid", "Tanh"})
 _GEMM_ACTIVATIONS = _ACTIVATIONS - {"Clip"} | {"Elu", "Selu", "Softplus", "Softsign"}
@@ -17,12 +20,6 @@ _KEEP_BLOCKED = (
     | {*("Add", "BatchNormalization", "Concat", "HardSwish", "Mul", "Resize", "Sum", "Upsample")}
 )
 _MOST_QUANTISED_NODES = 3  # an operator, a bias and an activation
-
-CONV_EPILOGUE = "onnxruntime fuses it into the Conv before it"
-BLOCKED_LAYOUT = "onnxruntime keeps it in the blocked layout of the Convs around it"
-QUANTISED_EPILOGUE = "onnxruntime fuses it into the integer product before it"
-QUANTISED = "onnxruntime fuses it into a quantised operator"
-ROUNDING = "(a + b) - a measures the provider's rounding, and a kernel would round less"
 
 
 def _variables(node: Node) -> list[Value]:
@@ -41,39 +38,59 @@ def _between_conversions(end: Node) -> list[Node]:
     return []
 
 
-def left_to_runtime(graph: Graph, for_cpu: bool) -> dict[Node, str]:
-    """The nodes that no fusion may take, and why."""
-    reasons: dict[Node, str] = {}
+def _chain(node: Node, graph: Graph, *steps: Collection[str]) -> Iterator[Node]:
+    """Optional steps after a node, each the only reader of the one before."""
+    for kinds in steps:
+        reader = graph.only_reader(node.out)
+        if reader is not None and reader.kind in kinds:
+            yield (node := reader)
+
+
+def _makes_image(node: Node) -> bool:
+    return node.out.dtype is dtypes.FLOAT32 and node.out.type.rank == 4
+
+
+def conv_epilogues(graph: Graph) -> dict[Node, Reason]:
+    """On the CPU."""
+    found: list[Node] = []
+    for node in graph.nodes:
+        if node.kind == "Conv" and node.out.dtype is dtypes.FLOAT32:
+            found += _chain(node, graph, ["Add"] if _makes_image(node) else [], _ACTIVATIONS)
+    return dict.fromkeys(found, Reason.CONV_EPILOGUE)
+
+
+def blocked_layout(graph: Graph) -> dict[Node, Reason]:
+    """On the CPU."""
     blocked: set[Node] = set()
-
-    def follow(node: Node | None, reason: str, *steps: frozenset[str] | set[str]) -> None:
-        """Protect a chain of optional steps, each the only reader of the one before."""
-        for kinds in steps:
-            reader = node and graph.only_reader(node.out)
-            if reader is not None and reader.kind in kinds:
-                node, reasons[reader] = reader, reason
-
     for node in graph.nodes:
         sources = [value.node for value in _variables(node)]
-        is_image = not node.is_leaf and node.out.dtype is dtypes.FLOAT32 and node.out.type.rank == 4
-        if for_cpu and is_image and node.kind == "Conv":
+        follows = node.kind in _KEEP_BLOCKED and sources and blocked.issuperset(sources)
+        if (node.kind == "Conv" or follows) and _makes_image(node):
             blocked.add(node)
-        elif is_image and node.kind in _KEEP_BLOCKED and sources and blocked.issuperset(sources):
-            blocked.add(node)
-            reasons.setdefault(node, BLOCKED_LAYOUT)
-        if node.kind == "Conv" and node.out.dtype is dtypes.FLOAT32:
-            follow(node, CONV_EPILOGUE, {"Add"} if is_image else set(), _ACTIVATIONS)
-        elif node.kind in ("MatMulInteger", "ConvInteger"):
-            follow(node, QUANTISED_EPILOGUE, {"Cast"}, {"Mul"}, {"Add"})
+    return {node: Reason.BLOCKED_LAYOUT for node in blocked if node.kind != "Conv"}
+
+
+def quantised(graph: Graph) -> dict[Node, Reason]:
+    reasons: dict[Node, Reason] = {}
+    for node in graph.nodes:
+        if node.kind in ("MatMulInteger", "ConvInteger"):
+            epilogue = _chain(node, graph, ["Cast"], ["Mul"], ["Add"])
+            reasons |= dict.fromkeys(epilogue, Reason.QUANTISED_EPILOGUE)
         elif node.kind == "Mul" and any(v.kind == "DynamicQuantizeLinear" for v in node.operands):
-            reasons[node] = QUANTISED
-        elif node.kind == "Sub" and node.out.dtype is dtypes.FLOAT16:
+            reasons[node] = Reason.QUANTISED
+        elif node.kind == QUANTISE:
+            reasons |= dict.fromkeys(_between_conversions(node), Reason.QUANTISED)
+    return reasons
+
+
+def rounding_probes(graph: Graph) -> dict[Node, Reason]:
+    found: list[Node] = []
+    for node in graph.nodes:
+        if node.kind == "Sub" and node.out.dtype is dtypes.FLOAT16:
             total, term = node.operands
             if total.kind == "Add" and term in total.node.operands:
-                reasons[node] = reasons[total.node] = ROUNDING
-        elif node.kind == QUANTISE:
-            reasons |= dict.fromkeys(_between_conversions(node), QUANTISED)
-    return reasons
+                found += [node, total.node]
+    return dict.fromkeys(found, Reason.ROUNDING)
 
 
 def is_free(node: Node, graph: Graph) -> bool:

@@ -1,19 +1,18 @@
 """Whether a region of convolutions would be quicker in the CPU's kernels than in onnxruntime.
 
-Costs are in the time of a multiply-add at the peak rate, and fitted to benchmarks/convolutions.py.
+It is a roofline: arithmetic at the peak rate, plus passes over memory, in clocks.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from graphopt.cpu.takeover.members import is_fusable, readers
-from graphopt.cpu.takeover.panels import CONVOLUTIONS, IMAGE_OPERATORS, has_panels
+from graphopt.cpu.targets import AVX2
 from graphopt.fusion.decompose.images import uses_winograd
-from graphopt.fusion.segment.protected import CONV_EPILOGUE
+from graphopt.fusion.decompose.winograd import RESULTS
 from graphopt.ir import scalar as sc
 from graphopt.ir.dtypes import FLOAT32
 from graphopt.ir.graph import Graph
@@ -21,15 +20,15 @@ from graphopt.ir.model import Call, members
 from graphopt.ir.node import Node, Value
 from graphopt.ir.operators import NotKnown, known
 from graphopt.ir.packing import PANEL
+from graphopt.partition.cpu.panels import CONVOLUTIONS, IMAGE_OPERATORS, has_panels
+from graphopt.partition.members import is_fusable, readers
+from graphopt.partition.protected import conv_epilogues
 
-WOULD_LOSE = "its region is too narrow or too short to pay for its padding and its change of layout"
-_PASS = 14  # reading an element and writing one
-_TURN = 2 * _PASS  # a change of layout; onnxruntime's, to its blocks, is one pass
-_RUNTIME_BLOCK = 8  # channels, on AVX2
-_RUNTIME_DENSE, _RUNTIME_DEPTHWISE, _RUNTIME_UNBLOCKED_DEPTHWISE = 1.2, 1.25, 8  # for each term
-_WINOGRAD, _DEPTHWISE = 0.65, 1.4  # for each term
+_LANES = AVX2.register_lanes  # also the channels in a block of onnxruntime's
+_PEAK = 2 * _LANES  # multiply-adds in a clock. In the same time, an element is read and written.
+_UNTILED = 1.2  # the slowdown of a loop whose operands are not packed for its registers
+_MARGIN = 1.1  # a near tie goes to the kernels, which also save nodes
 _NOMINAL_SIZE = 256  # of each dynamic dim: the costs of a region all grow alike
-_MARGIN = 1.1  # for what the estimate does not know
 
 
 class _Cost(NamedTuple):
@@ -51,22 +50,23 @@ def _of_convolution(node: Node) -> _Cost:
     if node.kind == "ConvTranspose":  # onnxruntime also sums the product's results into the image
         terms = _elements(node.operand(0)) * depth * math.prod(taps)
         padding = _padding(depth, PANEL) if has_panels(node) else 1
-        return _Cost(terms * padding, terms * (_RUNTIME_DENSE + _PASS / width))
+        return _Cost(terms * padding / _PEAK, terms * (_UNTILED / _PEAK + 1 / width))
     results, padding = _elements(node.out), _padding(width, PANEL)
-    terms = results * depth * math.prod(taps)
+    arithmetic = results * depth * math.prod(taps) / _PEAK
     if depth == 1 and node.attribute("group", 1) == width:
-        is_blocked = len(taps) == 2 and width % _RUNTIME_BLOCK == 0
-        rate = _RUNTIME_DEPTHWISE if is_blocked else _RUNTIME_UNBLOCKED_DEPTHWISE
-        return _Cost(
-            (results * _PASS + terms * _DEPTHWISE) * padding, results * _PASS / 2 + terms * rate
-        )
+        is_vectorised = len(taps) == 2 and width % _LANES == 0
+        runtime = results / 2 + arithmetic * (_UNTILED if is_vectorised else _LANES)
+        return _Cost((results + arithmetic * _UNTILED) * padding, runtime)
     if not has_panels(node):
-        return _Cost(terms, terms)
-    ours = terms * padding * (_WINOGRAD if uses_winograd(node) else 1)
-    if len(taps) == 2 and (depth < _RUNTIME_BLOCK or depth % _RUNTIME_BLOCK == 0):
-        return _Cost(ours, terms * _padding(width, _RUNTIME_BLOCK) * _RUNTIME_DENSE)
-    unfolding = _PASS / width if math.prod(taps) > 1 else 0
-    return _Cost(ours, terms * (_RUNTIME_DENSE + unfolding))
+        return _Cost(arithmetic, arithmetic)
+    ours = arithmetic * padding
+    if uses_winograd(node):  # fewer terms, but a pass to transform the image
+        growth = (RESULTS + taps[-1] - 1) / RESULTS
+        ours = growth * (ours / taps[-1] + _elements(node.operand(0)))
+    if len(taps) == 2 and (depth < _LANES or depth % _LANES == 0):
+        return _Cost(ours, arithmetic * _padding(width, _LANES) * _UNTILED)
+    unfolded = arithmetic * _PEAK / width if math.prod(taps) > 1 else 0
+    return _Cost(ours, arithmetic * _UNTILED + unfolded)
 
 
 def _rearranges(node: Node) -> bool:
@@ -75,21 +75,22 @@ def _rearranges(node: Node) -> bool:
     return any(each.kind in ("Reshape", "Transpose") for each in inner)
 
 
-def _costs(region: set[Node], graph: Graph, protected: Mapping[Node, str]) -> Iterator[_Cost]:
+def _costs(region: set[Node], graph: Graph, free: Container[Node]) -> Iterator[_Cost]:
     edges = set[Value]()
     for node in region:
         if node.kind in CONVOLUTIONS:
             yield _of_convolution(node)
             if node.operand(0).node not in region:
                 edges.add(node.operand(0))
-        elif protected.get(node) != CONV_EPILOGUE:
-            yield _Cost(_elements(node.out) * _PASS / 2, _elements(node.out) * _PASS)
+        elif node not in free:
+            yield _Cost(_elements(node.out) / 2, _elements(node.out))  # ours shares a pass
         leaving = (v for v in node.outputs if v in graph.output_set or readers([v], graph) - region)
         edges.update(leaving)
     for image in edges:
-        if image.type.rank in (3, 4) and known(image.shape)[1].hi >= _RUNTIME_BLOCK:
-            turn = 0 if _rearranges(image.node) else _TURN
-            yield _Cost(_elements(image) * turn, _elements(image) * _PASS)
+        if image.type.rank in (3, 4) and known(image.shape)[1].hi >= _LANES:
+            # A change of layout takes us two passes, and onnxruntime one.
+            passes = 0 if _rearranges(image.node) else 2
+            yield _Cost(_elements(image) * passes, _elements(image))
 
 
 def _regions(graph: Graph) -> list[set[Node]]:
@@ -106,10 +107,11 @@ def _regions(graph: Graph) -> list[set[Node]]:
     return list({id(region): region for region in region_of.values()}.values())
 
 
-def losing_convolutions(graph: Graph, protected: Mapping[Node, str]) -> Iterator[Node]:
+def losing_convolutions(graph: Graph) -> Iterator[Node]:
     """On a CPU, onnxruntime has no convolution of float16 that could win."""
+    epilogues = conv_epilogues(graph)
     for region in _regions(graph):
         with suppress(NotKnown, ZeroDivisionError):
-            ours, runtime = map(math.fsum, zip(*_costs(region, graph, protected), strict=True))
+            ours, runtime = map(math.fsum, zip(*_costs(region, graph, epilogues), strict=True))
             if ours > runtime * _MARGIN:
                 yield from (n for n in region if n.kind in CONVOLUTIONS and n.out.dtype is FLOAT32)

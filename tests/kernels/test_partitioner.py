@@ -7,61 +7,63 @@ import pytest
 from onnx import numpy_helper
 
 import graphopt
-from graphopt.fusion.segment.segmenter import Segmenter
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
 from graphopt.ir.model import Call
+from graphopt.partition.partitioner import Partitioner
+from graphopt.partition.reasons import Reason
+from graphopt.partition.shared import SharedPolicy
 from tests.helpers import operators, parse
 
 
-def segment(model, **options):
-    segmenter = Segmenter(**options)
-    graph = segmenter.run(import_model(Source(model)).graph)
+def partition(model, for_cpu=True, **options):
+    partitioner = Partitioner(**options)
+    graph = partitioner.run(import_model(Source(model)).graph, SharedPolicy(for_cpu))
     groups = [
-        " ".join(segmenter.kernels[node.op.name].operators)
+        " ".join(partitioner.kernels[node.op.name].operators)
         if isinstance(node, Call)
         else node.op.name
         for node in graph.operators()
     ]
-    return groups, segmenter
+    return groups, partitioner
 
 
 def test_a_value_that_escapes_is_another_output_and_makes_no_cycle():
-    groups, segmenter = segment(
+    groups, partitioner = partition(
         parse("""(float[N,64] x, float[64,64] w) => (float[N,64] inner, float[N,64] y) {
         t = Tanh(x) inner = Mul(t, x) m = MatMul(inner, w) j = Add(inner, m) y = Sigmoid(j) }""")
     )
     assert groups == ["Tanh Mul", "MatMul", "Add Sigmoid"]
-    assert any("cycle" in reason for reason in segmenter.refusals.values())
+    assert Reason.CYCLE in partitioner.refusals.values()
 
 
 def test_equal_layers_share_a_kernel_but_other_constants_or_orders_do_not():
     layer = "a{0} = Sub({1}) b{0} = Add(a{0}, {2}) h{0} = MatMul(b{0}, w)"
     layers = [("x, u", "two"), ("h0, v", "two"), ("h1, u", "three"), ("u, h2", "two")]
     body = " ".join(layer.format(i, *each) for i, each in enumerate(layers))
-    groups, segmenter = segment(
+    groups, partitioner = partition(
         parse(f"""(float[N,64] x, float[64] u, float[64] v, float[64,64] w) => (float[N,64] h3)
         <float two = {{2}}, float three = {{3}}> {{ {body} }}""")
     )
     assert groups.count("Sub Add") == 4
-    assert len(segmenter.kernels) == 3
+    assert len(partitioner.kernels) == 3
 
 
 def test_keep_leaves_a_node_out():
     model = parse(
         '(float[N,64] x) => (float[N,64] y) { a = Exp(x) b = Abs(a) ["head/log"] y = Log(b) }'
     )
-    assert segment(model, keep=["head/*"])[0] == ["Exp Abs", "Log"]
+    assert partition(model, keep=["head/*"])[0] == ["Exp Abs", "Log"]
 
 
 def test_a_lone_operator_is_fused_only_on_demand():
     model = parse("(float[N,64] x) => (float[N,64] y) { y = Exp(x) }")
-    assert not segment(model)[1].kernels
-    assert segment(model, always=True)[1].kernels
+    assert not partition(model)[1].kernels
+    assert partition(model, always=True)[1].kernels
 
 
 def test_a_costly_table_is_not_recomputed_for_every_row():
-    groups, _ = segment(
+    groups, _ = partition(
         parse("""(float[B,N,512] x, float[512] t) => (float[B,N,512] y) {
         a = Atan(t) m = Mul(x, a) y = Add(m, x) }"""),
         for_cpu=False,
@@ -72,20 +74,20 @@ def test_a_costly_table_is_not_recomputed_for_every_row():
 @pytest.mark.parametrize(("dtype", "op"), [("float", "Atan"), ("double", "Tanh")])
 def test_what_the_cpu_cannot_vectorise_is_fused_only_for_cuda(dtype, op):
     model = parse(f"({dtype}[N,64] x) => ({dtype}[N,64] y) {{ a = Abs(x) y = {op}(a) }}")
-    assert segment(model)[0] == ["Abs", op]
-    assert segment(model, for_cpu=False)[0] == [f"Abs {op}"]
+    assert partition(model)[0] == ["Abs", op]
+    assert partition(model, for_cpu=False)[0] == [f"Abs {op}"]
 
 
 def test_shape_arithmetic_and_data_dependent_shapes_stay_outside():
-    groups, segmenter = segment(
+    groups, partitioner = partition(
         parse("""(float[N,64] x, int64[2] target) => (float[?,?] y, int64[2] s) <int64 two = {2}> {
         e = Exp(x) r = Reshape(e, target) y = Abs(r) n = Shape(x) d = Mul(n, two)
         s = Add(d, two) }"""),
         always=True,
     )
     assert groups == ["Exp", "Reshape", "Abs", "Shape", "Mul", "Add"]
-    assert set(segmenter.refusals.values()) >= {
-        "it is shape arithmetic",
+    assert set(partitioner.refusals.values()) >= {
+        Reason.SHAPE_ARITHMETIC,
         "the shape of Reshape depends on data",
     }
 
@@ -151,15 +153,15 @@ def test_what_the_runtime_fuses_is_left_to_it(text, made, tmp_path):
     assert stock[made] and stock != operators(model)
     result = graphopt.optimize(model, target="cpu", verify=False, skip="fuse-products")
     assert as_served(result.model, result.library, tmp_path) == stock
-    assert segment(model, always=True)[1].kernels
+    assert partition(model, always=True)[1].kernels
 
 
 def test_results_in_different_layouts_share_a_launch():
-    groups, segmenter = segment(
+    groups, partitioner = partition(
         parse("""(float[B,S,128] x) => (float[B,S,64] q, float[B,4,S,16] k)
         <int64[2] halves = {64, 64}, int64[4] heads = {0, 0, 4, 16}> {
         e = Exp(x) q, r = Split<axis = 2>(e, halves) h = Reshape(r, heads)
         k = Transpose<perm = [0, 2, 1, 3]>(h) }""")
     )
-    (kernel,) = segmenter.kernels.values()
+    (kernel,) = partitioner.kernels.values()
     assert (groups, len(kernel.usual.nests)) == (["Exp Split Reshape Transpose"], 1)

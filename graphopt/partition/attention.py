@@ -1,27 +1,35 @@
-"""Growing a region, node by node, and from attention for as long as its kernel stays quick."""
+"""Finding attention among the nodes, and growing its group while that stays one quick nest."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from graphopt.cpu.attention import AttentionNest
-from graphopt.cpu.takeover.members import is_fusable, is_shape_arithmetic, normalises, readers
-from graphopt.cpu.takeover.regions import Regions
 from graphopt.fusion.decompose import CPU_DECOMPOSITIONS
-from graphopt.fusion.decompose.primitives import Refusal
 from graphopt.fusion.kernel import Kernel
 from graphopt.fusion.plan.attention import is_attention
 from graphopt.ir import scalar as sc
 from graphopt.ir.graph import Graph
 from graphopt.ir.model import Call, members
 from graphopt.ir.node import Node, Value
+from graphopt.partition.members import (
+    MOST_STEPS,
+    is_fusable,
+    is_shape_arithmetic,
+    normalises,
+    readers,
+)
+from graphopt.partition.partitioner import Partition
 
-ATTENTION = {  # the operands that are queries, keys, values or caches
-    "Attention": (0, 1, 2),
-    "com.microsoft::GroupQueryAttention": (0, 1, 2),
-    "com.microsoft::MultiHeadAttention": (0, 1, 2),
-}
-MOST_STEPS = 12  # in nodes, of which a fusion is one: after a product, before it, or between two
+OPERATORS = ("Attention", "com.microsoft::GroupQueryAttention", "com.microsoft::MultiHeadAttention")
+
+
+class Block(NamedTuple):
+    """An attention operator, or the nodes from one product to another; and what they multiply."""
+
+    nodes: Sequence[Node]
+    operands: Sequence[Value]
 
 
 def _chain(value: Value, graph: Graph) -> Iterator[Node]:
@@ -36,17 +44,6 @@ def _chain(value: Value, graph: Graph) -> Iterator[Node]:
         value = node.out
 
 
-def tried(
-    region: Sequence[Node], node: Node, regions: Regions, is_quick: Callable[[Kernel], bool]
-) -> list[Node] | None:
-    try:
-        regions.screen(node)
-        larger = regions.closed([*region, node])
-        return larger if is_quick(regions.kernel(larger)) else None
-    except Refusal:
-        return None
-
-
 def _made_from(operand: Value, node: Node) -> Sequence[Value]:
     """Not all of a fusion's results: the first layer's may also give the later ones their mask."""
     if not isinstance(node, Call):
@@ -59,10 +56,9 @@ def _made_from(operand: Value, node: Node) -> Sequence[Value]:
     return [value for value in node.outputs if body.outputs[value.slot].node in reached]
 
 
-def _core(node: Node, graph: Graph) -> tuple[list[Node], list[Value]]:
-    """An attention operator, or the nodes from this product to another; and what they multiply."""
-    if node.kind in ATTENTION:
-        return [node], [node.operand(slot) for slot in ATTENTION[node.kind]]
+def _core(node: Node, graph: Graph) -> Block | None:
+    if node.kind in OPERATORS:
+        return Block([node], node.operands[:3])
     between: list[Node] = []
     pending = [node.out] if node.kind == "MatMul" else []
     while pending and len(between) <= MOST_STEPS:
@@ -81,49 +77,43 @@ def _core(node: Node, graph: Graph) -> tuple[list[Node], list[Value]]:
         or [end.kind for end in ends] != ["MatMul"]
         or all(n.kind != "Softmax" for n in inner)
     ):
-        return [], []
-    return [node, *between], [*node.operands, ends[0].operand(1)]
+        return None
+    return Block([node, *between], [*node.operands, ends[0].operand(1)])
 
 
-def attention(node: Node, regions: Regions) -> Sequence[Node]:
-    """The attention that starts at this node, with the layouts and rotary embeddings around it."""
-    graph = regions.graph
-    core, operands = _core(node, graph)
-    if not core:
-        return []
-    for each in core:
-        regions.screen(each)
-    region = regions.closed(core)
-    if not _is_quick_attention(regions.kernel(region)):
-        if not regions.segmenter.always or node.kind not in CPU_DECOMPOSITIONS:
-            raise Refusal("its attention does not fit the CPU's tiles")
-        return region
-    mixing = next(n for n in reversed(region) if n.kind in CPU_DECOMPOSITIONS)
+def starting_at(node: Node, partition: Partition) -> Block | None:
+    if (core := _core(node, partition.graph)) is None:
+        return None
+    for each in core.nodes:
+        partition.screen(each)
+    return Block(partition.closed(core.nodes), core.operands)
+
+
+def with_surroundings(block: Block, partition: Partition) -> Sequence[Node]:
+    """With the layouts, rotary embeddings and caches around it."""
+    graph, (group, operands) = partition.graph, block
+    mixing = next(n for n in reversed(group) if n.kind in CPU_DECOMPOSITIONS)
     pending = [value.node for value in operands if value.present]
     for _ in range(2 * MOST_STEPS):
         own = [
             n
             for n in pending
-            if n not in region and is_fusable(n) and readers(n.outputs, graph) <= {*region}
+            if n not in group and is_fusable(n) and readers(n.outputs, graph) <= {*group}
         ]
         if not own:
             break
         pending = [each for each in pending if each is not own[0]]
-        if larger := tried(region, own[0], regions, _is_quick_attention):
-            region, pending = (
-                larger,
-                pending + [value.node for value in own[0].operands if value.present],
-            )
+        if larger := partition.grown(group, own[0], is_one_nest):
+            group = larger
+            pending += [value.node for value in own[0].operands if value.present]
     for reader in _chain(mixing.out, graph):
-        if not is_fusable(reader) or not (
-            larger := tried(region, reader, regions, _is_quick_attention)
-        ):
+        if not is_fusable(reader) or not (larger := partition.grown(group, reader, is_one_nest)):
             break
-        region = larger
-    return region
+        group = larger
+    return group
 
 
-def _is_quick_attention(kernel: Kernel) -> bool:
+def is_one_nest(kernel: Kernel) -> bool:
     """Whether it is one nest of attention, which writes the results in whole vectors."""
     plan = kernel.usual
     found = [AttentionNest(nest) for nest in plan.nests if any(map(is_attention, nest.stages))]

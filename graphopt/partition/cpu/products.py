@@ -1,13 +1,10 @@
-"""Growing a region around a product or a convolution, for as long as its kernel stays quick."""
+"""Growing a group around a product or a convolution, for as long as its kernel stays quick."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from graphopt.cpu.operands import Product
-from graphopt.cpu.takeover.growth import MOST_STEPS, tried
-from graphopt.cpu.takeover.members import ROTARY, is_fusable, readers
-from graphopt.cpu.takeover.regions import Regions
 from graphopt.fusion.kernel import Kernel
 from graphopt.fusion.plan.nest import Nest
 from graphopt.fusion.plan.strides import is_straight
@@ -15,6 +12,8 @@ from graphopt.ir.model import Call
 from graphopt.ir.node import Node, Value
 from graphopt.ir.quantisation import CONVERSIONS, DEQUANTISE, QUANTISE
 from graphopt.ir.scalar import Expr
+from graphopt.partition.members import MOST_STEPS, ROTARY, is_fusable, readers
+from graphopt.partition.partitioner import Partition
 
 
 def _other_passes(kernel: Kernel) -> list[Expr]:
@@ -38,10 +37,10 @@ def _is_all_epilogue(kernel: Kernel) -> bool:
     return all(map(is_direct, kernel.usual.nests))
 
 
-def with_epilogue(core: Sequence[Node], regions: Regions) -> Sequence[Node]:
+def with_epilogue(core: Sequence[Node], partition: Partition) -> Sequence[Node]:
     """The product and its readers, up to a fusion. Attention's own operands are left to it."""
-    graph, passes = regions.graph, _other_passes(regions.kernel(core))
-    region, best, seen = core, core, set(core)
+    graph, passes = partition.graph, _other_passes(partition.kernel(core))
+    group, best, seen = core, core, set(core)
 
     def can_follow(node: Node) -> bool:
         if node.kind in CONVERSIONS and core[0].kind != DEQUANTISE:
@@ -52,28 +51,30 @@ def with_epilogue(core: Sequence[Node], regions: Regions) -> Sequence[Node]:
 
     def is_quick(kernel: Kernel) -> bool:
         is_free = _other_passes(kernel) == passes and _is_all_epilogue(kernel)
-        return is_free or regions.segmenter.always
+        return is_free or partition.always
 
     for _ in range(MOST_STEPS):
-        waiting = readers(regions.results(region), graph) - seen
+        waiting = readers(partition.results(group), graph) - seen
         if not waiting or not all(map(can_follow, waiting)):
             break
-        seen.add(node := regions.first(waiting))
-        if (larger := tried(region, node, regions, is_quick)) is None:
+        seen.add(node := partition.in_order(waiting)[0])
+        if (larger := partition.grown(group, node, is_quick)) is None:
             break
-        region = larger
-        if all(readers([value], graph).isdisjoint(region) for value in regions.results(region)):
-            best = region
+        group = larger
+        if all(readers([value], graph).isdisjoint(group) for value in partition.results(group)):
+            best = group
             if isinstance(node, Call):
                 break
     return best
 
 
-def with_prologue(region: Sequence[Node], operand: Value, regions: Regions) -> Sequence[Node]:
+def with_prologue(
+    group: Sequence[Node], operand: Value, partition: Partition, in_layout: Container[Node] = ()
+) -> Sequence[Node]:
     """With the node that makes an operand, unless others read that too."""
-    graph = regions.graph
-    if operand in graph.output_set or not readers([operand], graph) <= {*region}:
-        return region
-    if not is_fusable(operand.node) and operand.node not in regions.in_layout:
-        return region
-    return tried(region, operand.node, regions, lambda _: True) or region
+    graph = partition.graph
+    if operand in graph.output_set or not readers([operand], graph) <= {*group}:
+        return group
+    if not is_fusable(operand.node) and operand.node not in in_layout:
+        return group
+    return partition.grown(group, operand.node, lambda _: True) or group

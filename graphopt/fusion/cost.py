@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 
 from graphopt.fusion.decompose import reducers
-from graphopt.fusion.decompose.primitives import volume
-from graphopt.fusion.kernel import Plan
+from graphopt.fusion.decompose.primitives import Program, volume
 from graphopt.fusion.plan.attention import Factors
 from graphopt.fusion.plan.factors import Term
 from graphopt.fusion.plan.nest import Nest
@@ -34,13 +34,13 @@ def _speed(expr: Expr) -> Speed:
     return Speed.LIBRARY if speed is Speed.VECTOR and expr.dtype is not FLOAT32 else speed
 
 
-def is_scalar_on_cpu(plan: Plan) -> bool:
-    return any(_speed(expr) is Speed.LIBRARY for nest in plan.nests for expr in nest.expressions())
+def is_scalar_on_cpu(nests: Sequence[Nest]) -> bool:
+    return any(_speed(expr) is Speed.LIBRARY for nest in nests for expr in nest.expressions())
 
 
-def wastes_draws(plan: Plan) -> bool:
+def wastes_draws(nests: Sequence[Nest]) -> bool:
     """Whether vectors of random numbers are drawn out of order, or again for each row."""
-    for nest in plan.nests:
+    for nest in nests:
         for draw in (expr for expr in nest.expressions() if expr.op == "uniform"):
             for axis in draw.free.intersection(vector_axis(nest)):
                 is_in_order = sc.coefficient_of(draw.args[-1], axis) is sc.ONE
@@ -93,7 +93,7 @@ def work_of(nest: Nest) -> Expr:
     return nest.points * per_point
 
 
-def plan_cost(plan: Plan) -> float:
-    stored = {s.target.symbol: s.target.size for nest in plan.nests for s in nest.stores}
-    sizes = {symbol: _nominal(size) for symbol, size in (plan.program.sizes | stored).items()}
-    return NODE + sum(_nest_cost(nest, sizes) for nest in plan.nests)
+def plan_cost(program: Program, nests: Sequence[Nest]) -> float:
+    stored = {s.target.symbol: s.target.size for nest in nests for s in nest.stores}
+    sizes = {symbol: _nominal(size) for symbol, size in (program.sizes | stored).items()}
+    return NODE + sum(_nest_cost(nest, sizes) for nest in nests)

@@ -16,10 +16,7 @@ from graphopt.ir import dtypes
 from graphopt.ir.graph import Graph
 from graphopt.ir.node import Node, Value
 from graphopt.ir.operators import is_understood
-
-ON_HOST = "on a GPU, onnxruntime computes it on the host, where it is needed"
-NEEDS_COPY = "a kernel would need an operand copied between the host and a GPU"
-LANDS_ON_HOST = "on a GPU, onnxruntime would run the kernel on the host"
+from graphopt.partition.reasons import Reason
 
 _SMALL_ELEMENTS = 100  # onnxruntime's own limit
 _SOURCES = ("Shape", "Size")
@@ -72,9 +69,9 @@ class Placement:
         is_drawn = any(map(is_host, data)) and not any(map(is_host, sizes))
         return is_drawn and all(map(may_follow, (*sizes, *data)))
 
-    def refusals(self) -> dict[Node, str]:
+    def refusals(self) -> dict[Node, Reason]:
         """The nodes that no fusion may take, and why."""
-        reasons: dict[Node, str] = {}
+        reasons: dict[Node, Reason] = {}
         read_on_host: set[Node] = set()
         # What a kernel cannot take in may have no GPU form, and an output goes back to the caller.
         handed_on = {value.node for value in self._graph.outputs}
@@ -83,7 +80,7 @@ class Placement:
             read_on_host.update(value.node for value in sizes)
             is_arithmetic = node in handed_on and all(map(_is_small, data))
             if node in self._host and (node in read_on_host or is_arithmetic):
-                reasons[node] = ON_HOST
+                reasons[node] = Reason.ON_HOST
                 needed = read_on_host if node in read_on_host else handed_on
                 needed.update(value.node for value in data if node.kind not in _SOURCES)
                 continue
@@ -91,7 +88,7 @@ class Placement:
                 handed_on.update(value.node for value in data)
             downloads = any(is_on_host(v) and not self._is_at_hand(v) for v in data)
             if downloads or any(v.node in self._host and not is_on_host(v) for v in sizes):
-                reasons[node] = NEEDS_COPY
+                reasons[node] = Reason.NEEDS_COPY
         return reasons
 
     def _is_at_hand(self, size: Value) -> bool:

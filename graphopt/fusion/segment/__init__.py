@@ -1,1 +1,0 @@
-"""PassStep 1: which nodes become one kernel."""

@@ -1,0 +1,56 @@
+"""Importing an optimised model as it was before any device's layouts were chosen."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from graphopt.ir.composites import NOTES, RELAYOUT, UNPACK
+from graphopt.ir.graph import Graph
+from graphopt.ir.node import Node, Value, constant
+from graphopt.ir.packing import converted
+from graphopt.ir.tensor import Tensor
+
+
+def _undone(node: Node) -> Tensor | None:
+    """The result of one of the nodes of an unpacking, which is computed when it is needed."""
+    source = node.operand(0).tensor
+    if source is None or (shape := node.out.type.static_shape) is None:
+        return None
+    if node.kind == "Slice" and (node.operand(1).ints != (0,) or node.operand(4).present):
+        return None
+    dtype = node.out.dtype
+    steps = {
+        "Transpose": lambda: source.array().transpose(node.attribute("perm")),
+        "Reshape": lambda: source.array().reshape(shape),
+        "Slice": lambda: source.array()[tuple(map(slice, shape))],
+        "Cast": lambda: converted(source.array(), dtype),
+    }
+    return Tensor(dtype, shape, steps[node.kind]) if node.kind in steps else None
+
+
+def _undoes_relayout(node: Node) -> bool:
+    if node.origin.doc != NOTES[RELAYOUT] or {node.kind, node.operand(0).kind} != {"Transpose"}:
+        return False
+    first, second = (each.attribute("perm", ()) for each in (node.operand(0).node, node))
+    return bool(first) and list(second) == np.argsort(first).tolist()
+
+
+def restored(graph: Graph) -> Graph:
+    made: dict[object, Value] = {}
+
+    def visit(_: Node, node: Node) -> Sequence[Value] | None:
+        if node.bodies:
+            bodies = {name: body.transform(visit) for name, body in node.bodies.items()}
+            return (
+                None if bodies == node.bodies else node.with_bodies(bodies, node.captured).outputs
+            )
+        if _undoes_relayout(node):
+            return node.operand(0).node.operands
+        if node.origin.doc != NOTES[UNPACK] or (tensor := _undone(node)) is None:
+            return None
+        key = (node.kind, node.operand(0), node.attribute("perm"), tensor.shape)
+        return [made.setdefault(key, constant(tensor, node.operand(0).name))]
+
+    return graph.transform(visit)

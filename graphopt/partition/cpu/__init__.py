@@ -1,0 +1,1 @@
+"""The policy for the CPU alone: products, convolutions and attention, in layouts of their own."""
