@@ -16,11 +16,13 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import sass
-from benchmarks.planning import kernel_sizes, planned_kernels
+from benchmarks.planning import gpu_kernels, kernel_sizes
 from benchmarks.subgraphs import SUBGRAPHS
 from graphopt.fusion.decompose.primitives import extent
 from graphopt.fusion.loops import statements
+from graphopt.fusion.schedule.choice import Choice
 from graphopt.gpu import emitter, nvrtc
+from graphopt.gpu.attention import Fork
 from graphopt.gpu.device import Gpu
 from graphopt.gpu.sizes import limits
 from graphopt.ir import scalar as sc
@@ -128,25 +130,35 @@ def estimated(printed, sizes, tensor_bytes):
     return Launch(function.schedule, seconds, instructions, registers, occupancy)
 
 
+def taken(decisions, sizes):
+    """The schedules that are launched. A product that is left to onnxruntime is not estimated."""
+    for each in decisions:
+        if isinstance(each, Fork):
+            yield from taken(
+                [each.direct] if sc.evaluate(each.condition, sizes) else each.steps, sizes
+            )
+        elif isinstance(each, Choice):
+            yield from each.taken(sizes)
+
+
 def launches(kernel, dims):
     """What a kernel launches at these sizes of the model's dims, and its operands' bytes."""
     sizes = limits(H100) | kernel_sizes(kernel, dims)
     plan, launcher = kernel.usual, CudaLauncher(kernel)
     functions = [
         emitter.emit("kernel", schedule, plan.program.inputs, True, launcher.quick)
-        for choice in launcher.choices(plan, usual=True)
-        for schedule in choice.taken(sizes)
+        for schedule in taken(launcher.choices(plan, usual=True), sizes)
     ]
     buffers = [*plan.program.inputs, *(b for each in functions for b in each.function.writes)]
     tensor_bytes = {b.symbol: sc.evaluate(b.size, sizes) * b.symbol.dtype.size for b in buffers}
     found = [estimated(printed, sizes, tensor_bytes) for printed in functions]
-    results = (stage.target for stage in plan.program.stages if stage.reducer is None)
+    results = {s.target for s in plan.program.stages if s.target.symbol in plan.program.outputs}
     return found, sum(tensor_bytes[buffer.symbol] for buffer in (*plan.program.inputs, *results))
 
 
 def figures(model, dims):
     """For each kernel of a model: its name, and a row of the table."""
-    for kernel in planned_kernels(model, target="cuda"):
+    for kernel in gpu_kernels(model):
         found, least = launches(kernel, dims)
         copy = least / BYTES_PER_SECOND
         total = sum(max(launch.seconds.values()) + LAUNCH_SECONDS for launch in found)

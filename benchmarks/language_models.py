@@ -6,9 +6,11 @@ They have the layers of BERT-base and of SmolLM2-135M, and need no download.
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 
-VOCABULARY, LONGEST, DEPTH = 1000, 512, 64
+from benchmarks.building import Builder
+
+VOCABULARY, LONGEST, LONGEST_CACHE, DEPTH = 1000, 512, 4096, 64
 
 
 @dataclass(frozen=True)
@@ -23,28 +25,27 @@ class Size:
         return self.heads * DEPTH
 
 
-class _Graph:
-    def __init__(self, dtype):
-        self.dtype, self.code = dtype, helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-        self.nodes, self.weights, self.random = [], [], np.random.default_rng(0)
-        self.length = self.op("Shape", "ids", start=1)
-        self.positions = self.op("Range", np.int64(0), self.op("Squeeze", self.length), np.int64(1))
+class _Graph(Builder):
+    """With a cache, the mask covers the cached tokens too, and the new ones are its last."""
 
-    def op(self, kind, *operands, **attributes):
-        """An operand is a value's name, an array, a list of integers, or a number."""
-        names = [each if isinstance(each, str) else self.constant(each) for each in operands]
-        self.nodes.append(helper.make_node(kind, names, [f"t{len(self.nodes)}"], **attributes))
-        return self.nodes[-1].output[0]
+    def __init__(self, dtype, cached=False):
+        super().__init__(dtype)
+        total = self.op("Shape", "mask" if cached else "ids", start=1)
+        end, step = self.op("Squeeze", total), np.int64(1)
+        self.positions = self.key_positions = self.op("Range", np.int64(0), end, step)
+        if cached:
+            start = self.op("Squeeze", self.op("Shape", "past.0", start=2, end=3))
+            length = self.op("Squeeze", self.op("Shape", "ids", start=1))
+            self.positions = self.op("Range", start, self.op("Add", start, length), step)
+        self.pasts, self.presents = [], {}
 
-    def constant(self, value):
-        array = np.asarray(value, self.dtype if type(value) is float else None)
-        self.weights.append(numpy_helper.from_array(array, f"w{len(self.weights)}"))
-        return self.weights[-1].name
-
-    def weight(self, *shape, mean=0, deviation=0.1):
-        return (self.random.standard_normal(shape, np.float32) * deviation + mean).astype(
-            self.dtype
-        )
+    def extended(self, new, heads):
+        number = len(self.pasts)
+        past, present = (["batch", heads, length, DEPTH] for length in ("past", "total"))
+        self.pasts.append(helper.make_tensor_value_info(f"past.{number}", self.code, past))
+        whole = self.op("Concat", f"past.{number}", new, axis=2)
+        self.presents[f"present.{number}"] = whole, present
+        return whole
 
     def linear(self, x, inputs, outputs, bias):
         y = self.op("MatMul", x, self.weight(inputs, outputs, deviation=inputs**-0.5))
@@ -65,15 +66,14 @@ class _Graph:
     def real_keys(self):
         return self.op("Unsqueeze", self.op("Cast", "mask", to=TensorProto.BOOL), [1, 2])
 
-    def model(self, result, width):
-        self.nodes.append(helper.make_node("Identity", [result], ["states"]))
-        dims = ["batch", "length"]
-        inputs = [
-            helper.make_tensor_value_info(n, TensorProto.INT64, dims) for n in ("ids", "mask")
+    def transformer(self, result, width):
+        lengths = {"ids": "length", "mask": "total" if self.pasts else "length"}
+        tokens = [
+            helper.make_tensor_value_info(name, TensorProto.INT64, ["batch", length])
+            for name, length in lengths.items()
         ]
-        output = helper.make_tensor_value_info("states", self.code, [*dims, width])
-        graph = helper.make_graph(self.nodes, "transformer", inputs, [output], self.weights)
-        return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 18)])
+        states = {"states": (result, ["batch", "length", width])}
+        return self.model(tokens + self.pasts, states | self.presents)
 
 
 def encoder(size, dtype):
@@ -92,12 +92,14 @@ def encoder(size, dtype):
         up = g.linear(x, width, size.hidden, True)
         gate = g.op("Mul", g.op("Add", g.op("Erf", g.op("Div", up, 2**0.5)), 1.0), 0.5)
         x = normalised(g.linear(g.op("Mul", up, gate), size.hidden, width, True), x)
-    return g.model(x, width)
+    return g.transformer(x, width)
 
 
-def decoder(size, dtype):
-    g, width = _Graph(dtype), size.width
-    angles = np.tile(np.outer(range(LONGEST), np.geomspace(1, 1e-4, DEPTH // 2)), 2)
+def decoder(size, dtype, cached=False):
+    g, width = _Graph(dtype, cached), size.width
+    angles = np.tile(
+        np.outer(range(LONGEST_CACHE if cached else LONGEST), np.geomspace(1, 1e-4, DEPTH // 2)), 2
+    )
     cos, sin = (g.op("Gather", f(angles).astype(dtype), g.positions) for f in (np.cos, np.sin))
 
     def normalised(x):
@@ -116,10 +118,14 @@ def decoder(size, dtype):
         return g.op("Add", g.op("Mul", x, cos), g.op("Mul", turned, sin))
 
     def repeated(x):
+        x = g.extended(x, size.key_heads) if cached else x
+        if size.key_heads == size.heads:
+            return x
         wide = g.op("Expand", g.op("Unsqueeze", x, [2]), [size.heads // size.key_heads, 1, 1])
-        return g.op("Reshape", wide, g.op("Concat", [0, size.heads], g.length, [DEPTH], axis=0))
+        length = g.op("Shape", x, start=2, end=3)
+        return g.op("Reshape", wide, g.op("Concat", [0, size.heads], length, [DEPTH], axis=0))
 
-    causal = g.op("LessOrEqual", g.positions, g.op("Unsqueeze", g.positions, [1]))
+    causal = g.op("LessOrEqual", g.key_positions, g.op("Unsqueeze", g.positions, [1]))
     bias = g.bias(g.op("And", causal, g.real_keys()))
     x = g.op("Gather", g.weight(VOCABULARY, width, deviation=1), "ids")
     for _ in range(size.layers):
@@ -131,7 +137,7 @@ def decoder(size, dtype):
         gate, up = (g.linear(h, width, size.hidden, False) for _ in range(2))
         gated = g.op("Mul", g.op("Mul", gate, g.op("Sigmoid", gate)), up)
         x = g.op("Add", x, g.linear(gated, size.hidden, width, False))
-    return g.model(normalised(x), width)
+    return g.transformer(normalised(x), width)
 
 
 MODELS = {"decoder": (decoder, Size(8, 9, 3, 1536)), "encoder": (encoder, Size(6, 12, 12, 3072))}
@@ -143,3 +149,14 @@ def tokens(batch, length, seed=0):
     mask[-1, length - padding :] = 0
     mask[0, : padding * (batch > 2)] = 0
     return {"ids": np.random.default_rng(seed).integers(VOCABULARY, size=mask.shape), "mask": mask}
+
+
+def step(size, dtype, batch, past, length=1):
+    """Feeds for a decoder with a cache, which holds noise."""
+    whole, random = tokens(batch, past + length), np.random.default_rng(past)
+    caches = {
+        f"past.{number}": random.standard_normal((batch, size.key_heads, past, DEPTH), np.float32)
+        for number in range(2 * size.layers)
+    }
+    feeds = {"ids": whole["ids"][:, past:].copy(), "mask": whole["mask"]}
+    return feeds | {name: cache.astype(dtype) for name, cache in caches.items()}

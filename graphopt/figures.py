@@ -8,7 +8,7 @@ from typing import Any
 
 from graphopt.fusion.kernel import Kernel
 from graphopt.ir.graph import Graph
-from graphopt.ir.model import Call, Device, Model, members
+from graphopt.ir.model import Call, Device, Model, calls_in, members
 from graphopt.ir.text import declared, quoted
 from graphopt.library.build import Build
 from graphopt.passes.manager import PassStep
@@ -37,12 +37,10 @@ def interface(model: Model) -> dict[str, list[dict[str, str]]]:
 
 
 def calls_by_kernel(*graphs: Graph) -> dict[str, list[Call]]:
-    """Those inside the CPU's functions too."""
+    """Those inside other functions too."""
     calls: dict[str, list[Call]] = {}
-    for node in (node for graph in graphs for node in graph.operators()):
-        for each in (*node.function.nodes, node) if isinstance(node, Call) else ():
-            if isinstance(each, Call):
-                calls.setdefault(each.op.name, []).append(each)
+    for call in (call for graph in graphs for call in calls_in(graph)):
+        calls.setdefault(call.op.name, []).append(call)
     return calls
 
 

@@ -25,6 +25,7 @@ from graphopt.ir.model import Device, Model
 from graphopt.ir.node import Node
 from graphopt.library.build import Build, build_library, library_id
 from graphopt.partition.cpu.policy import CpuPolicy
+from graphopt.partition.gpu import fuse_for_gpu
 from graphopt.partition.partitioner import Partitioner
 from graphopt.partition.shared import SharedPolicy
 from graphopt.passes.context import Context, Pass, TargetOption
@@ -45,10 +46,17 @@ Fuse = Literal["auto", "always", "never"]
 Progress = Callable[[str, float | None], None]
 FORMAT_KEY = "graphopt.format"
 OPSET_STEP = "opset"
-FUSING_PASSES = {Device.ALL: "fuse", Device.CPU: "fuse-products"}
+FUSING_PASSES = {Device.ALL: "fuse", Device.CPU: "fuse-products", Device.GPU: "fuse-cuda"}
+_DEVICES: dict[TargetOption, tuple[Device, ...]] = {
+    "all": tuple(Device),
+    "cpu": (Device.ALL, Device.CPU),
+    "cuda": (Device.ALL, Device.GPU),
+    "onnx": (),
+}
 _FUSING_SUMMARIES = {
     Device.ALL: "group memory-bound operators into kernels",
     Device.CPU: "pack weights; give products and attention kernels on the CPU",
+    Device.GPU: "give convolutions' epilogues, depthwise ones and decoding kernels on a GPU",
 }
 
 
@@ -114,13 +122,10 @@ class Options:
     @property
     def enabled(self) -> set[str]:
         wanted = [each.name for each in all_passes()] if self.passes is None else self.passes
-        unfused = self.target == "onnx" or self.fuse == "never"
-        enabled = set(wanted).difference(
-            self.skip, ["fuse"] * unfused, ["narrow"] * (not self.precision)
-        )
-        return (
-            enabled if "fuse" in enabled and self.target != "cuda" else enabled - {"fuse-products"}
-        )
+        is_fused = "fuse" in wanted and "fuse" not in self.skip and self.fuse != "never"
+        devices = _DEVICES[self.target] if is_fused else ()
+        ruled_out = [name for device, name in FUSING_PASSES.items() if device not in devices]
+        return set(wanted).difference(self.skip, ruled_out, ["narrow"] * (not self.precision))
 
     def flags(self) -> list[str]:
         """As they are given to `graphopt optimize`, less the defaults."""
@@ -186,6 +191,7 @@ class Optimization:
             self._manager.run(_fusing(Device.ALL, self._fuse))
             self._manager.run(_fusing(Device.CPU, self._fuse_for_cpu))
             self._manager.run_on_whole(_narrowing(lambda *_: stored_narrow(self._manager.model)))
+            self._manager.run(_fusing(Device.GPU, self._fuse_for_gpu))
         finally:
             self.optimised = _stamped(self.model_of(self._manager.graph))
 
@@ -220,6 +226,9 @@ class Optimization:
 
     def _fuse_for_cpu(self, graph: Graph, _: Context) -> Graph:
         return self._partitioner.run(graph, self._cpu_policy)
+
+    def _fuse_for_gpu(self, graph: Graph, _: Context) -> Graph:
+        return fuse_for_gpu(graph, self._partitioner)
 
     def keep_steps(self) -> list[PassStep]:
         """A list that gets each step. Graphs share most of their nodes, so this is cheap."""

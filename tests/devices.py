@@ -24,8 +24,16 @@ def kernels_missed(path, provider):
     model = onnx.load(path)
     if provider == CPU:
         called = {node.op_type for graph in graphs_in(model.graph) for node in graph.node}
-        return ({function.name for function in model.functions} & called) - served
-    return {f.name for f in model.functions if Device.of(f.name) is not Device.CPU} - served
+        own = {f.name for f in model.functions if Device.of(f.name) is not Device.GPU}
+        return (own & called) - served
+    functions = {function.name: function for function in model.functions}
+
+    def reached(nodes):
+        for node in (node for node in nodes if node.op_type in functions):
+            is_inlined = Device.of(node.op_type) is Device.CPU
+            yield from reached(functions[node.op_type].node) if is_inlined else [node.op_type]
+
+    return set(reached(node for graph in graphs_in(model.graph) for node in graph.node)) - served
 
 
 def graphs_in(graph):

@@ -4,11 +4,11 @@ import ctypes
 import subprocess
 import sys
 from contextlib import suppress
+from types import SimpleNamespace
 
 import onnx
 import onnxruntime as ort
 import pytest
-from cuda.bindings import driver
 
 import graphopt
 from graphopt.gpu import nvrtc
@@ -104,22 +104,29 @@ graphopt.load("m.onnx").run(None, {"x": numpy.ones((1, 64, 128), "float16")})"""
 @pytest.fixture
 def two_gpus(monkeypatch):
     """The attributes are numbered as in cuda.h."""
-    ok = driver.CUresult.CUDA_SUCCESS
     attributes = [
         {75: 8, 76: 6, 97: 101_376, 38: 6 << 20, 16: 84},
         {75: 12, 76: 0, 97: 99_000, 38: 96 << 20, 16: 170},
     ]
-    calls = {
-        "cuInit": lambda flags: (ok,),
-        "cuDeviceGetCount": lambda: (ok, 2),
-        "cuDeviceGet": lambda ordinal: (ok, ordinal),
-        "cuDeviceGetName": lambda size, n: (ok, ctypes.create_string_buffer(b"G%d" % n, size).raw),
-        "cuDeviceGetAttribute": lambda which, n: (ok, attributes[n][int(which)]),
-    }
-    for name, call in calls.items():
-        monkeypatch.setattr(driver, name, call)
+
+    def answering(answer):
+        def call(pointer, *arguments):
+            pointer[0] = answer(*arguments)
+            return 0
+
+        return call
+
+    driver = SimpleNamespace(
+        cuInit=lambda flags: 0,
+        cuDeviceGetCount=answering(lambda: 2),
+        cuDeviceGet=answering(lambda ordinal: ordinal),
+        cuDeviceGetName=lambda name, size, n: setattr(name, "value", b"G%d" % n),
+        cuDeviceGetAttribute=answering(lambda which, n: attributes[n][which]),
+    )
+    nvrtc.version()  # while libraries still load
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: driver)
     gpus.cache_clear()
-    yield
+    yield driver
     gpus.cache_clear()
 
 
@@ -128,8 +135,8 @@ def test_the_driver_describes_each_gpu(two_gpus):
     assert (nvrtc.architectures([]), nvrtc.architectures(["sm_80"])) == ((86, 120), (80,))
 
 
-def test_a_driver_that_does_not_start_has_no_gpus(two_gpus, monkeypatch):
-    monkeypatch.setattr(driver, "cuInit", lambda flags: (driver.CUresult.CUDA_ERROR_NO_DEVICE,))
+def test_a_driver_that_does_not_start_has_no_gpus(two_gpus):
+    two_gpus.cuInit = lambda flags: 100  # no device
     assert (gpus(), nvrtc.architectures([])) == ((), nvrtc.DEFAULT_ARCHITECTURES)
 
 

@@ -236,7 +236,7 @@ def test_without_a_compiler_the_model_and_sources_are_still_written(tmp_path, mo
 
 
 def test_without_nvrtc_the_library_serves_the_cpu(monkeypatch):
-    monkeypatch.setattr(nvrtc, "_bindings", lambda: None)
+    monkeypatch.setattr(nvrtc, "_library", lambda: None)
     stats = graphopt.optimize(gate()).stats
     assert "pip install" in stats["warnings"][0]
     assert (stats["cuda_architectures"], stats["verification"]["kernels_checked"]) == ([], 1)

@@ -3,18 +3,25 @@
 import itertools
 import multiprocessing
 import os
+import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
+import onnx
+import onnxruntime as ort
 
+import graphopt
 from benchmarks import kernels as kernel_race
-from benchmarks.language_models import LONGEST, MODELS
+from benchmarks.image_models import NETWORKS, images
+from benchmarks.language_models import LONGEST, MODELS, decoder, step
 from benchmarks.qualify.setting import Failure, checked_error, command_json
 from benchmarks.subgraphs import SUBGRAPHS
 from graphopt.serving import find_library
-from graphopt.timing.stopwatch import Setup, Stopwatch, race
+from graphopt.timing.stopwatch import PROVIDERS, Setup, Stopwatch, race
+
+_TYPES = ("float32", "float16")
 
 
 def sizes_for(setting, name):
@@ -44,19 +51,93 @@ def kernels(setting, folder):
     return ((f"{name}, {dtype}", partial(measure, dtype, name)) for dtype, name in cases)
 
 
+def _raced(setting, optimise, original, feeds):
+    optimised = optimise(original)
+    sides = ((original, None), (optimised, find_library(optimised, [])))
+    rivals = [Stopwatch(*side, feeds, Setup(setting.device)) for side in sides]
+    stock, fused = np.median(race(rivals, setting.race_seconds), 1) * 1e3
+    error = checked_error(rivals[1].outputs(), rivals[0].outputs())
+    return {"onnxruntime": stock, "graphopt": fused, "speed-up": stock / fused, "error": error}
+
+
+def _saved(model, path):
+    onnx.save(model, path)
+    return path
+
+
+def _optimised_side_by_side(setting, originals, folder):
+    """A function from each original to its result."""
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        results = {path: pool.submit(setting.optimised, path, folder) for path in originals}
+    return lambda original: results[original].result()
+
+
+def convolutions(setting, folder):
+    """Convolutional networks beside stock onnxruntime, on batches of 1 and 64. Times are medians,
+    in milliseconds."""
+    shape = {"stages": 0, "size": 32} if setting.small else {"size": 224}
+    originals = {
+        (name, dtype): _saved(NETWORKS[name](dtype, **shape), folder / f"{name}-{dtype}.onnx")
+        for name, dtype in setting.some(itertools.product(NETWORKS, _TYPES))
+    }
+    optimise = _optimised_side_by_side(setting, originals.values(), folder)
+    for (name, dtype), original in originals.items():
+        for batch in setting.some([1, 64 if setting.on_gpu else 2]):
+            feeds = images(batch, dtype, shape["size"])
+            yield f"{name} {dtype}, {batch}", partial(_raced, setting, optimise, original, feeds)
+
+
+def _generated(session, device, prompt, new_tokens):
+    """The last states, and the seconds for each new token. Caches stay on the device."""
+    feeds = {key: ort.OrtValue.ortvalue_from_numpy(array, device) for key, array in prompt.items()}
+    outputs, mask, seconds = [each.name for each in session.get_outputs()], prompt["mask"], []
+    for token in range(new_tokens + 1):
+        start, binding = time.perf_counter(), session.io_binding()
+        for name, value in feeds.items():
+            binding.bind_ortvalue_input(name, value)
+        for name in outputs:
+            binding.bind_output(name, device)
+        session.run_with_iobinding(binding)
+        states, *caches = binding.get_outputs()
+        seconds.append(time.perf_counter() - start)
+        mask = np.pad(mask, [(0, 0), (0, 1)], constant_values=1)
+        tokens = {"ids": np.full((len(mask), 1), token), "mask": mask}
+        feeds = {key: ort.OrtValue.ortvalue_from_numpy(x, device) for key, x in tokens.items()}
+        feeds |= {f"past.{number}": value for number, value in enumerate(caches)}
+    return states.numpy(), np.median(seconds[1:])
+
+
+def decoding(setting, folder):
+    """A decoder with grouped heads reads a prompt, and then writes a token at a time, each with the
+    cache of the step before. Times are medians, in milliseconds."""
+    size = setting.size_of("decoder")
+    originals = {
+        dtype: _saved(decoder(size, dtype, cached=True), folder / f"{dtype}.onnx")
+        for dtype in setting.some(_TYPES)
+    }
+    optimise = _optimised_side_by_side(setting, originals.values(), folder)
+
+    def measure(original, prompt):
+        paths, new_tokens = (original, optimise(original)), 3 if setting.small else 64
+        (wanted, stock), (found, fused) = (
+            _generated(session, setting.device, prompt, new_tokens)
+            for session in (graphopt.load(path, [PROVIDERS[setting.device]]) for path in paths)
+        )
+        times = {"onnxruntime": stock * 1e3, "graphopt": fused * 1e3, "speed-up": stock / fused}
+        return times | {"error": checked_error([found], [wanted])}
+
+    prompts = [(1, 128), (1, 2048), (32, 512)] if setting.on_gpu and not setting.small else [(2, 9)]
+    for (dtype, original), (batch, length) in itertools.product(originals.items(), prompts):
+        prompt, label = step(size, dtype, batch, 0, length), f"{dtype} {batch}x{length}"
+        yield f"{label}, the prompt", partial(_raced, setting, optimise, original, prompt)
+        yield f"{label}, each token", partial(measure, original, prompt)
+
+
 def models(setting, folder):
     """Whole models beside stock onnxruntime, with their tensors on the device. Times are medians,
     in milliseconds."""
 
-    optimise = cache(partial(setting.optimised, folder=folder))
-
-    def measure(original, feeds):
-        optimised = optimise(original)
-        sides = ((original, None), (optimised, find_library(optimised, [])))
-        rivals = [Stopwatch(*side, feeds, Setup(setting.device)) for side in sides]
-        stock, fused = np.median(race(rivals, setting.race_seconds), 1) * 1e3
-        error = checked_error(rivals[1].outputs(), rivals[0].outputs())
-        return {"onnxruntime": stock, "graphopt": fused, "speed-up": stock / fused, "error": error}
+    measure = partial(_raced, setting, cache(partial(setting.optimised, folder=folder)))
 
     def measure_given(original, file):
         if not file.exists():

@@ -48,9 +48,12 @@ class Setting:
     def some(self, cases):
         return list(cases)[: 1 if self.small else None]
 
+    def size_of(self, name):
+        return _SMALL if self.small else MODELS[name][1]
+
     def original(self, name, folder):
-        build, size = MODELS[name]
-        onnx.save(build(_SMALL if self.small else size, "float16"), folder / f"{name}.onnx")
+        build, _ = MODELS[name]
+        onnx.save(build(self.size_of(name), "float16"), folder / f"{name}.onnx")
         return folder / f"{name}.onnx"
 
     def optimised(self, original, folder):

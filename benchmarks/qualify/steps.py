@@ -27,6 +27,8 @@ STEPS = {
     "sanitizer": PassStep(sanitizer.sanitized, 60),
     "kernels": PassStep(races.kernels, 90),
     "models": PassStep(races.models, 30),
+    "convolutions": PassStep(races.convolutions, 50),
+    "decoding": PassStep(races.decoding, 50),
     "lengths": PassStep(races.varying_lengths, 50),
     "constants": PassStep(constants.sweep, 100),
 }

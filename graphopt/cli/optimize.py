@@ -65,7 +65,7 @@ from graphopt.platforms import PLATFORMS
     "--arch",
     multiple=True,
     metavar="sm_NN...",
-    help="CUDA architectures.  [default: the GPUs present, else sm_80 and sm_90]",
+    help="CUDA architectures.  [default: the GPUs present, else sm_75, sm_80 and sm_90]",
 )
 @click.option(
     "--platform",

@@ -26,7 +26,7 @@ from graphopt.fusion.decompose.primitives import (
     volume,
 )
 from graphopt.fusion.decompose.reducers import Reducer, State, softmax_exp
-from graphopt.fusion.plan.attention import DOT, Factors, is_attention
+from graphopt.fusion.plan.attention import DOT, AttentionNest
 from graphopt.fusion.plan.nest import Nest
 from graphopt.fusion.schedule.choice import Choice
 from graphopt.fusion.schedule.domain import Binding, Domain
@@ -47,29 +47,6 @@ _MOST_DOTTED_QUERIES = 3  # more repay the turning of the keys
 _ENOUGH_TASKS = 16
 _LEAST_SHARE_KEYS = 64
 _MOST_KEYS = 1 << 28  # whose vectors a float32 can number
-
-
-class AttentionNest:
-    """A nest of attention. The `tall` axes are the queries of one key, and `wide` those of a value.
-
-    `caches` are its stores of keys and values, and `epilogue` those of its results.
-    """
-
-    def __init__(self, nest: Nest) -> None:
-        place = next(i for i, stage in enumerate(nest.stages) if is_attention(stage))
-        self.nest, self.stage = nest, nest.stages[place]
-        self.caches, self.epilogue = nest.stages[:place], nest.stages[place + 1 :]
-        self.factors = score, value, query, key = Factors(*self.stage.values)
-        (self.key_axis,) = nest.columns
-        inner = (a for a in query.free | key.free if sc.is_position(a) and a not in self.stage.axes)
-        self.depth = next(inner)
-        self.wide = tuple(
-            a for a in nest.rows if a in value.free - score.free - query.free - key.free
-        )
-        # Heads that share a mask's row go side by side, so that a block spans few positions.
-        tall = (axis for axis in nest.rows if axis not in key.free | value.free)
-        self.tall = tuple(sorted(tall, key=lambda axis: axis not in score.free))
-        self.batch = tuple(axis for axis in nest.rows if axis not in (*self.tall, *self.wide))
 
 
 def _buffer(name: str, size: int) -> Buffer:

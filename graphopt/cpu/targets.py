@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from graphopt.fusion.kernel import Kernel
@@ -150,8 +150,20 @@ _ARM = (
 _PORTABLE = (Target("baseline", register_lanes=4, registers=16, outruns_runtime="false"),)
 
 
-def compiled_for(kernel: Kernel, among: Iterable[Target]) -> list[Target]:
-    return [target for target in among if target.code_for(kernel) is target]
+def served_by(kernel: Kernel, among: Sequence[Target]) -> list[Target | None]:
+    """For each target, the one whose code it runs, if any.
+
+    A GPU's kernel runs on the CPU only in a session that did not say that it is on the CPU, so
+    one target's code serves for all.
+    """
+    if kernel.device is not Device.GPU:
+        return [target.code_for(kernel) for target in among]
+    able = [each for each in among if each.matrix_instructions and Work.ATTENTION in each.work]
+    return [able[0] if target in able else None for target in among]
+
+
+def compiled_for(kernel: Kernel, among: Sequence[Target]) -> list[Target]:
+    return list(dict.fromkeys(filter(None, served_by(kernel, among))))
 
 
 def targets(platform: Platform | None = None) -> tuple[Target, ...]:

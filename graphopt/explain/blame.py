@@ -77,7 +77,10 @@ def blame(
 
 def _with_nested(node: Node) -> list[Node]:
     graphs = [*node.bodies.values(), *([node.function] if isinstance(node, Call) else [])]
-    return [node, *(inner for graph in graphs for inner in graph.operators())]
+    return [
+        node,
+        *(inner for graph in graphs for top in graph.operators() for inner in _with_nested(top)),
+    ]
 
 
 def _locate(run: Optimization, steps: Sequence[PassStep], reference: Reference) -> _Culprit | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from graphopt.explain.record import Mention, Record, RecordedPass, RecordedRefusal, RecordedRewrite
-from graphopt.ir.model import Call, members
+from graphopt.ir.model import calls_in, members
 from graphopt.ir.node import Node, Origin, Value, upstream
 from graphopt.ir.text import Line, Lister, rendered
 from graphopt.optimization import FUSING_PASSES, Optimization
@@ -36,8 +36,8 @@ def _rewrites(step: PassStep, names: Mapping[Value, str]) -> Iterator[RecordedRe
         claimed.update(gone)
         by = named(step.results.get(node, ()))
         yield RecordedRewrite(rule, [Mention.of(each) for each in (*gone, node)], by)
-    for call in step.graph.operators():
-        if isinstance(call, Call) and FUSING_PASSES[call.device] == step.name:
+    for call in calls_in(step.graph):
+        if FUSING_PASSES[call.device] == step.name:
             held = list(map(Mention.of, members(call.function)))
             yield RecordedRewrite(
                 f"these are one kernel, {call.op.name}", held, named(call.outputs)

@@ -15,6 +15,7 @@ from graphopt.fusion.schedule.choice import Tuning
 from graphopt.io.lowering import graph_of
 from graphopt.ir import dtypes
 from graphopt.ir import scalar as sc
+from graphopt.ir.dtypes import DType
 from graphopt.ir.graph import Graph
 from graphopt.ir.hashing import digest, graph_hashes
 from graphopt.ir.model import CALL_DOMAIN, Call, Device, flattened, members
@@ -72,6 +73,13 @@ class Kernel:
     def has_products(self) -> bool:
         return any(stage.reducer is reducers.MMA for stage in self.general.program.stages)
 
+    @property
+    def factor_type(self) -> DType:
+        """That of its products' operands, or float32 if they differ."""
+        products = (node for node in members(self.body) if node.kind in CPU_DECOMPOSITIONS)
+        types = {node.out.dtype for node in products}
+        return dtypes.FLOAT16 if types == {dtypes.FLOAT16} else dtypes.FLOAT32
+
     @cached_property
     def cost(self) -> float:
         return plan_cost(self.usual.program, self.usual.nests)
@@ -79,7 +87,7 @@ class Kernel:
     @cached_property
     def general(self) -> Plan:
         """Right for all sizes, among them operands that turn out to be broadcast."""
-        program = decompose(self.body)
+        program = decompose(self.body, self.device)
         return Plan(program, plan_nests(program))
 
     @cached_property
@@ -91,7 +99,7 @@ class Kernel:
             while assumed or program.stretched:
                 if assumed:
                     types = [_substituted(value.type, assumed) for value in self.body.inputs]
-                    program = decompose(self.body.retyped(types, []))
+                    program = decompose(self.body.retyped(types, []), self.device)
                 if not (more := _equated(program.stretched)):
                     break
                 assumed = {dim: sc.substitute(size, more) for dim, size in assumed.items()} | more
@@ -154,9 +162,12 @@ def call_of(
 
 
 def cut_out(
-    nodes: Sequence[Node], outputs: Sequence[Value], device: Device
+    nodes: Sequence[Node], outputs: Sequence[Value], device: Device, around: Kernel | None = None
 ) -> tuple[Kernel, list[Value]]:
-    """The kernel for some nodes, given in order, and the values that it takes."""
+    """The kernel for some nodes, given in order, and the values that it takes.
+
+    They are nodes of the model, or of the body of the kernel `around` them.
+    """
     dims: dict[Expr, Expr] = {}
     inner: dict[Value, Value] = {}
     parameters: dict[Value, Value] = {}
@@ -188,4 +199,6 @@ def cut_out(
         )
         inner.update(zip(node.outputs, copy.outputs, strict=True))
     body = graph_of(parameters.values(), [inner[value] for value in outputs])
-    return Kernel(body, {dim: likely(size) for size, dim in dims.items()}, device), list(parameters)
+    outer = sc.Rewrite(around.likely if around else {})
+    sizes = {dim: outer(likely(size)) for size, dim in dims.items()}
+    return Kernel(body, sizes, device), list(parameters)

@@ -7,6 +7,7 @@ from functools import partial
 
 from graphopt.fusion.decompose.primitives import extent, volume
 from graphopt.fusion.loops.building import build_loops
+from graphopt.fusion.plan.attention import is_attention
 from graphopt.fusion.plan.nest import Nest, in_fewer_sweeps
 from graphopt.fusion.plan.strides import inner_run, reduces_outer_axis, transposed_axis
 from graphopt.fusion.schedule.choice import Choice, Tuning
@@ -14,6 +15,7 @@ from graphopt.fusion.schedule.domain import Binding
 from graphopt.fusion.schedule.schedule import Schedule
 from graphopt.fusion.schedule.splitting import across_grid, joined_in
 from graphopt.gpu import sizes
+from graphopt.gpu.attention import Fork, attend
 from graphopt.gpu.schedules import (
     in_shared_memory,
     inner_reduction,
@@ -25,7 +27,9 @@ from graphopt.gpu.schedules import (
     transpose,
 )
 from graphopt.gpu.sizes import WARP
+from graphopt.gpu.stencils import band_length, sliding_axis, stencil
 from graphopt.ir import scalar as sc
+from graphopt.ir.dtypes import DType
 from graphopt.ir.scalar import Expr
 
 
@@ -38,6 +42,9 @@ def choose(nest: Nest, usual: bool, tuning: Tuning) -> Choice:
     choice = Choice(tuning.avoided)
     if not nest.columns:
         lead, run = inner_run(nest, nest.rows)
+        if usual and (axis := sliding_axis(nest)) is not None:
+            band = band_length(nest, axis)
+            choice.offer(extent(axis) >= band, partial(stencil, nest, axis, band))
         if usual and (found := transposed_axis(nest, lead)) is not None:
             roomy = (extent(found[0]) >= sizes.MIN_TILE) & (volume(run) >= sizes.MIN_TILE)
             if sizes.tiled_bytes(nest, found[1]) * WARP * WARP <= sizes.LEAST_SHARED:
@@ -97,12 +104,14 @@ def _can_join(nest: Nest, reader: Nest, later: Sequence[Nest], outputs: set[Expr
 
 
 def choose_all(
-    nests: Sequence[Nest], outputs: set[Expr], usual: bool, tuning: Tuning
-) -> Iterator[Choice]:
+    nests: Sequence[Nest], outputs: set[Expr], usual: bool, tuning: Tuning, factor_type: DType
+) -> Iterator[Choice | Fork]:
     """A choice for each nest, or one for two where the second joins the shares of the first."""
     while nests:
         nest, *nests = nests
-        if usual and nests and _can_join(nest, nests[0], nests[1:], outputs):
+        if any(map(is_attention, nest.stages)):
+            yield from attend(nest, factor_type, usual, partial(choose, usual=usual, tuning=tuning))
+        elif usual and nests and _can_join(nest, nests[0], nests[1:], outputs):
             reader, *nests = nests
             producer = split_inner_reduction(
                 nest, min(int(volume(reader.columns)), 2 * sizes.BUSY_BLOCKS)

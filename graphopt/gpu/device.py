@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import ctypes
+import sys
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
+_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _NAME_BYTES = 256
+# A device's attributes, as cuda.h numbers them.
+_MULTIPROCESSORS, _L2_BYTES, _COMPUTE_MAJOR, _COMPUTE_MINOR, _SHARED_BYTES = 16, 38, 75, 76, 97
 
 
 @dataclass(frozen=True)
@@ -19,27 +22,25 @@ class Gpu:
     multiprocessors: int
 
 
-def _answer(reply: Sequence[Any]) -> Any:
-    status, *answer = reply
-    if status:
-        raise RuntimeError(f"the CUDA driver answered {status!r}")
-    return answer[0] if answer else None
+def _number(driver: ctypes.CDLL, function: str, *arguments: int) -> int:
+    if status := getattr(driver, function)(ctypes.pointer(answer := ctypes.c_int()), *arguments):
+        raise OSError(f"the CUDA driver's {function} gave the error {status}")
+    return answer.value
 
 
-def _described(driver: Any, ordinal: int) -> Gpu:
-    device = _answer(driver.cuDeviceGet(ordinal))
+def _described(driver: ctypes.CDLL, ordinal: int) -> Gpu:
+    device = _number(driver, "cuDeviceGet", ordinal)
 
-    def attribute(name: str) -> int:
-        which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(_answer(driver.cuDeviceGetAttribute(which, device)))
+    def attribute(which: int) -> int:
+        return _number(driver, "cuDeviceGetAttribute", which, device)
 
-    major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
+    driver.cuDeviceGetName(name := ctypes.create_string_buffer(_NAME_BYTES), _NAME_BYTES, device)
     return Gpu(
-        name=_answer(driver.cuDeviceGetName(_NAME_BYTES, device)).partition(b"\0")[0].decode(),
-        architecture=10 * major + minor,
-        shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
-        l2_bytes=attribute("L2_CACHE_SIZE"),
-        multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
+        name=name.value.decode(),
+        architecture=10 * attribute(_COMPUTE_MAJOR) + attribute(_COMPUTE_MINOR),
+        shared_bytes=attribute(_SHARED_BYTES),
+        l2_bytes=attribute(_L2_BYTES),
+        multiprocessors=attribute(_MULTIPROCESSORS),
     )
 
 
@@ -47,9 +48,8 @@ def _described(driver: Any, ordinal: int) -> Gpu:
 def gpus() -> tuple[Gpu, ...]:
     """Empty without a working driver. This starts it, so a child of `fork` cannot use CUDA."""
     try:
-        from cuda.bindings import driver
-
-        _answer(driver.cuInit(0))
-        return tuple(_described(driver, n) for n in range(_answer(driver.cuDeviceGetCount())))
-    except (ImportError, RuntimeError):
+        driver = ctypes.CDLL(_DRIVER)
+        count = 0 if driver.cuInit(0) else _number(driver, "cuDeviceGetCount")
+        return tuple(_described(driver, ordinal) for ordinal in range(count))
+    except OSError:
         return ()

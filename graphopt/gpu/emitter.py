@@ -73,6 +73,9 @@ class _CudaPrinter(Printer):
     def whole_vector(self, expr: Expr) -> str | None:
         if expr.op == "cast" and (expr.args[0].dtype, expr.dtype) == (FLOAT32, FLOAT16):
             return f"to_halves({self.vector(expr.args[0])})"
+        if expr.op == "warp_sum":
+            term, is_real = expr.args
+            return f"warp_sum({self.vector(sc.where(is_real, term, 0))})"
         is_sine = expr.op in ("quick_sin", "quick_cos")
         return f"{expr.op}({self.vector(expr.args[0])})" if is_sine else None
 

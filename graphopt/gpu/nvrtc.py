@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import ctypes
+import importlib.metadata
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from graphopt.errors import BuildError, InputError
 from graphopt.gpu.device import gpus
 
-DEFAULT_ARCHITECTURES = (80, 90)
+DEFAULT_ARCHITECTURES = (75, 80, 90)
+# CUDA 12's comes first: what it builds also runs under the drivers of CUDA 13, and not the reverse.
+WHEELS = ("nvidia-cuda-nvrtc-cu12", "nvidia-cuda-nvrtc")
+_LIBRARY = re.compile(r"(lib)?nvrtc(-builtins)?(\.so\.[\d.]+|64_[\d_]+\.dll)")
+_FIRST_WITH_CACHE = (12, 9)
 _OPTIONS = (
     "--std=c++17",
     "--fmad=false",  # so that a value that is computed twice has the same bits both times
-    "--no-cache",  # NVRTC's own starts the driver, and a hit in it has no log of resources
     "--ptxas-options=-v",
     "--diag-suppress=177",
 )
@@ -30,52 +35,66 @@ class Compiled:
 
 
 @cache
-def _bindings() -> Any:
-    try:
-        from cuda.bindings import nvrtc
+def _library() -> ctypes.CDLL | None:
+    for wheel in (
+        found for name in WHEELS for found in importlib.metadata.distributions(name=name)
+    ):
+        files = sorted(file for file in wheel.files or () if _LIBRARY.fullmatch(file.name))
+        # The built-ins sort first. NVRTC looks for them by name, among those that are loaded.
+        if loaded := [ctypes.CDLL(str(file.locate())) for file in files]:
+            return loaded[-1]
+    return None
 
-        nvrtc.nvrtcVersion()
-    except (ImportError, RuntimeError):
-        return None
-    return nvrtc
+
+def _call(function: str, *arguments: object) -> int:
+    return int(getattr(_library(), f"nvrtc{function}")(*arguments))
+
+
+@cache
+def release() -> tuple[int, int]:
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    _call("Version", ctypes.byref(major), ctypes.byref(minor))
+    return major.value, minor.value
 
 
 def version() -> str | None:
-    return _bindings() and "{}.{}".format(*_bindings().nvrtcVersion()[1:])
+    return None if _library() is None else "{}.{}".format(*release())
 
 
 def architectures(requested: Sequence[str]) -> tuple[int, ...]:
     """Those asked for, else those of the GPUs present, else the defaults."""
-    supported = _bindings().nvrtcGetSupportedArchs()[1]
-    names = {f"sm_{number}": number for number in supported}
+    _call("GetNumSupportedArchs", ctypes.byref(count := ctypes.c_int()))
+    _call("GetSupportedArchs", supported := (ctypes.c_int * count.value)())
+    names = {f"sm_{number}": number for number in supported if number >= DEFAULT_ARCHITECTURES[0]}
     if unknown := [name for name in requested if name not in names]:
-        raise InputError(f"NVRTC {version()} has no {unknown[0]}; it has {', '.join(names)}")
+        known = ", ".join(names)
+        raise InputError(f"NVRTC {version()} builds no kernels for {unknown[0]}; it has {known}")
     chosen = {names[name] for name in requested} or {gpu.architecture for gpu in gpus()}
-    return tuple(sorted(chosen.intersection(supported))) or DEFAULT_ARCHITECTURES
+    return tuple(sorted(chosen.intersection(names.values()))) or DEFAULT_ARCHITECTURES
 
 
 def compile_cuda(source: str, name: str, architecture: int, includes: Sequence[Path]) -> Compiled:
-    nvrtc = _bindings()
-    options = [
-        *_OPTIONS,
-        f"--gpu-architecture=sm_{architecture}",
-        *(f"-I{path}" for path in includes),
-    ]
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), f"{name}.cu".encode(), 0, [], [])
+    options = [*_OPTIONS, f"--gpu-architecture=sm_{architecture}"]
+    options += [f"-I{path}" for path in includes]
+    if release() >= _FIRST_WITH_CACHE:
+        options.append("--no-cache")  # it starts the driver, and a hit has no log of resources
+    program, file = ctypes.c_void_p(), f"{name}.cu".encode()
+    _call("CreateProgram", ctypes.byref(program), source.encode(), file, 0, None, None)
 
     def fetched(what: str) -> bytes:
-        buffer = bytearray(getattr(nvrtc, f"nvrtcGet{what}Size")(program)[1])
-        getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
-        return bytes(buffer)
+        _call(f"Get{what}Size", program, ctypes.byref(size := ctypes.c_size_t()))
+        _call(f"Get{what}", program, buffer := ctypes.create_string_buffer(size.value))
+        return buffer.raw
 
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        words = (ctypes.c_char_p * len(options))(*map(os.fsencode, options))
+        failed = _call("CompileProgram", program, len(options), words)
         log = fetched("ProgramLog").decode(errors="replace").rstrip("\0")
-        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        if failed:
             raise BuildError(f"NVRTC failed on {name}.cu for sm_{architecture}:\n{log}")
         return Compiled(fetched("CUBIN"), fetched("PTX"), _resources(log))
     finally:
-        nvrtc.nvrtcDestroyProgram(program)
+        _call("DestroyProgram", ctypes.byref(program))
 
 
 def _resources(log: str) -> dict[str, dict[str, int]]:

@@ -42,7 +42,7 @@ def _buffers(nest: Nest) -> set[Expr]:
     return {access.buffer for access in nest.accesses} | {s.target.symbol for s in nest.stages}
 
 
-def _onto(domain: Domain, axis: Axis, binding: Binding, size: Expr | int, name: str) -> Axis:
+def onto(domain: Domain, axis: Axis, binding: Binding, size: Expr | int, name: str) -> Axis:
     """Bind the fastest part of an axis to threads, and return the rest."""
     rest, threads = domain.split(axis, size, f"{name} {binding.value.replace('.', '_')}")
     domain.bind(binding, threads)
@@ -52,7 +52,7 @@ def _onto(domain: Domain, axis: Axis, binding: Binding, size: Expr | int, name: 
 def pointwise(nest: Nest, flat: bool = False, block: int | None = None) -> Schedule:
     domain = Domain(nest.rows)
     vectors = _vectorised(domain, nest, nest.rows, flat)
-    blocks = _onto(domain, vectors, Binding.THREAD_X, block or sizes.BLOCK, "block")
+    blocks = onto(domain, vectors, Binding.THREAD_X, block or sizes.BLOCK, "block")
     domain.bind(Binding.GRID, blocks)
     return Schedule("pointwise", nest, domain)
 
@@ -67,7 +67,7 @@ def transpose(nest: Nest, axis: Expr, accesses: list[Access]) -> Schedule:
     for each, slow, fast in ((domain, column, row), (fetch, row, column)):
         vectors, lane = each.split(fast, width, "vector lane")
         each.bind(Binding.VECTOR, lane)
-        steps = _onto(each, each.merge([slow, vectors], "tile"), Binding.THREAD_X, threads, "step")
+        steps = onto(each, each.merge([slow, vectors], "tile"), Binding.THREAD_X, threads, "step")
         each.bind(Binding.UNROLLED, steps)
     layout = Layout((row, column), Order.SWIZZLED)
     return through_tiles(Schedule("transpose", nest, domain), accesses, layout, fetch)
@@ -85,11 +85,11 @@ def row_vectors(nest: Nest) -> Expr:
 def _across_threads(domain: Domain, nest: Nest, threads: Axis) -> None:
     """A row's threads as lanes of a warp and warps of a block. Short rows share a block."""
     in_warp = sc.named("thread_x_count", sizes.power_of_two(threads.extent, WARP))
-    warps = _onto(domain, threads, Binding.THREAD_X, in_warp, "thread_y")
+    warps = onto(domain, threads, Binding.THREAD_X, in_warp, "thread_y")
     domain.bind(Binding.THREAD_Y, warps)
     together = sc.clamp(sizes.SHORT_ROWS_BLOCK // (in_warp * warps.extent), 1, 64)
     rows = domain.merge(domain.axes(nest.rows), "rows")
-    domain.bind(Binding.GRID, _onto(domain, rows, Binding.THREAD_Z, together, "block"))
+    domain.bind(Binding.GRID, onto(domain, rows, Binding.THREAD_Z, together, "block"))
 
 
 def persistent(nest: Nest, count: int) -> Schedule:
@@ -102,7 +102,7 @@ def persistent(nest: Nest, count: int) -> Schedule:
     return kept_in_registers(Schedule(name, nest, domain), count)
 
 
-def _unrolled(domain: Domain, steps: Axis, usual: bool = True) -> Axis:
+def unrolled(domain: Domain, steps: Axis, usual: bool = True) -> Axis:
     """Less so in the general variant, whose steps are long and whose sizes are rare."""
     steps, ahead = domain.split(steps, sizes.LOADS_AHEAD if usual else 2, "step ahead")
     domain.bind(Binding.UNROLLED, ahead)
@@ -113,7 +113,7 @@ def inner_reduction(nest: Nest, usual: bool = True) -> Schedule:
     domain, vectors = _row_domain(nest)
     count = sizes.power_of_two(vectors.extent // sizes.LOADS_AHEAD, sizes.ROW_THREADS)
     steps, threads = domain.split(vectors, count, "steps threads")
-    _unrolled(domain, steps, usual)
+    unrolled(domain, steps, usual)
     _across_threads(domain, nest, threads)
     return Schedule("inner reduction", nest, domain)
 
@@ -124,11 +124,11 @@ def split_inner_reduction(nest: Nest, shares: int | None = None) -> Schedule:
     steps, threads = domain.split(vectors, sizes.BLOCK, "steps threads")
     if shares is None:
         turns = max(sizes.SHARE_STEPS // sizes.LOADS_AHEAD, 1)
-        domain.bind(Binding.GRID, domain.split(_unrolled(domain, steps), turns, "share turn")[0])
+        domain.bind(Binding.GRID, domain.split(unrolled(domain, steps), turns, "share turn")[0])
     else:
         steps, share = domain.split(steps, shares, "turns share")
         domain.bind(Binding.GRID, share)
-        _unrolled(domain, steps)
+        unrolled(domain, steps)
     _across_threads(domain, nest, threads)
     return Schedule("split inner reduction", nest, domain)
 
@@ -138,7 +138,7 @@ def in_shared_memory(nest: Nest) -> Schedule:
     domain, vectors = _row_domain(nest)
     peers, warps = sizes.keeping_threads(vectors.extent)
     steps, threads = domain.split(vectors, warps * WARP, "steps threads")
-    _unrolled(domain, _onto(domain, steps, Binding.CLUSTER, peers, "turns"))
+    unrolled(domain, onto(domain, steps, Binding.CLUSTER, peers, "turns"))
     _across_threads(domain, nest, threads)
     return kept_in_shared_memory(Schedule("shared-memory normalisation", nest, domain))
 
@@ -149,7 +149,7 @@ def outer_reduction(nest: Nest, usual: bool = True, split: bool = False) -> Sche
     rows = _vectorised(domain, nest, nest.rows, align=False)
     columns = domain.merge(domain.axes(nest.columns), "columns")
     if narrow := volume(inner_run(nest, nest.rows)[1]).hi <= 2 * sizes.lanes(nest, nest.rows):
-        columns = _onto(
+        columns = onto(
             domain,
             columns,
             Binding.THREAD_X,
@@ -157,16 +157,16 @@ def outer_reduction(nest: Nest, usual: bool = True, split: bool = False) -> Sche
             "lines",
         )
     else:
-        rows = _onto(domain, rows, Binding.THREAD_X, WARP, "warps")
+        rows = onto(domain, rows, Binding.THREAD_X, WARP, "warps")
     in_warp = domain.bound_to(Binding.THREAD_X)[0].extent
     deep = sizes.power_of_two(columns.extent // 4, block // WARP)
     if narrow:
         deep = sc.where(in_warp < WARP, 1, deep)
-    steps = _onto(domain, columns, Binding.THREAD_Y, deep, "steps")
+    steps = onto(domain, columns, Binding.THREAD_Y, deep, "steps")
     together = sc.clamp(block // (in_warp * deep), 1, 64)
-    blocks = _onto(domain, rows, Binding.THREAD_Z, together, "block")
+    blocks = onto(domain, rows, Binding.THREAD_Z, together, "block")
     domain.bind(Binding.GRID, blocks)
-    steps = _unrolled(domain, steps, usual)
+    steps = unrolled(domain, steps, usual)
     if split:
         wanted = sc.ceil_div(2 * sizes.BUSY_BLOCKS, sc.maximum(blocks.extent, 1))
         turns = sc.maximum(sc.ceil_div(steps.extent, wanted), 2)

@@ -32,6 +32,10 @@ PEER_VECTORS = 2048  # of a row, kept by each block of a cluster unless the row 
 JOINING_COLUMNS = range(128, 8193)  # of a reader that finishes another nest's reduction
 BUSY_BLOCKS = 256  # about two for each multiprocessor
 MIN_TILE = 16
+BAND, SHORT_BAND = 8, 4  # a thread's results in a stencil
+# Attention takes one launch if this few queries share each key, or if it has this few scores.
+FEW_QUERIES, FEW_SCORES = 4, 1 << 18
+SHARE_KEYS = 128  # for each block, where the queries alone would leave the device idle
 LEAST_SHARED, MOST_SHARED = 64 << 10, 227 << 10  # that a block can have, over all devices
 
 

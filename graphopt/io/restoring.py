@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphopt.ir.composites import NOTES, RELAYOUT, UNPACK
+from graphopt.ir.composites import CONV_BIAS, NOTES, RELAYOUT, UNPACK, with_own_bias
 from graphopt.ir.graph import Graph
 from graphopt.ir.node import Node, Value, constant
 from graphopt.ir.packing import converted
@@ -37,6 +37,12 @@ def _undoes_relayout(node: Node) -> bool:
     return bool(first) and list(second) == np.argsort(first).tolist()
 
 
+def _adds_bias(node: Node) -> bool:
+    kinds = [node.kind, *(value.kind for value in node.operands)]
+    is_marked = node.origin.doc == NOTES[CONV_BIAS] and kinds == ["Add", "Conv", "Reshape"]
+    return is_marked and not node.operand(0).node.operand(2).present
+
+
 def restored(graph: Graph) -> Graph:
     made: dict[object, Value] = {}
 
@@ -48,6 +54,8 @@ def restored(graph: Graph) -> Graph:
             )
         if _undoes_relayout(node):
             return node.operand(0).node.operands
+        if _adds_bias(node):
+            return with_own_bias(node.operand(0).node, node.operand(1).node.operand(0)).outputs
         if node.origin.doc != NOTES[UNPACK] or (tensor := _undone(node)) is None:
             return None
         key = (node.kind, node.operand(0), node.attribute("perm"), tensor.shape)

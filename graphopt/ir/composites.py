@@ -16,8 +16,13 @@ from graphopt.ir.operators import known, operator
 
 RELAYOUT = "Relayout"  # moves an image's channels to the last axis, or back to the second
 UNPACK = "Unpack"  # gives back a weight that is stored in panels
+CONV_BIAS = "ConvBias"  # adds one number to each channel, in the place of the Conv before it
 # In a file, the doc string by which each of the operators is known again.
-NOTES = {RELAYOUT: "moves an image's channels", UNPACK: "unpacks a weight"}
+NOTES = {
+    RELAYOUT: "moves an image's channels",
+    UNPACK: "unpacks a weight",
+    CONV_BIAS: "adds a Conv's bias",
+}
 LAYOUTS = (RELAYOUT, UNPACK)
 
 
@@ -37,25 +42,32 @@ def inverse(relayout: Node, image: Value, name: str = "") -> Node:
     return composite(RELAYOUT, relayout.op.version, image, origin=Origin("", (name,)), perm=perm)
 
 
+def with_own_bias(convolution: Node, bias: Value) -> Node:
+    return convolution.with_operands([*convolution.operands[:2], bias])
+
+
 def spelled_out(node: Node) -> list[Node]:
     """The operators that a composite stands for. The last gives its result."""
     steps: list[Node] = []
     note = Origin(doc=NOTES[node.kind])
 
-    def then(name: str, *numbers: Sequence[int], **attributes: Any) -> None:
-        operands = [steps[-1].out if steps else node.operand(0)]
-        operands += [constant(np.array(each, np.int64)) for each in numbers]
-        op = operator(name, "", node.op.version)
-        steps.append(Node(op, operands, attributes, origin=note))
+    def then(name: str, *operands: Value | Sequence[int], **attributes: Any) -> Value:
+        given = [v if isinstance(v, Value) else constant(np.array(v, np.int64)) for v in operands]
+        steps.append(Node(operator(name, "", node.op.version), given, attributes, origin=note))
+        return steps[-1].out
 
-    then("Transpose", perm=node.attribute("perm"))
+    value = node.operand(0)
+    if node.kind == CONV_BIAS:
+        then("Add", value, then("Reshape", node.operand(1), node.attribute("shape")))
+    else:
+        value = then("Transpose", value, perm=node.attribute("perm"))
     if node.kind == UNPACK:
         if padded := node.attribute("padded"):
-            then("Reshape", padded)
-            then("Slice", [0], [node.attribute("width")], [node.attribute("axis")])
-        if steps[-1].out.type.static_shape != node.attribute("shape"):
-            then("Reshape", node.attribute("shape"))
-        if node.operand(0).dtype.code != node.attribute("to"):
-            then("Cast", to=node.attribute("to"))
+            value = then("Reshape", value, padded)
+            value = then("Slice", value, [0], [node.attribute("width")], [node.attribute("axis")])
+        if value.type.static_shape != node.attribute("shape"):
+            value = then("Reshape", value, node.attribute("shape"))
+        if value.dtype.code != node.attribute("to"):
+            then("Cast", value, to=node.attribute("to"))
     steps[-1].origin = replace(note, outputs=node.origin.outputs)
     return steps

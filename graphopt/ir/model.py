@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 
@@ -22,6 +22,7 @@ class Device(Enum):
 
     ALL = ""
     CPU = "Cpu"
+    GPU = "Gpu"
 
     @staticmethod
     def of(function: str) -> Device:
@@ -57,6 +58,12 @@ class Call(Node):
         self.function = function
         self.calls_random = any(map(is_random, function.nodes))
 
+    def with_function(self, function: Graph) -> Call:
+        """One that computes the same."""
+        call = Call(self.op.name, function, self.operands, self.origin)
+        call.known_types = self.types
+        return call
+
     @property
     def device(self) -> Device:
         return Device.of(self.op.name)
@@ -71,6 +78,12 @@ def flattened(function: Graph) -> Graph:
         return spelled_out(node)[-1].outputs if node.kind in NOTES else None
 
     return function.transform(visit, equivalent=False)
+
+
+def calls_in(graph: Graph) -> Iterator[Call]:
+    for node in graph.operators():
+        if isinstance(node, Call):
+            yield from (*calls_in(node.function), node)
 
 
 def members(function: Graph) -> list[Node]:

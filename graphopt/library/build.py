@@ -26,7 +26,15 @@ from graphopt.library.toolchain import Compiler
 from graphopt.platforms import Platform, host
 from graphopt.version import generator_digest
 
-_RUNTIME = ("call.cc", "cuda_driver.cc", "generator.cc", "registration.cc", "system.cc")
+_RUNTIME = (
+    "call.cc",
+    "cuda_driver.cc",
+    "generator.cc",
+    "logging.cc",
+    "products.cc",
+    "registration.cc",
+    "system.cc",
+)
 Job = Callable[[], Path]
 
 
@@ -65,7 +73,7 @@ def build_library(
         can_cuda = False
         missing.append(
             "NVRTC was not found, so the library has no CUDA kernels: "
-            "pip install cuda-bindings 'nvidia-cuda-nvrtc==13.0.*'"
+            "pip install 'nvidia-cuda-nvrtc-cu12==12.8.*'"
         )
     device = _DeviceCode(on_gpu, nvrtc.architectures(requested_architectures) if can_cuda else ())
     linkers = {platform: _HostCode(compiler, device) for platform, compiler in compilers.items()}
@@ -143,9 +151,10 @@ class _DeviceCode:
         self.kernels, self.architectures = kernels, architectures
 
     def images(self, platform: Platform) -> dict[str, int]:
-        """By suffix. PTX for the oldest architecture runs on every newer one."""
+        """By suffix. The oldest PTX runs on every newer GPU, and the newest makes more of one."""
         numbers = self.architectures if _has_cuda(platform) else ()
-        return {f"sm_{n}.cubin": n for n in numbers} | {f"sm_{n}.ptx": n for n in numbers[:1]}
+        ends = (*numbers[:1], *numbers[-1:])
+        return {f"sm_{n}.cubin": n for n in numbers} | {f"sm_{n}.ptx": n for n in ends}
 
     def path(self, kernel: Kernel, suffix: str) -> Path:
         return _folder(kernel) / f"nvrtc-{nvrtc.version()}" / suffix

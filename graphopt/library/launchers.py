@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeAlias
 
 from graphopt.cpu import attention, products
 from graphopt.cpu import emitter as cpu_emitter
@@ -22,6 +23,7 @@ from graphopt.fusion.schedule.choice import Choice
 from graphopt.fusion.schedule.pipeline import Launch
 from graphopt.fusion.schedule.schedule import Schedule
 from graphopt.gpu import emitter as gpu_emitter
+from graphopt.gpu.attention import Fork, Matrices, RuntimeProduct
 from graphopt.gpu.choices import choose_all
 from graphopt.ir import scalar as sc
 from graphopt.ir.operators import known
@@ -30,6 +32,7 @@ from graphopt.ir.scalar import Expr
 # Half of what 32 bits hold, since a padded thread's offsets overshoot its tensor.
 NARROW_INDEX_LIMIT = 1 << 30
 _GRAIN_STEPS = 8
+Decision: TypeAlias = Choice | Fork | RuntimeProduct
 
 
 def _require(condition: str, complaint: str) -> str:
@@ -78,6 +81,10 @@ def _scratch(buffer: Buffer) -> str:
     return f"{type}* const {buffer.symbol.name} = static_cast<{type}*>(call.scratch({size}));"
 
 
+def _matrices(stack: Matrices) -> str:
+    return f"{{{', '.join([stack.buffer.name, *map(on_host, stack.shape)])}}}"
+
+
 def _branches(cases: Sequence[tuple[str, list[str]]]) -> list[str]:
     """The first case whose condition holds. The last has none."""
     lines: list[str] = []
@@ -106,7 +113,7 @@ class Launcher(abc.ABC):
         """When the usual plan applies, if they ever can."""
 
     @abc.abstractmethod
-    def choices(self, plan: Plan, usual: bool) -> Iterable[Choice]: ...
+    def choices(self, plan: Plan, usual: bool) -> Iterable[Decision]: ...
 
     @abc.abstractmethod
     def start(self, name: str, schedule: Launch, plan: Plan, usual: bool) -> list[str]:
@@ -117,9 +124,14 @@ class Launcher(abc.ABC):
         lines = [_scratch(buffer) for buffer in stored if buffer.symbol not in plan.program.outputs]
         existing = {buffer.symbol for buffer in stored}
         for choice in self.choices(plan, usual):
-            cases = ((on_host(c), self._steps(s, plan, usual, existing)) for c, s in choice.options)
-            lines += _branches(list(cases))
+            lines += self.decided(choice, plan, usual, existing)
         return lines
+
+    def decided(self, choice: Decision, plan: Plan, usual: bool, existing: set[Expr]) -> list[str]:
+        """The lines that take one of its ways. Buffers other than the `existing` are their own."""
+        assert isinstance(choice, Choice)
+        cases = ((on_host(c), self._steps(s, plan, usual, existing)) for c, s in choice.options)
+        return _branches(list(cases))
 
     def _steps(
         self, schedules: Sequence[Launch], plan: Plan, usual: bool, existing: set[Expr]
@@ -179,9 +191,29 @@ class CudaLauncher(Launcher):
         condition = sc.and_(plan.condition, *(size < NARROW_INDEX_LIMIT for size in sizes))
         return None if condition is sc.FALSE else f"call.aligned() && {tight(on_host(condition))}"
 
-    def choices(self, plan: Plan, usual: bool) -> Iterable[Choice]:
+    def choices(self, plan: Plan, usual: bool) -> Iterable[Choice | Fork]:
         nests = [nest.rewritten(contraction(self.quick)) for nest in plan.nests]
-        return choose_all(nests, plan.program.outputs, usual, self.kernel.tuning.on("cuda"))
+        tuning, factor_type = self.kernel.tuning.on("cuda"), self.kernel.factor_type
+        return choose_all(nests, plan.program.outputs, usual, tuning, factor_type)
+
+    def decided(self, choice: Decision, plan: Plan, usual: bool, existing: set[Expr]) -> list[str]:
+        if isinstance(choice, RuntimeProduct):
+            left, right, result = map(_matrices, (choice.left, choice.right, choice.result))
+            return [f"call.multiply({left}, {right}, {int(choice.is_transposed)}, {result});"]
+        if isinstance(choice, Choice):
+            return super().decided(choice, plan, usual, existing)
+        cases = []
+        if choice.condition is not sc.FALSE:
+            cases = [
+                (on_host(choice.condition), self.decided(choice.direct, plan, usual, existing))
+            ]
+        if choice.condition is not sc.TRUE:
+            held = existing | {buffer.symbol for buffer in choice.scratch}
+            steps = (
+                line for each in choice.steps for line in self.decided(each, plan, usual, held)
+            )
+            cases.append(("", [*map(_scratch, choice.scratch), *steps]))
+        return _branches(cases)
 
     def start(self, name: str, schedule: Launch, plan: Plan, usual: bool) -> list[str]:
         assert isinstance(schedule, Schedule)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from graphopt.cpu.targets import Target, compiled_for, targets
+from graphopt.cpu.targets import Target, compiled_for, served_by, targets
 from graphopt.fusion.decompose.random import DRAWS
 from graphopt.fusion.emit.printer import Printed
 from graphopt.fusion.emit.scopes import indented
 from graphopt.fusion.kernel import Kernel
+from graphopt.gpu import nvrtc
 from graphopt.ir.model import Device
 from graphopt.ir.node import Value
 from graphopt.library.launchers import CpuLauncher, CudaLauncher
@@ -94,11 +95,11 @@ def library_source(
         lines += [f"namespace {target.name} {{ void {name}(Call&); }}" for target in own]
         lines += [_operands(f"{name}_inputs", kernel.body.inputs)]
         lines += [_operands(f"{name}_outputs", kernel.body.outputs)]
-        serving = (target.code_for(kernel) for target in built_for)
+        serving = served_by(kernel, built_for)
         cpu = ", ".join(f"{target.name}::{name}" if target else "nullptr" for target in serving)
         lines += [f"const Launcher {name}_launchers[] = {{{cpu}}};"]
         entry = f'"{name}", LIST({name}_inputs), LIST({name}_outputs), {name}_launchers'
-        entry += f", {str(kernel.device is Device.CPU).lower()}, {str(kernel.is_random).lower()}"
+        entry += f", Device::{kernel.device.name}, {str(kernel.is_random).lower()}"
         if images and kernel.device is not Device.CPU:
             head.append(f"{name}.launch.cc")
             found = []
@@ -108,8 +109,11 @@ def library_source(
                 found.append(f"{{{architecture}, {str(suffix.endswith('ptx')).lower()}, {symbol}}}")
             lines.append(f"const Image {name}_images[] = {{{', '.join(found)}}};")
             entry += f", cuda::{name}, LIST({name}_functions), LIST({name}_images)"
+            if kernel.has_products:
+                entry += f", {{{kernel.factor_type.code}, {kernel.factor_type.size}}}"
         entries.append(f"    {{{entry}}},")
         lines.append("")
+    major, minor = nvrtc.release() if images else (0, 0)
     tests = (
         f'    {{"{t.name}", [] {{ return {t.runs_here}; }}, [] {{ return {t.outruns_runtime}; }}}},'
         for t in built_for
@@ -120,5 +124,6 @@ def library_source(
         *("const Operator operators[] = {", *entries, "};"),
         "const List<Operator> kOperators = LIST(operators);",
         f'const char kDomain[] = "{domain}";',
+        f"const int kCudaRelease = {1000 * major + 10 * minor};",
     ]
     return _file(head, "", *lines, *tail, "")

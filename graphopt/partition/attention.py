@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from graphopt.cpu.attention import AttentionNest
 from graphopt.fusion.decompose import CPU_DECOMPOSITIONS
 from graphopt.fusion.kernel import Kernel
-from graphopt.fusion.plan.attention import is_attention
+from graphopt.fusion.plan.attention import AttentionNest, is_attention
 from graphopt.ir import scalar as sc
 from graphopt.ir.graph import Graph
 from graphopt.ir.model import Call, members
@@ -89,7 +88,9 @@ def starting_at(node: Node, partition: Partition) -> Block | None:
     return Block(partition.closed(core.nodes), core.operands)
 
 
-def with_surroundings(block: Block, partition: Partition) -> Sequence[Node]:
+def with_surroundings(
+    block: Block, partition: Partition, is_quick: Callable[[Kernel], bool]
+) -> Sequence[Node]:
     """With the layouts, rotary embeddings and caches around it."""
     graph, (group, operands) = partition.graph, block
     mixing = next(n for n in reversed(group) if n.kind in CPU_DECOMPOSITIONS)
@@ -103,11 +104,11 @@ def with_surroundings(block: Block, partition: Partition) -> Sequence[Node]:
         if not own:
             break
         pending = [each for each in pending if each is not own[0]]
-        if larger := partition.grown(group, own[0], is_one_nest):
+        if larger := partition.grown(group, own[0], is_quick):
             group = larger
             pending += [value.node for value in own[0].operands if value.present]
     for reader in _chain(mixing.out, graph):
-        if not is_fusable(reader) or not (larger := partition.grown(group, reader, is_one_nest)):
+        if not is_fusable(reader) or not (larger := partition.grown(group, reader, is_quick)):
             break
         group = larger
     return group

@@ -8,6 +8,7 @@ from collections.abc import Container, Iterator, Sequence
 from graphopt.fusion import cost
 from graphopt.fusion.decompose.primitives import Refusal
 from graphopt.fusion.kernel import Kernel
+from graphopt.ir.model import Call
 from graphopt.ir.node import Node, Value
 from graphopt.ir.operators import is_random
 from graphopt.partition.groups import Group
@@ -30,6 +31,10 @@ class MergingPolicy(Policy):
     @abc.abstractmethod
     def review(self, nodes: Sequence[Node], kernel: Kernel) -> None:
         """Refuse a kernel that would be slow on this policy's devices, whatever it saves."""
+
+    def pays_alone(self, node: Node) -> bool:
+        """Whether onnxruntime's own kernel for the node is slower than a pass over memory."""
+        return False
 
 
 class _Merging:
@@ -132,6 +137,10 @@ class _Merging:
 
     def _pays(self, group: Group) -> bool:
         working = [node for node in group.nodes if self.alone[node] > cost.NODE]
+        if any(map(self.policy.pays_alone, working)):
+            return True
+        if all(isinstance(node, Call) for node in group.nodes):  # an earlier policy kept them apart
+            return False
         if self.partition.always:
             return bool(working) or len(group.nodes) > 1
         # One operator and one view are not worth a kernel; a third node is.

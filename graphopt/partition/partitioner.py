@@ -9,6 +9,7 @@ from __future__ import annotations
 import abc
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from graphopt.fusion.decompose.primitives import Refusal
 from graphopt.fusion.kernel import Kernel, call_of, cut_out
@@ -36,6 +37,10 @@ class Policy(abc.ABC):
     def choose(self, partition: Partition) -> None:
         """Claim the groups that pay."""
 
+    def explains(self, node: Node) -> bool:
+        """Whether its reasons for leaving a node out tell more than an earlier policy's."""
+        return True
+
     def function(
         self, nodes: Sequence[Node], results: Sequence[Value]
     ) -> tuple[Sequence[Node], Sequence[Value]]:
@@ -54,8 +59,9 @@ class Partitioner:
     _planned: dict[str, Kernel | Refusal] = field(default_factory=dict)  # by key
     _left: dict[tuple[Policy, Graph], Mapping[Node, Reason]] = field(default_factory=dict)
 
-    def run(self, graph: Graph, policy: Policy) -> Graph:
-        partition = Partition(self, graph, policy)
+    def run(self, graph: Graph, policy: Policy, around: Kernel | None = None) -> Graph:
+        """On one of the model's graphs, or on the body of the kernel `around` it."""
+        partition = Partition(self, graph, policy, around)
         policy.choose(partition)
         return partition.rebuilt()
 
@@ -90,9 +96,12 @@ class Partitioner:
 class Partition(Grouping):
     """Of one graph, under one policy."""
 
-    def __init__(self, partitioner: Partitioner, graph: Graph, policy: Policy) -> None:
+    def __init__(
+        self, partitioner: Partitioner, graph: Graph, policy: Policy, around: Kernel | None
+    ) -> None:
         super().__init__(graph)
         self.policy, self.always, self._partitioner = policy, partitioner.always, partitioner
+        self._cut_out = partial(cut_out, device=policy.device, around=around)
         self.claimed: set[Node] = set()
 
     def screen(self, node: Node) -> None:
@@ -101,10 +110,11 @@ class Partition(Grouping):
         self._partitioner.screen(node, self.graph, self.policy)
 
     def refuse(self, reason: object, *nodes: Node) -> None:
-        self._partitioner.refusals[nodes] = reason
+        if any(map(self.policy.explains, nodes)):
+            self._partitioner.refusals[nodes] = reason
 
     def kernel(self, nodes: Sequence[Node]) -> Kernel:
-        kernel, _ = cut_out(*self.policy.function(nodes, self.results(nodes)), self.policy.device)
+        kernel, _ = self._cut_out(*self.policy.function(nodes, self.results(nodes)))
         return self._partitioner.planned(kernel)
 
     def closed(self, nodes: Collection[Node]) -> list[Node]:
@@ -165,9 +175,9 @@ class Partition(Grouping):
 
         results = self.results(nodes)
         body, outputs = self.policy.function(nodes, results)
-        kernel, operands = cut_out(body, outputs, self.policy.device)
+        kernel, operands = self._cut_out(body, outputs)
         self._partitioner.kernels[kernel.name] = self._partitioner.planned(kernel)
-        for node in nodes:
+        for node in filter(self.policy.explains, nodes):
             self._partitioner.refusals.pop((node,), None)
         call = call_of(kernel, nodes, list(map(passed, operands)), outputs)
         return {

@@ -172,6 +172,6 @@ def emulate_arm(monkeypatch, folder):
     monkeypatch.setattr(ArmSession, "io_binding", out_of_reach, raising=False)
     monkeypatch.setattr(runtime, "open_session", open_session)
     monkeypatch.setattr(emulator, "device_sources", out_of_reach)
-    monkeypatch.setattr(nvrtc, "_bindings", lambda: None)
+    monkeypatch.setattr(nvrtc, "_library", lambda: None)
     monkeypatch.setattr(serving, "_path_by_content", out_of_reach)
     monkeypatch.setattr(ort.SessionOptions, "register_custom_ops_library", register_here)

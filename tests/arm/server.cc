@@ -8,18 +8,14 @@
 
 namespace ort {
 constexpr Slot<2, const char*, Status> GetErrorMessage;
-constexpr Slot<3, Status, int, const char*, void**> CreateEnv;
 constexpr Slot<7, Status, void*, const char*, OrtSessionOptions*, void**> CreateSession;
 constexpr Slot<9, Status, void*, void*, char**, OrtValue**, size_t, char**, size_t, OrtValue**> Run;
-constexpr Slot<10, Status, OrtSessionOptions**> CreateSessionOptions;
 constexpr Slot<23, Status, OrtSessionOptions*, int> SetSessionGraphOptimizationLevel;
-constexpr Slot<24, Status, OrtSessionOptions*, int> SetIntraOpNumThreads;
 constexpr Slot<29, Status, OrtSessionOptions*, const char*, void**> RegisterCustomOpsLibrary;
 constexpr Slot<31, Status, void*, size_t*> SessionGetOutputCount;
 constexpr Slot<37, Status, void*, size_t, OrtAllocator*, char**> SessionGetOutputName;
 constexpr Slot<48, Status, OrtAllocator*, const int64_t*, size_t, int, OrtValue**> CreateTensor;
 constexpr Slot<78, Status, OrtAllocator**> GetAllocatorWithDefaultOptions;
-constexpr Slot<96, void, OrtValue*> ReleaseValue;
 }  // namespace ort
 
 constexpr int kMost = 1024, kFatalOnly = 4;
@@ -76,7 +72,8 @@ int main(int, char** arguments) {
   if (!runtime) return fputs(dlerror(), stderr), 1;
   const auto base = reinterpret_cast<const OrtApiBase* (*)()>(dlsym(runtime, "OrtGetApiBase"));
   api = base()->GetApi(ort::kShapeReferenceRelease);
-  void *environment, *library, *session;
+  OrtEnv* environment;
+  void *library, *session;
   OrtSessionOptions* options;
   check(ort::CreateEnv(api, kFatalOnly, "arm", &environment));
   check(ort::GetAllocatorWithDefaultOptions(api, &allocator));

@@ -32,6 +32,7 @@ class Gpu(NamedTuple):
 
     architecture: int = 129
     shared_kib: int = 64
+    driver: int = 13000
 
 
 USUAL = Gpu()
@@ -48,7 +49,7 @@ def _cached(name, text, make):
 
 
 def _driver():
-    sources = [HERE / name for name in ("driver.cc", "memory.cc", "provider.cc")]
+    sources = [HERE / name for name in ("driver.cc", "memory.cc", "products.cc", "provider.cc")]
     flags = ["-O2", "-U_FORTIFY_SOURCE", "-shared", "-Wl,-soname,libcuda.so.1"]
     return _cached(
         "libcuda.so.1",
@@ -147,9 +148,9 @@ def _device_code(sources):
     ]
 
 
-def image_loaded(model, architecture):
+def image_loaded(model, architecture, **more):
     """Which of its images a saved model's library gives to a GPU of this architecture."""
-    return _in_worker(_load, _device_code(device_sources(model)), model, Gpu(architecture))
+    return _in_worker(_load, _device_code(device_sources(model)), model, Gpu(architecture, **more))
 
 
 def replay(model, feeds, times):

@@ -60,7 +60,7 @@ struct Recorded {
 std::vector<Recorded> recorded;
 std::map<std::string, Kernel> kernels;
 std::string failure, launched, image;
-int architecture, image_architecture, shared_limit;
+int architecture, image_architecture, shared_limit, release;
 Fiber all_fibers[kMaxFibers];
 Fiber* fibers;  // of the block in hand
 Fiber* current;
@@ -181,7 +181,9 @@ const char* take_launches() {
   return taken.c_str();
 }
 
-void choose_gpu(int number, int shared_kib) {
+void choose_gpu(int number, int shared_kib, int driver_release) {
+  release = driver_release;
+  image.clear();
   architecture = number;
   shared_limit = shared_kib << 10;
 }
@@ -190,7 +192,8 @@ const char* last_image() { return image.c_str(); }
 
 int cuInit(unsigned) { return 0; }
 int cuGetErrorString(int, const char** text) { return *text = failure.c_str(), 0; }
-int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, 0; }
+int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, ordinal != 0; }
+int cuDriverGetVersion(int* version) { return *version = release, 0; }
 
 int cuDeviceGetAttribute(int* value, int attribute, int) {
   const std::map<int, int> attributes = {
@@ -204,7 +207,8 @@ int cuLibraryLoadData(void** library, const char* code, void*, void*, unsigned, 
   *library = nullptr;
   const bool is_cubin = !memcmp(code, ELFMAG, SELFMAG);
   int target;
-  if (is_cubin) target = reinterpret_cast<const Elf64_Ehdr*>(code)->e_flags >> 8 & 0xff;
+  const auto* header = reinterpret_cast<const Elf64_Ehdr*>(code);
+  if (is_cubin) target = header->e_flags >> (header->e_ident[EI_ABIVERSION] < 8 ? 0 : 8) & 0xff;
   else if (const char* line = strstr(code, ".target sm_")) target = atoi(strchr(line, '_') + 1);
   else return failure = "the image is neither a cubin nor PTX", 1;
   image_architecture = target;
@@ -235,7 +239,7 @@ int cuLaunchKernelEx(const LaunchConfig* config, const Kernel* kernel, void** pa
   const unsigned clusters = config->grid.x, peers = config->grid.y;
   running = kernel;
   arguments = parameters;
-  launched += std::string(kernel->name) + " ";
+  note_launch(kernel->name);
   Recorded& record = recorded.emplace_back(Recorded{*config, *config->attributes, kernel});
   for (size_t i = 0; i < kernel->parameter_bytes.size(); ++i)
     record.arguments.emplace_back(static_cast<char*>(parameters[i]), kernel->parameter_bytes[i]);
@@ -265,6 +269,7 @@ int cuLaunchKernelEx(const LaunchConfig* config, const Kernel* kernel, void** pa
 }
 }
 
+void emulator::note_launch(const char* name) { launched += std::string(name) + " "; }
 void emulator::forget_launches() { recorded.clear(); }
 
 const char* emulator::replay_launches() {

@@ -110,6 +110,15 @@ void mark_written(const char* start) {
   allocation.bytes.assign(allocation.size, {{}, true});
 }
 
+bool is_readable(const char* start, size_t bytes) {
+  for (const Allocation& each : allocations) {
+    if (each.start != start || each.size < bytes) continue;
+    const auto end = each.bytes.begin() + std::min(bytes, each.bytes.size());
+    return std::all_of(each.bytes.begin(), end, [](Byte byte) { return byte.ever_written; });
+  }
+  return !bytes;
+}
+
 void release_all() {
   allocations.clear();
   used = 0;

@@ -106,6 +106,19 @@ OrtStatus* get_device(const OrtMemoryInfo*, int* device) { return *device = 0, n
 OrtStatus* get_stream(OrtKernelContext*, void** stream) { return *stream = nullptr, nullptr; }
 void release_allocator(OrtAllocator*) {}
 
+// The library is to find a GPU session, whatever the options and the real onnxruntime say.
+OrtStatus* has_entry(const OrtSessionOptions* options, const char* key, int* found) {
+  if (!strcmp(key, "graphopt.cpu_only")) return *found = 0, nullptr;
+  return ort::HasSessionConfigEntry(real, options, key, found);
+}
+
+OrtStatus* get_providers(char*** names, int* count) {
+  static const char* cuda = "CUDAExecutionProvider";
+  return *names = const_cast<char**>(&cuda), *count = 1, nullptr;
+}
+
+OrtStatus* release_providers(char**, int) { return nullptr; }
+
 // As a CUDA graph does: the last call's launches, on its memory, with none of its host code.
 OrtStatus* replay(OrtKernelContext* context) {
   if (const char* error = emulator::replay_launches())
@@ -141,6 +154,7 @@ OrtStatus* compute(void* state, OrtKernelContext* context) {
   }
 
 OrtStatus* add_op(OrtCustomOpDomain* domain, const OrtCustomOp* op) {
+  if (!strcmp(op->GetName(op), "Warn")) return ort::CustomOpDomain_Add(real, domain, op);
   if (strcmp(op->GetExecutionProviderType(op), "CUDAExecutionProvider")) return nullptr;
   Relabelled& made = ops.emplace_back(Relabelled{*op, op});
   made.GetExecutionProviderType = [](const OrtCustomOp*) { return "CPUExecutionProvider"; };
@@ -188,6 +202,10 @@ extern "C" OrtStatus* RegisterCustomOps(OrtSessionOptions* options, const OrtApi
   replace(ort::ReleaseAllocator, release_allocator);
   replace(ort::MemoryInfoGetId, get_device);
   replace(ort::KernelContext_GetGPUComputeStream, get_stream);
+  replace(ort::HasSessionConfigEntry, has_entry);
+  replace(ort::GetAvailableProviders, get_providers);
+  replace(ort::ReleaseAvailableProviders, release_providers);
+  emulator::replace_products(proxy);
   static const OrtApiBase proxied = {[](uint32_t) -> const OrtApi* { return &proxy; },
                                      base->GetVersionString};
   void* entry = dlsym(dlopen(library.c_str(), RTLD_NOW), "RegisterCustomOps");

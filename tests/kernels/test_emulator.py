@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from graphopt.gpu import nvrtc
 from graphopt.io.runtime import CPU
 from tests.devices import kernels_missed
 from tests.emulator import DeviceError, Gpu, emulate, image_loaded
@@ -80,11 +81,19 @@ def test_each_gpu_is_given_code_that_it_can_run(compiled):
         **dict.fromkeys((80, 86, 89), "sm_80.cubin"),
         87: "sm_87.cubin",
         **dict.fromkeys((100, 103), "sm_100.cubin"),
-        **dict.fromkeys((90, 120), "sm_80.ptx"),
+        90: "sm_80.ptx",
+        120: "sm_100.ptx",
+        75: "",
     }
     assert {gpu: image_loaded(path, gpu) for gpu in wanted} == wanted
-    with pytest.raises(DeviceError, match="built for newer GPUs"):
-        image_loaded(path, 75)
+
+
+def test_a_driver_is_given_only_what_it_can_load(compiled):
+    path = compiled(CASES["less than one vector"].model("float"))
+    major, minor = nvrtc.release()
+    same, oldest, before = (1000 * major + step for step in (10 * minor, 0, -920))
+    assert [image_loaded(path, 80, driver=d) for d in (oldest, before)] == ["sm_80.cubin", ""]
+    assert [image_loaded(path, 90, driver=d) for d in (same, same - 10)] == ["sm_80.ptx", ""]
 
 
 def test_a_tegra_is_not_given_a_desktops_machine_code(compiled):

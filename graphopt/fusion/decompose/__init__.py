@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
+
 from graphopt.fusion.decompose import (
     attention,
+    depthwise,
     images,
     movement,
     pointwise,
@@ -16,12 +19,13 @@ from graphopt.fusion.decompose.primitives import Formula, Program, Refusal
 from graphopt.fusion.decompose.registry import (
     CPU_DECOMPOSITIONS,
     DECOMPOSITIONS,
+    GPU_DECOMPOSITIONS,
     SHAPE_OPERANDS,
     Site,
 )
 from graphopt.ir import scalar as sc
 from graphopt.ir.graph import Graph
-from graphopt.ir.model import flattened
+from graphopt.ir.model import Device, flattened
 from graphopt.ir.node import Value
 from graphopt.ir.operators import VIEWS, NotKnown, known
 
@@ -31,6 +35,7 @@ __all__ = [
     "SHAPE_OPERANDS",
     "attention",
     "decompose",
+    "depthwise",
     "images",
     "movement",
     "pointwise",
@@ -43,9 +48,12 @@ __all__ = [
 _TYPED_CONSTANTS = 9  # the opset from which a Constant node holds any type
 
 
-def decompose(body: Graph) -> Program:
+def decompose(body: Graph, device: Device) -> Program:
     """The program of a fusion. Its inputs are x0, x1, ... and its outputs y0, y1, ..."""
     body, program, tensors = flattened(body), Program(), dict[Value, Formula]()
+    rules = ChainMap(
+        GPU_DECOMPOSITIONS if device is Device.GPU else {}, DECOMPOSITIONS, CPU_DECOMPOSITIONS
+    )
     given = [(*known(value.shape), *(value.type.values or ())) for value in body.inputs]
     sizes = frozenset[sc.Expr]().union(*(size.free for dims in given for size in dims))
 
@@ -70,9 +78,7 @@ def decompose(body: Graph) -> Program:
         ):
             raise Refusal(f"before opset {_TYPED_CONSTANTS}, a function's constants are floats")
         try:
-            made = (DECOMPOSITIONS.get(node.kind) or CPU_DECOMPOSITIONS[node.kind])(
-                Site(node, program, tensor)
-            )
+            made = rules[node.kind](Site(node, program, tensor))
             results = [made] if isinstance(made, Formula) else made
             for value, result in zip(node.outputs, results, strict=False):
                 if value.slot in node.omitted:

@@ -17,7 +17,7 @@ from graphopt.ir.scalar import Expr
 from graphopt.ir.types import Shape, broadcast_shapes
 
 Index: TypeAlias = tuple[Expr, ...]
-GUARDED = ("load", "check")  # the operations whose last operand says whether they happen
+GUARDED = ("load", "check", "warp_sum")  # those whose last operand says whether they happen
 _MAX_EVALUATIONS = 2000
 
 

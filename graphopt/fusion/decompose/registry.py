@@ -52,5 +52,7 @@ class Site:
 
 
 DECOMPOSITIONS: Table[Callable[[Site], Formula | Sequence[Formula]]] = Table()
-# On a GPU these stay with onnxruntime, which has cuBLAS and attention kernels.
+# Products, and what goes with them. No kernel that all devices share holds one.
 CPU_DECOMPOSITIONS: Table[Callable[[Site], Formula | Sequence[Formula]]] = Table()
+# In a kernel for the GPU alone, these come before either.
+GPU_DECOMPOSITIONS: Table[Callable[[Site], Formula | Sequence[Formula]]] = Table()

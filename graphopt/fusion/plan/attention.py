@@ -13,6 +13,7 @@ from typing import NamedTuple
 from graphopt.fusion.decompose import reducers
 from graphopt.fusion.decompose.attention import unless_hidden
 from graphopt.fusion.decompose.primitives import Stage, extent, extents, unravel
+from graphopt.fusion.plan.nest import Nest
 from graphopt.ir import scalar as sc
 from graphopt.ir.dtypes import FLOAT32
 from graphopt.ir.scalar import Expr
@@ -32,6 +33,29 @@ class Factors(NamedTuple):
 
 def is_attention(stage: Stage) -> bool:
     return stage.reducer in reducers.ATTENTIONS
+
+
+class AttentionNest:
+    """A nest of attention. The `tall` axes are the queries of one key, and `wide` those of a value.
+
+    `caches` are its stores of keys and values, and `epilogue` those of its results.
+    """
+
+    def __init__(self, nest: Nest) -> None:
+        place = next(i for i, stage in enumerate(nest.stages) if is_attention(stage))
+        self.nest, self.stage = nest, nest.stages[place]
+        self.caches, self.epilogue = nest.stages[:place], nest.stages[place + 1 :]
+        self.factors = score, value, query, key = Factors(*self.stage.values)
+        (self.key_axis,) = nest.columns
+        inner = (a for a in query.free | key.free if sc.is_position(a) and a not in self.stage.axes)
+        self.depth = next(inner)
+        self.wide = tuple(
+            a for a in nest.rows if a in value.free - score.free - query.free - key.free
+        )
+        # Heads that share a mask's row go side by side, so that a block spans few positions.
+        tall = (axis for axis in nest.rows if axis not in key.free | value.free)
+        self.tall = tuple(sorted(tall, key=lambda axis: axis not in score.free))
+        self.batch = tuple(axis for axis in nest.rows if axis not in (*self.tall, *self.wide))
 
 
 def with_attention(stages: Sequence[Stage]) -> list[Stage]:

@@ -150,4 +150,13 @@ template <class T> GRAPHOPT_INLINE T shuffle(T value, int distance) {
   else return __shfl_xor_sync(0xffffffff, value, distance);
 }
 
+// Of all the lanes of all the threads in a warp. Each of them gets it.
+template <int N> GRAPHOPT_INLINE Vec<float, N> warp_sum(Vec<float, N> x) {
+  float total = x[0];
+  EACH_LANE(N - 1) total += x[lane + 1];
+#pragma unroll
+  for (int distance = 16; distance; distance /= 2) total += shuffle(total, distance);
+  return Vec<float, N>(total);
+}
+
 }  // namespace graphopt

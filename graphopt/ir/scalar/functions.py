@@ -58,6 +58,8 @@ FUNCTIONS = {
     **_alike("load", "any index bool", Speed.FREE),
     **_alike("read load_from_peer", "any index index", Speed.FREE),
     **_alike("shuffle", "any index", Speed.FREE),
+    # Over the lanes and the threads of a warp at which the second operand holds.
+    **_alike("warp_sum", "float32 bool", Speed.FREE),
     **_alike("check", "bool bool", Speed.FREE),
     **_alike("span", "index index", Speed.FREE),
     **_alike("abs", "number", Speed.CHEAP),

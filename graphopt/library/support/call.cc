@@ -84,15 +84,33 @@ Memory Call::output(int index, const int64* dims, int rank) {
   return {data, data ? bytes_of(kernel_.op->outputs.items[index], dims, rank) : 0};
 }
 
+// The buffer must belong to the stream: it is freed before the kernels have run. When memory runs
+// out, onnxruntime throws from this function of its C API, past `finish`. ParallelFor catches that
+// and returns a status, and it runs a single task on the calling thread.
+OrtStatus* Call::allocate_on_stream(int64 bytes, void** data) {
+  struct Request {
+    Call& call;
+    int64 bytes;
+    void** data;
+    OrtStatus* status;
+  } request = {*this, bytes, data, nullptr};
+  const auto allocate = [](void* closure, size_t) {
+    auto& [call, bytes, data, status] = *static_cast<Request*>(closure);
+    const OrtMemoryInfo* device = call.kernel_.allocator->Info(call.kernel_.allocator);
+    status =
+        ort::KernelContext_GetScratchBuffer(call.kernel_.api, call.context_, device, bytes, data);
+  };
+  OrtStatus* thrown =
+      ort::KernelContext_ParallelFor(kernel_.api, context_, allocate, 1, 0, &request);
+  return thrown ? thrown : request.status;
+}
+
 void* Call::scratch(int64 bytes) {
   if (bytes == 0 || !require(scratch_count_ < kMaxScratch, "too many scratch buffers"))
     return nullptr;
-  OrtAllocator* allocator = kernel_.allocator;
   void* data = nullptr;
-  // On a GPU, the buffer must belong to the stream: it is freed before the kernels have run.
-  succeeded(kernel_.device ? ort::KernelContext_GetScratchBuffer(
-                                 kernel_.api, context_, allocator->Info(allocator), bytes, &data)
-                           : ort::AllocatorAlloc(kernel_.api, allocator, bytes, &data));
+  succeeded(kernel_.device ? allocate_on_stream(bytes, &data)
+                           : ort::AllocatorAlloc(kernel_.api, kernel_.allocator, bytes, &data));
   if (require(data, "out of memory")) scratch_[scratch_count_++] = data;
   return data;
 }

@@ -68,6 +68,14 @@ class Call {
     launch_packed(function, geometry, pointers);
   }
 
+  struct Matrices {
+    const void* data;
+    int64 count, rows, columns;
+  };
+
+  void multiply(const Matrices& left, const Matrices& right, bool transposed,
+                const Matrices& result);
+
   // What this run's random operators read: the key, the run's number and the counter's mask.
   const uint64* draws_on_host();
   const uint64* draws_on_device(int function);  // which calls begin_draws
@@ -79,6 +87,7 @@ class Call {
   using Range = void (*)(const void*, int64, int64, Fault&);
   void run_ranges(int64 tasks, int64 work, Range range, const void* closure);
   void launch_packed(int function, const Geometry& geometry, void** arguments);
+  OrtStatus* allocate_on_stream(int64 bytes, void** data);
   void* copied(Memory source);
   bool get_stream(void** stream);
   bool read_shape(OrtValue* value, int rank, int64* dims);

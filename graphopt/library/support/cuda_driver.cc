@@ -11,7 +11,7 @@ constexpr int kComputeMajor = 75, kComputeMinor = 76, kSharedPerBlockOptIn = 97;
 constexpr int kMultiprocessors = 16, kHasClusters = 120;                          // of a device
 constexpr int kClusterShape = 4;                                                  // of a launch
 constexpr int kMaxDynamicShared = 8;                                              // of a kernel
-constexpr int kInvalidImage = 200, kNoBinaryForGpu = 209, kUnsupportedPtx = 222;  // errors
+constexpr int kMostGpus = 64;
 constexpr int kOrin = 87;  // a Tegra, which shares its major version with desktop GPUs
 
 // A cluster of eight is portable, except to a slice of a GPU that has too few multiprocessors.
@@ -39,6 +39,7 @@ struct Driver {
   int (*cuKernelSetAttribute)(int, int, void*, int);
   int (*cuMemcpyDtoDAsync_v2)(void*, const void*, size_t, void*);
   int (*cuLaunchKernelEx)(const LaunchConfig*, void*, void**, void**);
+  int release;  // of CUDA: 12080 for 12.8
 } driver;
 
 struct Loaded {
@@ -51,8 +52,6 @@ struct Loaded {
 Loaded* loaded;
 
 const char* message(int result) {
-  if (result == kInvalidImage || result == kNoBinaryForGpu || result == kUnsupportedPtx)
-    return "the NVIDIA driver cannot load these kernels: they need one that supports CUDA 13";
   const char* text = nullptr;
   if (result != 0 && driver.cuGetErrorString(result, &text) != 0) text = "unknown CUDA error";
   return text;
@@ -65,6 +64,9 @@ const char* open_driver() {
   if (driver.cuLaunchKernelEx) return nullptr;
   void* handle = system::open_cuda_driver();
   if (!handle) return "the NVIDIA driver is not installed";
+  driver.release = kCudaRelease;
+  if (void* ask = system::find_symbol(handle, "cuDriverGetVersion"))
+    reinterpret_cast<int (*)(int*)>(ask)(&driver.release);
 #define FIND(name)                                                                         \
   driver.name = reinterpret_cast<decltype(driver.name)>(system::find_symbol(handle, #name)); \
   if (!driver.name) return "the NVIDIA driver is too old: it lacks " #name
@@ -90,29 +92,42 @@ bool runs_on(const Image& image, int architecture) {
          architecture != kOrin;
 }
 
+// A driver takes machine code from any compiler of its own major release, but no newer PTX.
+bool can_load(const Image& image) {
+  return driver.release >= (image.is_ptx ? kCudaRelease : kCudaRelease / 1000 * 1000);
+}
+
 const Image* best_image(const Operator& op, int architecture) {
   const Image* best = nullptr;
   for (const Image& image : op.images) {
     const bool better = !best || (best->is_ptx != image.is_ptx
                                       ? best->is_ptx
                                       : image.architecture > best->architecture);
-    if (better && runs_on(image, architecture)) best = &image;
+    if (better && runs_on(image, architecture) && can_load(image)) best = &image;
   }
   return best;
 }
 
-const char* load(const Operator& op, int ordinal, DeviceKernels& kernels) {
-  if (const char* error = open_driver()) return error;
-  int device, major, minor, shared, multiprocessors, has_clusters;
-  CHECK(cuInit(0));
-  CHECK(cuDeviceGet(&device, ordinal));
+const char* find_image(const Operator& op, int device, const Image** image) {
+  int major, minor;
   CHECK(cuDeviceGetAttribute(&major, kComputeMajor, device));
   CHECK(cuDeviceGetAttribute(&minor, kComputeMinor, device));
+  if ((*image = best_image(op, major * 10 + minor))) return nullptr;
+  for (const Image& each : op.images)
+    if (runs_on(each, major * 10 + minor)) return "the NVIDIA driver is older than their compiler";
+  return "a GPU is older than those that they were built for (see --arch)";
+}
+
+const char* load(const Operator& op, int ordinal, DeviceKernels& kernels) {
+  if (const char* error = open_driver()) return error;
+  int device, shared, multiprocessors, has_clusters;
+  const Image* image;
+  CHECK(cuInit(0));
+  CHECK(cuDeviceGet(&device, ordinal));
+  if (const char* error = find_image(op, device, &image)) return error;
   CHECK(cuDeviceGetAttribute(&shared, kSharedPerBlockOptIn, device));
   CHECK(cuDeviceGetAttribute(&multiprocessors, kMultiprocessors, device));
   CHECK(cuDeviceGetAttribute(&has_clusters, kHasClusters, device));
-  const Image* image = best_image(op, major * 10 + minor);
-  if (!image) return "the library was built for newer GPUs: optimise again with --arch";
   const bool clusters = has_clusters && image->architecture >= kFirstWithClusters &&
                         multiprocessors >= kRoomForClusters;
   kernels.limits = {shared, clusters ? kPortableCluster : 1};
@@ -144,6 +159,20 @@ const char* find_or_load(const Operator& op, int device, const DeviceKernels** k
 }
 
 }  // namespace
+
+const char* survey_gpus(int* count) {
+  system::Lock lock;
+  *count = 0;
+  const char* obstacle = open_driver();
+  if (!driver.cuDeviceGet || driver.cuInit(0) != 0) return nullptr;
+  // Every op that has images has the same ones.
+  const Operator* op = kOperators.begin();
+  while (op != kOperators.end() && !op->cuda) ++op;
+  const Image* image;
+  for (int device; *count < kMostGpus && driver.cuDeviceGet(&device, *count) == 0; ++*count)
+    if (!obstacle && op != kOperators.end()) obstacle = find_image(*op, device, &image);
+  return *count && op != kOperators.end() ? obstacle : nullptr;
+}
 
 const char* load_kernels(const Operator& op, int device, const DeviceKernels** kernels) {
   system::Lock lock;

@@ -11,6 +11,9 @@ struct DeviceKernels {
   Limits limits;
 };
 
+// Counts the GPUs that this process sees. It is an error if the library cannot serve one of them.
+const char* survey_gpus(int* count);
+
 // Loads an op's kernels, once for each device; they then stay until the process ends.
 const char* load_kernels(const Operator& op, int device, const DeviceKernels** kernels);
 

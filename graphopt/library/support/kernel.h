@@ -18,9 +18,14 @@ struct Kernel {
   OrtAllocator* allocator;
   const DeviceKernels* device;  // null on the CPU
   Generator generator;
+  OrtOp* products[2];  // by a matrix, and by the transpose of one
 };
 
 OrtStatus* prepare_generator(Kernel& kernel, const OrtKernelInfo* info);
+OrtStatus* prepare_products(Kernel& kernel, const OrtKernelInfo* info);
+
+OrtStatus* warn(const OrtApi* api, const OrtKernelInfo* info, const char* text);
+void warn(const OrtApi* api, const char* text);  // where there is no session yet
 
 extern bool has_shape_reference;  // set when the library is registered
 

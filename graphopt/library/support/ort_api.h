@@ -6,13 +6,26 @@
 #include <stdint.h>
 
 struct OrtCustomOpDomain;
+struct OrtEnv;
 struct OrtKernelContext;
 struct OrtKernelInfo;
+struct OrtLogger;
 struct OrtMemoryInfo;
+struct OrtOp;
+struct OrtOpAttr;
+struct OrtSession;
 struct OrtSessionOptions;
 struct OrtStatus;
 struct OrtTensorTypeAndShapeInfo;
 struct OrtValue;
+
+#ifdef _WIN32
+#define ORT_PATH(text) L##text
+using OrtPath = const wchar_t*;
+#else
+#define ORT_PATH(text) text
+using OrtPath = const char*;
+#endif
 
 struct OrtApi {
   void* slots[415];
@@ -58,7 +71,7 @@ namespace ort {
 constexpr uint32_t kVersion = 18;
 constexpr int kFail = 1, kInvalidArgument = 2;
 constexpr int kMemoryDefault = 0, kMemoryHostInput = -2;
-constexpr int kRequired = 0;
+constexpr int kRequired = 0, kFloat = 1, kIntegerAttribute = 1, kWarning = 2;
 
 template <int Index, class Result, class... Parameters> struct Slot {
   static constexpr int index = Index;
@@ -72,9 +85,18 @@ using Shape = OrtTensorTypeAndShapeInfo*;
 using Context = OrtKernelContext*;
 
 constexpr Slot<0, Status, int, const char*> CreateStatus;
+constexpr Slot<3, Status, int, const char*, OrtEnv**> CreateEnv;
+constexpr Slot<8, Status, const OrtEnv*, const void*, size_t, const OrtSessionOptions*,
+               OrtSession**>
+    CreateSessionFromArray;
+constexpr Slot<10, Status, OrtSessionOptions**> CreateSessionOptions;
+constexpr Slot<24, Status, OrtSessionOptions*, int> SetIntraOpNumThreads;
 constexpr Slot<26, Status, const char*, OrtCustomOpDomain**> CreateCustomOpDomain;
 constexpr Slot<27, Status, OrtCustomOpDomain*, const OrtCustomOp*> CustomOpDomain_Add;
 constexpr Slot<28, Status, OrtSessionOptions*, OrtCustomOpDomain*> AddCustomOpDomain;
+constexpr Slot<49, Status, const OrtMemoryInfo*, void*, size_t, const int64_t*, size_t, int,
+               OrtValue**>
+    CreateTensorWithDataAsOrtValue;
 constexpr Slot<51, Status, OrtValue*, void**> GetTensorMutableData;
 constexpr Slot<61, Status, Shape, size_t*> GetDimensionsCount;
 constexpr Slot<62, Status, Shape, int64_t*, size_t> GetDimensions;
@@ -86,17 +108,33 @@ constexpr Slot<86, Status, const OrtKernelInfo*, const char*, int64_t*>
 constexpr Slot<90, Status, Context, size_t, OrtValue**> KernelContext_GetInput;
 constexpr Slot<91, Status, Context, size_t, const int64_t*, size_t, OrtValue**>
     KernelContext_GetOutput;
+constexpr Slot<92, void, OrtEnv*> ReleaseEnv;
 constexpr Slot<93, void, Status> ReleaseStatus;
+constexpr Slot<95, void, OrtSession*> ReleaseSession;
+constexpr Slot<96, void, OrtValue*> ReleaseValue;
 constexpr Slot<99, void, Shape> ReleaseTensorTypeAndShapeInfo;
+constexpr Slot<100, void, OrtSessionOptions*> ReleaseSessionOptions;
 constexpr Slot<101, void, OrtCustomOpDomain*> ReleaseCustomOpDomain;
 constexpr Slot<125, Status, char***, int*> GetAvailableProviders;
 constexpr Slot<126, Status, char**, int> ReleaseAvailableProviders;
 constexpr Slot<130, Status, OrtSessionOptions*, const char*, const char*> AddSessionConfigEntry;
 constexpr Slot<132, void, OrtAllocator*> ReleaseAllocator;
 constexpr Slot<193, Status, Context, void**> KernelContext_GetGPUComputeStream;
+constexpr Slot<211, Status, const char*, const void*, int, int, OrtOpAttr**> CreateOpAttr;
+constexpr Slot<212, void, OrtOpAttr*> ReleaseOpAttr;
+constexpr Slot<213, Status, const OrtKernelInfo*, const char*, const char*, int, const char**,
+               const int*, int, const OrtOpAttr* const*, int, int, int, OrtOp**>
+    CreateOp;
+constexpr Slot<214, Status, Context, const OrtOp*, const OrtValue* const*, int, OrtValue* const*,
+               int>
+    InvokeOp;
+constexpr Slot<215, void, OrtOp*> ReleaseOp;
 constexpr Slot<237, Status, const OrtSessionOptions*, const char*, int*> HasSessionConfigEntry;
 constexpr Slot<238, Status, const OrtSessionOptions*, const char*, char*, size_t*>
     GetSessionConfigEntry;
+constexpr Slot<245, Status, const OrtKernelInfo*, const OrtLogger**> KernelInfo_GetLogger;
+constexpr Slot<247, Status, const OrtLogger*, int, const char*, OrtPath, int, const char*>
+    Logger_LogMessage;
 constexpr Slot<274, Status, Context, void (*)(void*, size_t), size_t, size_t, void*>
     KernelContext_ParallelFor;
 constexpr Slot<277, Status, Context, const OrtMemoryInfo*, size_t, void**>

@@ -32,6 +32,8 @@ void destroy_kernel(void* state) {
   Kernel* kernel = static_cast<Kernel*>(state);
   if (kernel && kernel->generator.runs)
     kernel->allocator->Free(kernel->allocator, kernel->generator.runs);
+  for (int i = 0; kernel && i < 2; ++i)
+    if (kernel->products[i]) ort::ReleaseOp(kernel->api, kernel->products[i]);
   if (kernel && kernel->allocator) ort::ReleaseAllocator(kernel->api, kernel->allocator);
   free(kernel);
 }
@@ -50,6 +52,14 @@ OrtStatus* prepare(Kernel& kernel, const OrtKernelInfo* info, bool on_gpu) {
   return error ? error_status(api, ort::kFail, kernel.op->name, error) : nullptr;
 }
 
+OrtStatus* warn_of_cpu(const OrtApi* api, const OrtKernelInfo* info) {
+  static bool has_warned;
+  if (__atomic_exchange_n(&has_warned, true, __ATOMIC_RELAXED)) return nullptr;
+  return warn(api, info,
+              "graphopt: kernels that were made for a GPU run on the CPU. For the CPU's own, set "
+              "the session's config entry graphopt.cpu_only to 1 before registering the library.");
+}
+
 OrtStatus* create_kernel(const OrtCustomOp* custom, const OrtApi* api, const OrtKernelInfo* info,
                          void** state) {
   const Operator& op = *self(custom).op;
@@ -59,6 +69,8 @@ OrtStatus* create_kernel(const OrtCustomOp* custom, const OrtApi* api, const Ort
   *kernel = {api, &op, self(custom).launcher, nullptr, nullptr};
   OrtStatus* status = prepare(*kernel, info, on_gpu);
   if (!status && op.is_random) status = prepare_generator(*kernel, info);
+  if (!status && on_gpu && op.factor.type) status = prepare_products(*kernel, info);
+  if (!status && !on_gpu && op.device == Device::GPU) status = warn_of_cpu(api, info);
   if (status) destroy_kernel(kernel);
   *state = status ? nullptr : kernel;
   return status;
@@ -100,8 +112,8 @@ CustomOp custom_op(const Operator& op, int target, bool on_gpu) {
 }
 
 // Sessions keep pointers to a domain and its ops, so those are never freed, and the library is
-// never unloaded. A target's second domain also has the ops for the CPU alone.
-OrtCustomOpDomain* domains[kMostTargets][2];
+// never unloaded. They are by target, and by whether they have the CPU's own ops and the GPU's.
+OrtCustomOpDomain* domains[kMostTargets][2][2];
 bool is_set_up;
 
 // By its version string: asking onnxruntime for an API that it lacks prints an error.
@@ -111,44 +123,54 @@ bool is_at_least(const OrtApiBase* base, int release) {
          (major > 1 || minor >= release);
 }
 
-bool has_gpu_driver() {
-  void* driver = system::open_cuda_driver();
-  if (driver) system::close_library(driver);
-  return driver;
+// `value` is left as it is if the options have no such entry.
+OrtStatus* read_switch(const OrtApi* api, const OrtSessionOptions* options, const char* key,
+                       int* value) {
+  int has_entry;
+  if (OrtStatus* status = ort::HasSessionConfigEntry(api, options, key, &has_entry)) return status;
+  if (!has_entry) return nullptr;
+  char text[64];
+  size_t size = sizeof text;
+  if (OrtStatus* status = ort::GetSessionConfigEntry(api, options, key, text, &size)) return status;
+  *value = !strcmp(text, "1");
+  const bool is_known = *value || !strcmp(text, "0");
+  return is_known ? nullptr : error_status(api, ort::kInvalidArgument, key, "it is 0 or 1");
 }
+
+struct Devices {
+  bool cpu_alone, gpu;
+  const char* obstacle;  // to running the kernels on the GPU
+};
 
 // An op with no kernel for a session's device would run on the CPU, between two copies. Left out,
 // it is inlined. The providers are not chosen yet, so the options say, or else what is installed.
-OrtStatus* runs_on_cpu_alone(const OrtApi* api, const OrtSessionOptions* options, bool* alone) {
-  constexpr char key[] = "graphopt.cpu_only";
-  int count;
-  if (OrtStatus* status = ort::HasSessionConfigEntry(api, options, key, &count)) return status;
-  if (count) {
-    char value[64];
-    size_t size = sizeof value;
-    if (OrtStatus* status = ort::GetSessionConfigEntry(api, options, key, value, &size))
-      return status;
-    *alone = !strcmp(value, "1");
-    const bool is_known = *alone || !strcmp(value, "0");
-    return is_known ? nullptr : error_status(api, ort::kInvalidArgument, key, "it is 0 or 1");
-  }
+OrtStatus* guess_devices(const OrtApi* api, const OrtSessionOptions* options, Devices* devices) {
+  constexpr int kNotSaid = -1;
+  int cpu_only = kNotSaid, count, gpus = 0;
+  if (OrtStatus* status = read_switch(api, options, "graphopt.cpu_only", &cpu_only)) return status;
   char** names;
   if (OrtStatus* status = ort::GetAvailableProviders(api, &names, &count)) return status;
-  *alone = true;
+  bool has_cuda = false, has_others = false;
   for (int i = 0; i < count; ++i) {
     const auto is = [&](const char* prefix) { return !strncmp(names[i], prefix, strlen(prefix)); };
-    *alone &= is("CUDA") || is("Tensorrt") ? !has_gpu_driver() : is("CPU") || is("Azure");
+    has_cuda |= is("CUDA");
+    has_others |= !(is("CUDA") || is("Tensorrt") || is("CPU") || is("Azure"));
   }
+  devices->obstacle = has_cuda && cpu_only != 1 ? survey_gpus(&gpus) : nullptr;
+  devices->gpu = gpus > 0;
+  devices->cpu_alone = cpu_only == kNotSaid ? !devices->gpu && !has_others : cpu_only;
   return ort::ReleaseAvailableProviders(api, names, count);
 }
 
-OrtStatus* create_domain(const OrtApi* api, int target, bool with_cpu_only) {
+OrtStatus* create_domain(const OrtApi* api, int target, bool for_cpu, bool for_gpu) {
   auto* next = static_cast<CustomOp*>(malloc(2 * kOperators.count * sizeof(CustomOp)));
   if (!next) return error_status(api, ort::kFail, kDomain, "out of memory");
   OrtCustomOpDomain* made;
   if (OrtStatus* status = ort::CreateCustomOpDomain(api, kDomain, &made)) return status;
   for (const Operator& op : kOperators) {
-    if (op.is_cpu_only && !(with_cpu_only && op.cpu[target])) continue;
+    // Each op needs code for the CPU, on which a session fails that finds an op but no kernel.
+    if (!op.cpu[target] || (op.device == Device::CPU && !for_cpu)) continue;
+    if (op.device == Device::GPU && !for_gpu) continue;
     for (int on_gpu = 0; on_gpu < (op.cuda ? 2 : 1); ++on_gpu) {
       *next = custom_op(op, target, on_gpu);
       if (OrtStatus* status = ort::CustomOpDomain_Add(api, made, next++)) {
@@ -157,8 +179,15 @@ OrtStatus* create_domain(const OrtApi* api, int target, bool with_cpu_only) {
       }
     }
   }
-  domains[target][with_cpu_only] = made;
+  domains[target][for_cpu][for_gpu] = made;
   return nullptr;
+}
+
+void warn_of_obstacle(const OrtApi* api, const char* obstacle) {
+  char text[512];
+  snprintf(text, sizeof text,
+           "graphopt: the model runs without the kernels of %s, because %s", kDomain, obstacle);
+  warn(api, text);
 }
 
 // Models of one architecture have one domain, which onnxruntime refuses to meet twice. Their
@@ -179,17 +208,26 @@ GRAPHOPT_EXPORT OrtStatus* RegisterCustomOps(OrtSessionOptions* options, const O
   using namespace graphopt;
   const OrtApi* api = base->GetApi(ort::kVersion);
   if (!api) return error_status(base->GetApi(1), ort::kFail, kDomain, "needs onnxruntime 1.18");
-  bool with_cpu_only;
-  if (OrtStatus* status = runs_on_cpu_alone(api, options, &with_cpu_only)) return status;
+  Devices devices;
+  int every_kernel = 0;  // for the check of each kernel against its own nodes
+  if (OrtStatus* status = guess_devices(api, options, &devices)) return status;
+  if (OrtStatus* status = read_switch(api, options, "graphopt.every_kernel", &every_kernel))
+    return status;
+  if (devices.obstacle) {
+    warn_of_obstacle(api, devices.obstacle);
+    return nullptr;
+  }
   const int target = best_target();
-  with_cpu_only &= getenv("GRAPHOPT_MAX_ISA") || kTargets.items[target].outruns_runtime();
+  const bool is_quick = getenv("GRAPHOPT_MAX_ISA") || kTargets.items[target].outruns_runtime();
+  const bool for_cpu = every_kernel || (devices.cpu_alone && is_quick);
+  const bool for_gpu = every_kernel || (devices.gpu && kCudaRelease);
   system::Lock lock;
   if (!is_set_up) {
     is_set_up = true;
     system::stay_loaded();
     has_shape_reference = is_at_least(base, ort::kShapeReferenceRelease);
   }
-  OrtCustomOpDomain* const& domain = domains[target][with_cpu_only];
-  OrtStatus* status = domain ? nullptr : create_domain(api, target, with_cpu_only);
+  OrtCustomOpDomain* const& domain = domains[target][for_cpu][for_gpu];
+  OrtStatus* status = domain ? nullptr : create_domain(api, target, for_cpu, for_gpu);
   return status ? status : add_once(api, options, domain);
 }

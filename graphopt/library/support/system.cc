@@ -27,8 +27,6 @@ void* open_cuda_driver() {
   return LoadLibraryExA("nvcuda.dll", nullptr, LOAD_LIBRARY_SEARCH_SYSTEM32);
 }
 
-void close_library(void* library) { FreeLibrary(static_cast<HMODULE>(library)); }
-
 void* find_symbol(void* library, const char* name) {
   return reinterpret_cast<void*>(GetProcAddress(static_cast<HMODULE>(library), name));
 }
@@ -53,7 +51,6 @@ Lock::Lock() { pthread_mutex_lock(&mutex); }
 Lock::~Lock() { pthread_mutex_unlock(&mutex); }
 
 void* open_cuda_driver() { return dlopen("libcuda.so.1", RTLD_NOW); }
-void close_library(void* library) { dlclose(library); }
 void* find_symbol(void* library, const char* name) { return dlsym(library, name); }
 
 // On Linux, the linker has seen to it.

@@ -18,7 +18,6 @@ struct Lock {
 };
 
 void* open_cuda_driver();  // null if there is none
-void close_library(void* library);
 void* find_symbol(void* library, const char* name);
 
 // Sessions keep pointers into this library, and outlive the options that loaded it.

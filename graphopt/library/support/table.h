@@ -33,15 +33,18 @@ template <class T> struct List {
   const T* end() const { return items + count; }
 };
 
+enum class Device { ALL, CPU, GPU };  // the sessions that an op is registered for
+
 struct Operator {
   const char* name;
   List<Operand> inputs, outputs;
   const Launcher* cpu;  // for each target; null where onnxruntime is to inline it
-  bool is_cpu_only;     // it is registered only for sessions that have no other device
+  Device device;
   bool is_random;
   Launcher cuda;        // null if the library has no CUDA kernels
   List<const char*> functions;
   List<Image> images;
+  Operand factor;  // of the products that its CUDA launcher leaves to onnxruntime, if any
 };
 
 #define LIST(array) {array, sizeof(array) / sizeof(*(array))}
@@ -57,6 +60,7 @@ struct Operator {
   extern "C" __attribute__((visibility("hidden"))) const char symbol[]
 
 extern const char kDomain[];
+extern const int kCudaRelease;  // that built the images, as a driver counts: 12080 for 12.8
 extern const List<Target> kTargets;  // the best is last
 extern const List<Operator> kOperators;
 

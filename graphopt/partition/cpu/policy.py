@@ -116,7 +116,7 @@ def _attention(node: Node, partition: Partition) -> Sequence[Node]:
     if (block := attention.starting_at(node, partition)) is None:
         return []
     if attention.is_one_nest(partition.kernel(block.nodes)):
-        return attention.with_surroundings(block, partition)
+        return attention.with_surroundings(block, partition, attention.is_one_nest)
     if partition.always and node.kind in CPU_DECOMPOSITIONS:
         return block.nodes
     raise Refusal(Reason.UNTILED_ATTENTION)
