@@ -26,6 +26,7 @@ from graphopt.gpu import emitter as gpu_emitter
 from graphopt.gpu.attention import Fork, Matrices, RuntimeProduct
 from graphopt.gpu.choices import choose_all
 from graphopt.ir import scalar as sc
+from graphopt.ir.model import flattened
 from graphopt.ir.operators import known
 from graphopt.ir.scalar import Expr
 
@@ -185,8 +186,9 @@ class CudaLauncher(Launcher):
     def usual_condition(self) -> str | None:
         plan = self.kernel.usual
         # A tensor that never reaches memory counts too: a view of it computes its offsets.
-        values = (value for node in self.kernel.body.nodes for value in node.outputs)
-        volumes = (sc.product(known(value.shape)) for value in values if value.present)
+        values = (value for node in flattened(self.kernel.body).nodes for value in node.outputs)
+        volumes = [sc.product(value.shape) for value in values if value.shape is not None]
+        volumes += [stage.target.size for stage in plan.program.stages]  # attention's scores
         sizes = (sc.substitute(volume, plan.assumed) for volume in volumes)
         condition = sc.and_(plan.condition, *(size < NARROW_INDEX_LIMIT for size in sizes))
         return None if condition is sc.FALSE else f"call.aligned() && {tight(on_host(condition))}"

@@ -113,23 +113,24 @@ def test_optimising_again_finds_each_conv_with_its_bias(compiled, tmp_path):
 
 # A batch, its cached tokens and its new ones; and what attention launches after the cache.
 STEPS = {
-    (1, 5, 1): {"attention": 1},
-    (3, 0, 7): {"attention": 1},
-    (2, 300, 2): {"attention_split_by_keys": 1, "outer_reduction": 1},
-    (1, 1100, 130): {"FusedMatMul": 2},
+    (1, 5, 1): "attention",
+    (3, 0, 7): "attention",
+    (2, 300, 2): "attention_split_by_keys outer_reduction",
+    (1, 1100, 130): "FusedMatMul FusedMatMul",
 }
 
 
 @pytest.mark.parametrize("device", CUDA_DEVICES)
 @pytest.mark.parametrize(("key_heads", "dtype"), [(1, "float32"), (1, "float16"), (2, "float32")])
 def test_decoding_is_right_with_few_queries_and_with_many(key_heads, dtype, device, compiled):
-    size = Size(layers=1, heads=2, key_heads=key_heads, hidden=64)
+    # With MultiHeadAttention, a lone layer's cache would be fused with the making of its mask.
+    size = Size(layers=key_heads, heads=2, key_heads=key_heads, hidden=64)
     model = decoder(size, dtype, cached=True)
     path, feeds = compiled(model, fuse="auto"), [step(size, dtype, *each) for each in STEPS]
     if device == "emulator":
         results, launches = zip(*emulate(path, feeds, gpu=Gpu(86)), strict=True)
         for kernels, wanted in zip(launches, STEPS.values(), strict=True):
-            assert wanted.items() <= launched(kernels).items()
+            assert Counter(wanted.split() * size.layers) <= launched(kernels)
     else:
         results = run_on(device, path, feeds)
     for each, result in zip(feeds, results, strict=True):
