@@ -1,12 +1,13 @@
-"""Files that appear whole or not at all."""
+"""Files that appear whole or not at all, and to no more readers than before."""
 
 from __future__ import annotations
 
 import os
 import shutil
 import socket
+import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
@@ -81,9 +82,21 @@ def turn_in(folder: Path) -> Iterator[None]:
                     path.unlink()
 
 
+def keep_private(path: Path, likes: Iterable[Path]) -> None:
+    """Shut out the group, or all others, where they cannot read one of these files."""
+    given = mode = stat.S_IMODE(path.stat().st_mode)
+    for like in filter(Path.exists, likes):
+        for reading, access in ((stat.S_IRGRP, stat.S_IRWXG), (stat.S_IROTH, stat.S_IRWXO)):
+            if not like.stat().st_mode & reading:
+                mode &= ~access
+    if mode != given:
+        path.chmod(mode)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A path to write, which becomes `path` if the block ends well."""
     with staging_beside(path) as folder:
         yield folder / path.name
+        keep_private(folder / path.name, [path])
         (folder / path.name).replace(path)

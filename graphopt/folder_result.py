@@ -2,31 +2,33 @@
 
 from __future__ import annotations
 
-import json
 import os
 import shutil
+import stat
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from graphopt.errors import InputError
-from graphopt.files import staging_beside, turn_in
+from graphopt.files import keep_private, staging_beside, turn_in
 from graphopt.io.writing import data_path
+from graphopt.ledger import carry_over, held_in, read_ledger, refuse_losses, write_ledger
 from graphopt.platforms import Platform
 from graphopt.result import Result, library_files, write_library
 from graphopt.serving import FOLDER_LIBRARY, library_reference
 from graphopt.version import FORMAT_VERSION
 
 _LEDGER = "graphopt.json"  # it lists what graphopt wrote, which a later run may replace
+_PERMISSIONS = stat.S_IRWXU | stat.S_IRWXG | stat.S_IRWXO  # and no set-user-ID on a copy
 
 
-def _walk(folder: Path, with_hidden: bool) -> list[Path]:
+def _walk(folder: Path) -> list[Path]:
     def fail(error: OSError) -> None:
         raise error
 
     found = []
     for parent, folders, files in os.walk(folder, onerror=fail, followlinks=True):
-        folders[:] = [name for name in folders if with_hidden or not name.startswith(".")]
+        folders[:] = [name for name in folders if not name.startswith(".")]
         found += [Path(parent, name).relative_to(folder) for name in files]
     return sorted(found)
 
@@ -34,15 +36,13 @@ def _walk(folder: Path, with_hidden: bool) -> list[Path]:
 def files_in(folder: Path) -> list[Path]:
     """Less those of hidden folders such as .git, and the library of an earlier run."""
     own = {_LEDGER, *(path.name for path in library_files(Path(FOLDER_LIBRARY)))}
-    is_ours = _written(folder) is not None
-    return [name for name in _walk(folder, False) if not (is_ours and name.parts[0] in own)]
+    is_ours = bool(_written(folder))
+    return [name for name in _walk(folder) if not (is_ours and name.parts[0] in own)]
 
 
-def _written(folder: Path) -> set[str] | None:
-    try:
-        return set(json.loads((folder / _LEDGER).read_bytes())["files"])
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+def _written(folder: Path) -> set[str]:
+    files = read_ledger(folder / _LEDGER).get("files")
+    return set(map(str, files)) if isinstance(files, list) else set()
 
 
 def default_folder(source: Path) -> Path:
@@ -51,7 +51,13 @@ def default_folder(source: Path) -> Path:
 
 
 def refuse_replacing(target: Path, source: Path) -> None:
-    """Refuse an output folder that holds anything which graphopt did not write."""
+    """Refuse an output folder that holds anything but what graphopt wrote, as it wrote it."""
+    _refuse_place(target, source)
+    with turn_in(target.resolve().parent):  # another run may be replacing it
+        refuse_losses(target / _LEDGER, _written(target), source)
+
+
+def _refuse_place(target: Path, source: Path) -> None:
     output, original = target.resolve(), source.resolve()
     if output.is_relative_to(original) or original.is_relative_to(output):
         raise InputError(f"{target} cannot be the output: it must lie apart from {source}")
@@ -59,9 +65,6 @@ def refuse_replacing(target: Path, source: Path) -> None:
         raise InputError(f"{target} cannot be the output: it is not a folder")
     if os.path.ismount(output) or Path.cwd().is_relative_to(output):
         raise InputError(f"{target} cannot be replaced whole: name a new folder inside it")
-    present = {name.as_posix() for name in _walk(output, True)} if output.exists() else set()
-    if foreign := present - (_written(output) or set()):
-        raise InputError(f"{target / min(foreign)} is in the way, and graphopt did not write it")
 
 
 class FolderResult(Result):
@@ -86,12 +89,13 @@ class FolderResult(Result):
     def save(self, path: str | os.PathLike[str], external_data: bool = False) -> dict[str, Path]:
         """Write the models, their library, and a copy of every other file, as a new folder."""
         target = Path(path).resolve()
-        refuse_replacing(Path(path), self._folder)
+        _refuse_place(Path(path), self._folder)
         with staging_beside(target) as staging:
             (draft := staging / "new").mkdir()
             written = self._write(draft, external_data)
             with turn_in(target.parent):
-                refuse_replacing(Path(path), self._folder)
+                refuse_losses(Path(path, _LEDGER), _written(target), self._folder)
+                carry_over(target, draft)
                 _swap(draft, target, staging / "earlier")
         return {role: Path(path, each.name) for role, each in written.items()} | {
             "folder": Path(path)
@@ -102,7 +106,10 @@ class FolderResult(Result):
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             notes = library_reference(name) if result.stats["domain"] else {}
             result.write_model(draft / name, external_data, notes)
-        written = write_library(draft / FOLDER_LIBRARY, self._libraries, self._sources, self.stats)
+        originals = [self._folder / part for name in self.models for part in (name, *name.parents)]
+        written = write_library(
+            draft / FOLDER_LIBRARY, self._libraries, self._sources, self.stats, originals
+        )
         (draft / _LEDGER).touch()
         for name in self._others:
             if (draft / name).exists():
@@ -110,9 +117,10 @@ class FolderResult(Result):
                 raise InputError(f"{self._folder / name} has the name of the output's {what}")
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(self._folder / name, draft / name)
-        files = [name.as_posix() for name in _walk(draft, True)]
-        ledger = {"format": FORMAT_VERSION, "files": files}
-        (draft / _LEDGER).write_text(json.dumps(ledger, indent=1) + "\n")
+            (draft / name).chmod((self._folder / name).stat().st_mode & _PERMISSIONS)
+        for folder in {parent for name in (*self.models, *self._others) for parent in name.parents}:
+            keep_private(draft / folder, [self._folder / folder])
+        write_ledger(draft / _LEDGER, {"format": FORMAT_VERSION, "files": held_in(draft)})
         return written
 
 

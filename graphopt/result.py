@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-import json
+import filecmp
 import os
 import re
 import shutil
@@ -16,17 +16,26 @@ from typing import Any
 import onnx
 
 from graphopt.errors import InputError
-from graphopt.files import staging_beside, turn_in
+from graphopt.files import keep_private, staging_beside, turn_in
 from graphopt.io.formats import text_format
 from graphopt.io.lowering import Lowered
 from graphopt.io.reading import Source
-from graphopt.io.writing import data_path, write_model
+from graphopt.io.writing import data_path, has_own_data, write_model
 from graphopt.ir.model import CALL_DOMAIN
+from graphopt.ledger import (
+    carry_over,
+    held_in,
+    in_the_way,
+    read_ledger,
+    refuse_losses,
+    write_ledger,
+)
 from graphopt.library.sources import SUPPORT_FOLDERS
 from graphopt.platforms import Platform, host, library_paths
 from graphopt.version import FORMAT_VERSION
 
 _MANIFEST = "manifest.json"
+_SOURCE_SUFFIXES = (".cc", ".cu", ".cuh", ".h")
 _MAX_PROTO_BYTES = 2**31
 
 
@@ -48,23 +57,21 @@ def paths_of(model: Path) -> list[Path]:
     return [*library_files(model), data_path(model), model]
 
 
-def _is_foreign(library: Path) -> bool:
+def _is_own_library(library: Path) -> bool:
     """One of graphopt's holds the name of its domain."""
     pattern = rf"{CALL_DOMAIN}\.\w+\0".encode()
-    return library.is_file() and re.search(pattern, library.read_bytes()) is None
+    return library.is_file() and re.search(pattern, library.read_bytes()) is not None
 
 
-def _earlier_libraries(model: Path) -> list[Path]:
-    """Those that the manifest beside a model lists. One with no list is from Linux alone."""
-    try:
-        manifest = json.loads((kernels_path(model) / _MANIFEST).read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-    except ValueError:
-        manifest = {}
+def _earlier_files(model: Path) -> list[Path]:
+    """The weights and the libraries that graphopt wrote for the model that is there now."""
+    data = [data_path(model)] if has_own_data(model) else []
+    if not (manifest := read_ledger(kernels_path(model) / _MANIFEST)):
+        return data
+    # One with no list is from Linux alone.
     platforms = [Platform(name) for name in manifest.get("platforms", ["linux"])]
     listed = {each.library_path(model, len(platforms) > 1) for each in platforms}
-    return [path for path in library_paths(model) if path in listed]
+    return data + [p for p in library_paths(model) if p in listed and _is_own_library(p)]
 
 
 def refuse_overwriting(target: Path, originals: Sequence[Path]) -> None:
@@ -80,12 +87,15 @@ def _refuse_overwriting(target: Path, originals: Sequence[Path]) -> None:
     for path in (target, data_path(target), *library_paths(target)):
         if path.exists() and any(path.samefile(each) for each in originals if each.exists()):
             raise InputError(f"writing {path} would overwrite the original model")
-    if (
-        folder.exists()
-        and not (folder / _MANIFEST).exists()
-        and (folder.is_file() or any(folder.iterdir()))
-    ):
-        raise InputError(f"{folder} is in the way, and graphopt did not write it")
+    _refuse_replacing_sources(folder)
+
+
+def _refuse_replacing_sources(folder: Path) -> None:
+    if "kernels" in read_ledger(folder / _MANIFEST):
+        sources = (name for name in held_in(folder) if name.endswith(_SOURCE_SUFFIXES))
+        refuse_losses(folder / _MANIFEST, {_MANIFEST, *sources})
+    elif folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise in_the_way(folder)
 
 
 def write_library(
@@ -93,13 +103,18 @@ def write_library(
     libraries: Mapping[Platform, Path],
     sources: Mapping[str, str],
     stats: Mapping[str, Any],
+    originals: Sequence[Path],
 ) -> dict[str, Path]:
-    """Write each platform's library, and the sources, beside a model. Returns them by role."""
+    """Write each platform's library, and the sources, beside a model. Returns them by role.
+
+    They hold some of the originals' constants, and so are as private as those.
+    """
     written, are_several = {}, len(libraries) > 1
     for platform, library in libraries.items():
         path = platform.library_path(model, are_several)
         shutil.copyfile(library, path)
         path.chmod(0o755)
+        keep_private(path, originals)
         written["library" + f" {platform.name}" * are_several] = path
     if not sources:
         return written
@@ -113,24 +128,36 @@ def write_library(
         (folder / name).write_text(text, encoding="utf-8")
     manifest = {"format": FORMAT_VERSION, "domain": stats["domain"], "kernels": stats["kernels"]}
     manifest["platforms"] = [platform.name for platform in libraries]
-    (folder / _MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+    write_ledger(folder / _MANIFEST, manifest)
+    keep_private(folder, originals)
     return written | {"kernels": folder}
+
+
+def _is_replaceable(path: Path, draft: Path) -> bool:
+    """Whether nothing is lost with a file that the earlier output does not account for."""
+    if path.is_file() and filecmp.cmp(path, draft, shallow=False):
+        return True
+    return not os.path.lexists(path) or (path.suffix != ".data" and _is_own_library(path))
 
 
 def _put_in_place(drafts: Mapping[str, Path], target: Path, discarded: Path) -> dict[str, Path]:
     final = {role: target.with_name(draft.name) for role, draft in drafts.items()}
-    earlier = _earlier_libraries(target)
-    for path in set(library_paths(target)).intersection(final.values()).difference(earlier):
-        if _is_foreign(path):
-            raise InputError(f"{path} is in the way, and graphopt did not write it")
-    if (kernels_path(target) / _MANIFEST).exists():  # an earlier run's
-        kernels_path(target).replace(discarded)
-    for path in set(earlier).difference(final.values()):
-        path.unlink(missing_ok=True)
+    earlier, sources = _earlier_files(target), kernels_path(target)
+    _refuse_replacing_sources(sources)
+    for role, path in final.items():
+        if path not in (target, sources, *earlier) and not _is_replaceable(path, drafts[role]):
+            raise in_the_way(path)
+        if path.is_dir():
+            carry_over(path, drafts[role])
+        keep_private(drafts[role], [path, target])
+    if (sources / _MANIFEST).exists():  # an earlier run's
+        sources.replace(discarded)
     if "data" in final:  # the earlier model must never be found with these weights
         target.unlink(missing_ok=True)
     for role, path in final.items():
         drafts[role].replace(path)
+    for path in set(earlier).difference(final.values()):
+        path.unlink(missing_ok=True)
     return final
 
 
@@ -178,7 +205,9 @@ class Result:
         with staging_beside(target) as folder:
             model = folder / target.name
             self.write_model(model, external_data, {})
-            drafts = write_library(model, self._libraries, self._sources, self.stats)
+            drafts = write_library(
+                model, self._libraries, self._sources, self.stats, self._originals
+            )
             drafts |= {"data": data_path(model)} if data_path(model).exists() else {}
             with turn_in(target.parent):
                 return _put_in_place(drafts | {"model": model}, target, folder / ".earlier")
@@ -189,3 +218,5 @@ class Result:
         for key, value in metadata.items():
             lowered.proto.metadata_props.add(key=key, value=value)
         write_model(lowered, path, external_data or self._external)
+        for written in filter(Path.exists, (path, data_path(path))):
+            keep_private(written, self._originals)

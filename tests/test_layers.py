@@ -6,7 +6,8 @@ from pathlib import Path
 
 import graphopt
 
-LAYERS = """errors version files | platforms | ir | io | passes fusion editing | cpu gpu | library
+LAYERS = """errors version files | ledger platforms | ir | io | passes fusion editing
+    | cpu gpu | library
     | serving | verify figures result | precision timing folder_result | optimization | explain
     | diff job
     | folder | api

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import mmap
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import onnx
+from google.protobuf.message import DecodeError
 
 from graphopt.errors import InputError
 from graphopt.io import wire
-from graphopt.io.lowering import Lowered
+from graphopt.io.lowering import Lowered, initializers_in
+from graphopt.io.reading import Source
 from graphopt.ir import dtypes
 from graphopt.ir.tensor import Tensor
 
@@ -20,6 +24,21 @@ _PAGE_BYTES, _LINE_BYTES, _MAPPED_BYTES = 1 << 12, 64, 1 << 20
 
 def data_path(model: Path) -> Path:
     return model.with_name(f"{model.name}.data")
+
+
+def has_own_data(model: Path) -> bool:
+    """Whether `write_model` wrote this model, and its data file holds just its weights."""
+    with suppress(OSError, ValueError, KeyError, DecodeError, InputError):
+        with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            *_, last = wire.fields(data, 0, len(data))
+        if last.number != wire.MODEL_GRAPH:  # protobuf's own writers put the opsets after it
+            return False
+        weights = initializers_in(Source(model).proto.graph)
+        places = ({entry.key: entry.value for entry in each.external_data} for each in weights)
+        own = (place for place in places if place.get("location") == _location(data_path(model)))
+        end = max(int(place["offset"]) + int(place["length"]) for place in own)
+        return end == data_path(model).stat().st_size
+    return False
 
 
 def size_of(lowered: Lowered) -> int:
@@ -59,8 +78,12 @@ def _initializer_header(name: str, tensor: Tensor) -> bytes:
     return wire.field_header(wire.GRAPH_INITIALIZER, len(fields) + tensor.nbytes) + fields
 
 
+def _location(path: Path) -> str:
+    return os.fsencode(path.name).decode(errors="surrogateescape")  # whatever the locale
+
+
 def _write_external(weights: dict[str, Tensor], path: Path) -> list[onnx.TensorProto]:
-    location = os.fsencode(path.name).decode(errors="surrogateescape")  # whatever the locale
+    location = _location(path)
     if not location.isprintable():
         raise InputError(f"a model cannot refer to {location}: give the output a name in UTF-8")
     protos = []
