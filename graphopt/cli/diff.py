@@ -51,8 +51,8 @@ def diff(
 ) -> None:
     """Show what differs between two models, or a snapshot and a model.
 
-    Inner names, the order of nodes and how weights are stored do not count. Exits 0 if they are
-    the same, 1 if they differ, and 2 on trouble.
+    Inner names, the order of nodes and which file holds the weights do not count. Exits 0 if they
+    are the same, 1 if they differ, and 2 on trouble.
     """
     if unknown := set(ignore).difference(KINDS):
         raise click.UsageError(f"--ignore takes {', '.join(KINDS)}, not {min(unknown)!r}")
@@ -81,4 +81,7 @@ def diff(
         report.show()
     if update:
         click.echo(f"Wrote {old}" if accepted else f"{old} was left as it is", err=True)
+    elif before and before.stored_bytes is None:
+        lacking = "records neither a device's own kernels nor the weights' size as stored"
+        click.echo(f"{old} {lacking}; --update adds them", err=True)
     context.exit(0 if accepted else 1)

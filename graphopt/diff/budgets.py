@@ -14,7 +14,6 @@ from graphopt.errors import InputError
 if TYPE_CHECKING:
     from graphopt.diff.changes import Change
     from graphopt.diff.comparison import Comparison
-    from graphopt.diff.outline import Outline
 
 
 def _changes(counts: Callable[[Change], bool]) -> Callable[[Comparison], list[str]]:
@@ -27,9 +26,17 @@ def _interface_changes(comparison: Comparison) -> list[str]:
     return [change.summary for change in changes if change.kind != "dim-names"]
 
 
-_SIZES: dict[str, Callable[[Outline], int]] = {
-    "nodes": lambda outline: outline.node_count,
-    "weight-bytes": lambda outline: outline.weight_bytes,
+def _weight_bytes(comparison: Comparison) -> tuple[int, int]:
+    """As they are stored, if both sides say so."""
+    old, new = comparison.old, comparison.new
+    if old.stored_bytes is None or new.stored_bytes is None:
+        return old.weight_bytes, new.weight_bytes
+    return old.stored_bytes, new.stored_bytes
+
+
+_SIZES: dict[str, Callable[[Comparison], tuple[int, int]]] = {
+    "nodes": lambda c: (c.old.node_count, c.new.node_count),
+    "weight-bytes": _weight_bytes,
 }
 _OFFENCES: dict[str, Callable[[Comparison], list[str]]] = {
     "new-operators": lambda c: sorted(c.new.operators.keys() - c.old.operators.keys()),
@@ -74,7 +81,7 @@ class Budget(NamedTuple):
         if self.name in _OFFENCES:
             offences = _OFFENCES[self.name](comparison)
             return Spending(self.name, len(offences), int(self.amount), offences)
-        before, after = map(_SIZES[self.name], (comparison.old, comparison.new))
+        before, after = _SIZES[self.name](comparison)
         limits = {
             "": self.amount,
             "+": before + self.amount,

@@ -17,6 +17,7 @@ KINDS = (
     "shapes",
     "constants",
     "weights",
+    "storage",
     "fusions",
     "metadata",
 )

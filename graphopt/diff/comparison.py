@@ -14,6 +14,7 @@ from graphopt.diff.facts import fact_changes
 from graphopt.diff.flatten import outline_of
 from graphopt.diff.fusions import fusion_changes, lost_attention
 from graphopt.diff.outline import Outline
+from graphopt.diff.storage import storage_changes
 from graphopt.errors import InputError
 
 
@@ -48,6 +49,7 @@ def compare(old: Outline, new: Outline, ignore: Collection[str] = ()) -> Compari
     found = [
         *fact_changes(old.facts, new.facts),
         *Edits(old, new, pairing, measure="weights" not in ignore).changes(),
+        *storage_changes(old, new),
         *lost_attention(old, new, pairing),
         *fusion_changes(old, new, pairing),
     ]

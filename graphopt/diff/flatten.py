@@ -9,7 +9,8 @@ from pathlib import Path
 
 import onnx
 
-from graphopt.diff import words
+from graphopt.diff import storage, words
+from graphopt.diff.devices import DEVICES, Launch, launches_of, mark_launches
 from graphopt.diff.outline import (
     GRAPH,
     INPUT,
@@ -24,6 +25,7 @@ from graphopt.diff.outline import (
     Outline,
     Step,
 )
+from graphopt.errors import InputError
 from graphopt.io.fused import import_with_calls
 from graphopt.io.reading import Source
 from graphopt.io.sparse import MAX_DENSE_BYTES, Sparse
@@ -38,9 +40,14 @@ _THREADS = 4
 
 def outline_of(path: Path) -> Outline:
     source = Source(path)
+    large_bytes = storage.large_bytes(source.proto)
+    try:
+        mark_launches(source.proto)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
     model = import_with_calls(source)
     _digest_weights(model)
-    return _Flattener(source, model).outline()
+    return _Flattener(source, model).outline(large_bytes)
 
 
 def _is_ours(name: str) -> bool:
@@ -98,6 +105,7 @@ def _facts(model: Model, domains: set[str]) -> Facts:
 @dataclass(eq=False)
 class _Fusion:
     name: str
+    launches: tuple[Launch, ...]
 
 
 class _Flattener:
@@ -105,9 +113,10 @@ class _Flattener:
         self.source, self.model, self.opset = source, model, str(model.opsets.get("", 0))
         self.domains: set[str] = set()
         self.fused: dict[Step, object] = {}
+        self.launched: dict[str, dict[Step, object]] = {device: {} for device in DEVICES}
         self.bytes_by_word: dict[str, int] = {}
 
-    def outline(self) -> Outline:
+    def outline(self, large_bytes: int) -> Outline:
         graph, defaults = self.model.graph, self.model.defaults
         inputs = [
             self._port(
@@ -118,10 +127,10 @@ class _Flattener:
         results = self._graph(graph, [step.out for step in inputs], "", "")
         named = {info.name: value for info, value in zip(graph.shell.output, results, strict=True)}
         outputs = [self._port(OUTPUT, name, [value]) for name, value in named.items()]
-        weight_bytes = sum(self.bytes_by_word.values())
-        return Outline(
-            _facts(self.model, self.domains), [*inputs, *outputs], self.fused, weight_bytes
-        )
+        sizes = self.bytes_by_word.values()
+        stored_bytes = large_bytes + sum(size for size in sizes if size <= storage.SMALL_BYTES)
+        facts, ports = _facts(self.model, self.domains), [*inputs, *outputs]
+        return Outline(facts, ports, self.fused, sum(sizes), stored_bytes, self.launched)
 
     def _port(self, kind: str, name: str, operands: Sequence[Value]) -> Step:
         return Step(kind, operands, {NAME: words.name(name)}, self.opset, name)
@@ -158,13 +167,17 @@ class _Flattener:
                 operands = [flat[value] for value in node.operands]
                 # A fusion's body has the names of its first use, so the call's is the true one.
                 name = fusion.name if fusion else node.origin.name or node.out.name
+                launches = fusion.launches if fusion else launches_of(node)
                 if isinstance(node, Call):
-                    results = self._graph(node.function, operands, scope, inside, _Fusion(name))
+                    called = _Fusion(name, launches)
+                    results = self._graph(node.function, operands, scope, inside, called)
                 else:
                     step = self._step(node, operands, name, scope, inside)
                     results = [Value(step, slot) for slot in range(node.output_count)]
                     if fusion:
                         self.fused[step] = fusion
+                    for launch in launches:
+                        self.launched[launch.device].setdefault(step, launch)
                 flat.update(zip(node.outputs, results, strict=True))
         return [flat[value] for value in graph.outputs]
 

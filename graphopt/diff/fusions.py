@@ -13,22 +13,31 @@ _STEPS_TO_PRODUCT = 5
 
 
 def fusion_changes(old: Outline, new: Outline, pairing: Pairing) -> Iterator[Change]:
+    yield from _regroupings("fusion", old.fusions, new.fusions, pairing)
+    for device, kernels in old.device_kernels.items():
+        if (heirs := new.device_kernels.get(device)) is not None:
+            yield from _regroupings(f"{device.upper()} kernel", kernels, heirs, pairing)
+
+
+def _regroupings(
+    noun: str, old: Sequence[Fusion], new: Sequence[Fusion], pairing: Pairing
+) -> Iterator[Change]:
     """One is `lost` if none of it is fused now, and `split` if what is left is not all in one."""
-    home = {step: index for index, fusion in enumerate(new.fusions) for step in fusion}
+    home = {step: index for index, fusion in enumerate(new) for step in fusion}
     continued: set[int] = set()
-    for fusion in old.fusions:
+    for fusion in old:
         survivors = [pairing[step] for step in fusion if step in pairing]
         homes = dict.fromkeys(home.get(step) for step in survivors)
-        heirs = [new.fusions[index] for index in homes if index is not None]
+        heirs = [new[index] for index in homes if index is not None]
         continued.update(index for index in homes if index is not None)
         if len(homes) == len(heirs) == 1 and len(fusion) == len(survivors) == len(heirs[0]):
             continue
         action = "lost" if not heirs else "split" if len(homes) > 1 else "changed"
         lines = [f"- {_listed(fusion)}", *(f"+ {_listed(heir)}" for heir in heirs)]
-        yield _change(action, fusion, (survivors or list(fusion))[-1], lines * bool(heirs))
-    for index, fusion in enumerate(new.fusions):
+        yield _change(noun, action, fusion, (survivors or list(fusion))[-1], lines * bool(heirs))
+    for index, fusion in enumerate(new):
         if index not in continued:
-            yield _change("gained", fusion, fusion[-1], [])
+            yield _change(noun, "gained", fusion, fusion[-1], [])
 
 
 def lost_attention(old: Outline, new: Outline, pairing: Pairing) -> Iterator[Change]:
@@ -57,6 +66,6 @@ def _listed(fusion: Fusion) -> str:
     return " ".join(map(describe.title, fusion))
 
 
-def _change(action: str, fusion: Fusion, place: Step, lines: list[str]) -> Change:
-    summary = f"fusion {action}: {describe.operators(fusion)}"
+def _change(noun: str, action: str, fusion: Fusion, place: Step, lines: list[str]) -> Change:
+    summary = f"{noun} {action}: {describe.operators(fusion)}"
     return Change("fusions", action, summary, place.name, place.inside, lines)

@@ -114,7 +114,10 @@ class Outline:
     facts: Facts
     ports: Sequence[Step]  # the inputs and then the outputs, in order
     fused: Mapping[Step, object]  # what the steps of each fusion have in common
-    weight_bytes: int
+    weight_bytes: int  # each distinct weight once, and unpacked
+    # A snapshot of format 1 does not record these two: they are None and empty.
+    stored_bytes: int | None
+    launched: Mapping[str, Mapping[Step, object]]  # as `fused`, for each device's own kernels
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -143,13 +146,21 @@ class Outline:
         """Whether another step computes the same from the same inputs."""
         return self._copies[self.hashes[step].shape] > 1
 
-    @cached_property
-    def fusions(self) -> list[Fusion]:
+    def _grouped(self, keys: Mapping[Step, object]) -> list[Fusion]:
         members: dict[object, list[Step]] = {}
         for step in self.steps:
-            if step in self.fused:
-                members.setdefault(self.fused[step], []).append(step)
+            if step in keys:
+                members.setdefault(keys[step], []).append(step)
         return [tuple(steps) for steps in members.values()]
+
+    @cached_property
+    def fusions(self) -> list[Fusion]:
+        return self._grouped(self.fused)
+
+    @cached_property
+    def device_kernels(self) -> dict[str, list[Fusion]]:
+        """By device. Empty if they are not recorded."""
+        return {device: self._grouped(keys) for device, keys in self.launched.items()}
 
     @cached_property
     def operators(self) -> Counter[str]:

@@ -150,6 +150,9 @@ class Report:
             yield f"  nodes      {old.node_count:,} -> {new.node_count:,}"
         if len(old.fusions) != len(new.fusions):
             yield f"  fusions    {len(old.fusions):,} -> {len(new.fusions):,}"
+        for device, kernels in old.device_kernels.items():
+            if len(kernels) != len(heirs := new.device_kernels.get(device, kernels)):
+                yield f"  {device.upper()} only   {len(kernels):,} -> {len(heirs):,}"
         if (was := decimal(old.weight_bytes)) != (now := decimal(new.weight_bytes)):
             yield f"  weights    {was} -> {now}"
         growth = new.operators.copy()
@@ -183,6 +186,8 @@ def _totals(outline: Outline) -> dict[str, Any]:
         "nodes": outline.node_count,
         "fusions": len(outline.fusions),
         "weight_bytes": outline.weight_bytes,
+        "stored_bytes": outline.stored_bytes,
+        "device_kernels": {device: len(each) for device, each in outline.device_kernels.items()},
         "operators": dict(sorted(outline.operators.items())),
     }
 

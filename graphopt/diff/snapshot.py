@@ -1,6 +1,6 @@
 """Outlines as text, a line per node, to be committed in place of a model.
 
-    graphopt snapshot 1
+    graphopt snapshot 2
     opset ai.onnx 18
     input x float32[N,4]
     x = @input @name=x
@@ -16,10 +16,11 @@ from __future__ import annotations
 import heapq
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from graphopt.diff import words
+from graphopt.diff.devices import DEVICES
 from graphopt.diff.outline import (
     INPUT,
     NAME,
@@ -38,7 +39,7 @@ from graphopt.files import replacing
 from graphopt.ir.node import ABSENT, Value
 from graphopt.ir.tensor import OpenFile
 
-FORMAT = 1
+FORMAT = 2
 _HEADER = "graphopt snapshot"
 _HEAD_BYTES = 1 << 14  # with room for a licence above the header
 _CONSTANT = re.compile(r"[\w?]+\[(\d{1,19}(,\d{1,19})*)?\](#[0-9a-f]{32}|\{[\w.,+-]*\})", re.ASCII)
@@ -69,9 +70,9 @@ def write(outline: Outline, path: Path) -> None:
 class _Registers:
     """Gives a step the lowest free name for its operator, and frees it at its last use."""
 
-    def __init__(self, outline: Outline) -> None:
+    def __init__(self, outline: Outline, groups: Iterable[Fusion]) -> None:
         self._uses = Counter(source for step in outline.steps for source in step.sources)
-        self._uses.update(step for fusion in outline.fusions for step in fusion)
+        self._uses.update(step for group in groups for step in group)
         self._held: dict[Step, tuple[str, int]] = {}
         self._free: dict[str, list[int]] = defaultdict(list)
         self._made = Counter[str]()
@@ -100,12 +101,17 @@ class _Registers:
 
 
 def _lines(outline: Outline) -> Iterator[str]:
-    yield f"{_HEADER} {FORMAT}"
+    # A copy of a snapshot of format 1 must not claim to know what that does not.
+    yield f"{_HEADER} {1 if outline.stored_bytes is None else FORMAT}"
     for section in SECTIONS:
         yield from (f"{section} {name} {word}" for name, word in outline.facts[section].items())
     yield f"bytes {outline.weight_bytes}"
-    names = _Registers(outline)
-    ending: dict[Step, Fusion] = {fusion[-1]: fusion for fusion in outline.fusions}
+    if outline.stored_bytes is not None:
+        yield f"stored {outline.stored_bytes}"
+    groups = {"fusion": outline.fusions}
+    groups |= {f"kernel {device}": each for device, each in outline.device_kernels.items()}
+    names = _Registers(outline, (group for each in groups.values() for group in each))
+    ending = {label: {group[-1]: group for group in each} for label, each in groups.items()}
     # An output follows its value at once, or a decoder's cache would hold a name per layer.
     outputs: dict[Step, list[Step]] = defaultdict(list)
     for port in outline.ports:
@@ -121,18 +127,19 @@ def _lines(outline: Outline) -> Iterator[str]:
     for step in outline.steps:
         if step.kind != OUTPUT or not step.sources:
             yield from map(line, (step, *outputs.get(step, ())))
-        if step in ending:
-            yield " ".join(["fusion", *map(names.use, ending[step])])
+        for label, by_end in ending.items():
+            if step in by_end:
+                yield " ".join([label, *map(names.use, by_end[step])])
     yield "end"
 
 
 def read(path: Path) -> Outline:
     (_, header), *lines = _statements(path.read_text("utf-8-sig", errors="replace"))
     version = " ".join(header[2:])
-    if version != str(FORMAT):
+    if version not in ("1", str(FORMAT)):
         raise InputError(
             f"{path} is a snapshot of format {version[:20]!r}, and this graphopt reads only"
-            f" format {FORMAT}: upgrade graphopt"
+            f" formats 1 and {FORMAT}: upgrade graphopt"
         )
 
     def damaged(reason: str) -> DamagedSnapshot:
@@ -150,7 +157,7 @@ def read(path: Path) -> Outline:
     if all(parts != ["end"] for _, parts in lines):
         raise damaged("is cut off")
     try:
-        return reader.outline()
+        return reader.outline(int(version))
     except KeyError as error:
         raise damaged(f"has no line for the {error.args[0]}") from None
 
@@ -161,13 +168,15 @@ class _Reader:
         self.named: dict[str, Step] = {}
         self.ports: dict[str, Step] = {}
         self.fused: dict[Step, object] = {}
+        self.launched: dict[str, dict[Step, object]] = {device: {} for device in DEVICES}
         self.totals: dict[str, int] = {}
 
-    def outline(self) -> Outline:
+    def outline(self, version: int) -> Outline:
         ports = [
             self.ports[f"{end} {name}"] for end in ("input", "output") for name in self.facts[end]
         ]
-        return Outline(self.facts, ports, self.fused, self.totals["bytes"])
+        stored, launched = (self.totals["stored"], self.launched) if version > 1 else (None, {})
+        return Outline(self.facts, ports, self.fused, self.totals["bytes"], stored, launched)
 
     def read(self, parts: list[str], place: str) -> None:
         if not all(part.isascii() and part.isprintable() for part in parts):
@@ -177,8 +186,10 @@ class _Reader:
                 self.named[name] = self._step(operator, arguments, place)
             case ["fusion", *members]:
                 self.fused.update((self.named[name], place) for name in members)
-            case ["bytes", count]:
-                self.totals["bytes"] = int(count)
+            case ["kernel", device, *members]:
+                self.launched[device].update((self.named[name], place) for name in members)
+            case ["bytes" | "stored" as total, count]:
+                self.totals[total] = int(count)
             case [section, name, word]:
                 words.unquoted(name)  # only to check it
                 if section == "opset" and not 0 <= int(word) < 2**31:

@@ -75,6 +75,14 @@ def graphs_of(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
     return (attribute.g for attribute in node.attribute[:] if attribute.HasField("g"))
 
 
+def nodes_in(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """With those of their nested graphs."""
+    for node in nodes:
+        yield node
+        for graph in graphs_of(node):
+            yield from nodes_in(graph.node)
+
+
 @cache
 def _optional_inputs(op: Op) -> frozenset[int]:
     formals = enumerate(known(schema(op.name, op.domain, op.version)).inputs)

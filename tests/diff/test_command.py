@@ -84,7 +84,7 @@ def test_a_wider_model_breaks_the_budgets_on_its_size_and_interface(diff):
 )
 def test_trouble_exits_2_and_changes_nothing(diff, words, message):
     Path("notes.txt").write_text("some notes")
-    Path("newer.snapshot").write_text("graphopt snapshot 2\n")
+    Path("newer.snapshot").write_text("graphopt snapshot 3\n")
     broken = layers(1)
     node(broken, "0/erf").input[0] = "nowhere"
     onnx.save(broken, "broken.onnx")

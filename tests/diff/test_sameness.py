@@ -303,7 +303,7 @@ def test_a_sparse_weight_is_its_dense_value():
 
     dense = small("{ y = MatMul(x, w) }")
     dense.graph.initializer.append(numpy_helper.from_array(np.eye(1, 5000, 7, np.float32)[0], "w"))
-    assert changes(model(5000, "w", 1), dense) == []
+    assert [change.kind for change in changes(model(5000, "w", 1), dense)] == ["storage"]
     too_large_to_expand = model(2**40, "w", 1)
     assert changes(too_large_to_expand, model(2**40, "renamed", 1)) == []
     assert len(changes(too_large_to_expand, model(2**40, "w", 2))) == 1

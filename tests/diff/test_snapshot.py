@@ -12,10 +12,11 @@ from tests.diff.models import insert_after, layers, node, outline
 from tests.helpers import parse
 
 FORMAT_1 = Path(__file__).with_name("format-1.snapshot")
+FORMAT_2 = Path(__file__).with_name("format-2.snapshot")
 
 
 def varied():
-    """The model in format-1.snapshot. Neither may ever change: users have committed such files."""
+    """The model in the snapshots. None of them may ever change: users commit such files."""
     model = parse(
         """(float[batch,4] x, bool "use it", int64 n = {3}, seq(float[?]) list)
             => (float[batch,?] y, float[4] z, int64 length)
@@ -61,12 +62,15 @@ def differences(path):
     return comparison.compare(comparison.load(path), outline(varied())).changes
 
 
-def test_a_snapshot_of_format_1_still_matches_its_model():
-    assert differences(FORMAT_1) == []
+@pytest.mark.parametrize("path", [FORMAT_1, FORMAT_2])
+def test_a_snapshot_of_each_format_matches_its_model_and_is_copied_as_it_is(path, tmp_path):
+    assert differences(path) == []
+    snapshot.write(comparison.load(path), tmp_path / "copy")
+    assert (tmp_path / "copy").read_text() == path.read_text()
 
 
 def test_the_same_model_is_still_written_the_same(tmp_path):
-    assert text_of(varied(), tmp_path) == FORMAT_1.read_text()
+    assert text_of(varied(), tmp_path) == FORMAT_2.read_text()
 
 
 @pytest.mark.parametrize(
@@ -89,7 +93,7 @@ def test_it_works_as_an_editor_saves_it(saved, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("snapshot 1", "snapshot 2", "of format '2'.*upgrade graphopt"),
+        ("snapshot 1", "snapshot 3", "of format '3'.*upgrade graphopt"),
         ("end\n", "", "is cut off"),
         ("version ir", "<<<<<<< HEAD\nversion ir", "merge conflict at line 2"),
         ("version ir", "verzion ir", "damaged at line 2"),
@@ -106,7 +110,7 @@ def test_a_bad_one_is_refused_with_its_cause(old, new, message, tmp_path):
 
 
 def test_losing_any_line_is_refused_or_shows_as_a_change(tmp_path):
-    lines = FORMAT_1.read_text().splitlines(keepends=True)
+    lines = FORMAT_2.read_text().splitlines(keepends=True)
     unnoticed = []
     for i, line in enumerate(lines):
         (tmp_path / "s").write_text("".join(lines[:i] + lines[i + 1 :]))
