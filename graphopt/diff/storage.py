@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import TypeAlias
 
 import onnx
 from onnx import AttributeProto
@@ -18,15 +17,14 @@ SMALL_BYTES = 256  # exporters repeat axes and scalars freely, so copies of thos
 _NOTABLE_SHARE = 0.1
 _NOTABLE_BYTES = 1024
 
-_Stored: TypeAlias = onnx.TensorProto | onnx.SparseTensorProto
-
 
 def large_bytes(model: onnx.ModelProto) -> int:
     """Of the initializers and the Constant nodes that are not small."""
     bodies = (model.graph.node, *(function.node for function in model.functions))
     nodes = [node for body in bodies for node in nodes_in(body)]
     graphs = (model.graph, *(graph for node in nodes for graph in graphs_of(node)))
-    sizes = [size for g in graphs for size in map(_bytes, (*g.initializer, *g.sparse_initializer))]
+    sizes = [_bytes(tensor) for graph in graphs for tensor in graph.initializer]
+    sizes += [_bytes(tensor) for graph in graphs for tensor in graph.sparse_initializer]
     sizes += _constant_bytes(node for node in nodes if node.op_type == "Constant")
     return sum(size for size in sizes if size > SMALL_BYTES)
 
@@ -41,7 +39,7 @@ def _constant_bytes(constants: Iterable[onnx.NodeProto]) -> Iterator[int]:
             yield 4 * len(value.floats) + 8 * len(value.ints) + sum(map(len, value.strings))
 
 
-def _bytes(tensor: _Stored) -> int:
+def _bytes(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> int:
     if isinstance(tensor, onnx.SparseTensorProto):
         return _bytes(tensor.values) + _bytes(tensor.indices)
     dtype = dtypes.from_code(tensor.data_type)

@@ -58,7 +58,7 @@ def fault_rows(fault: Mapping[str, Any]) -> list[tuple[str, str]]:
     if fault["pass"] == "import":
         return [("At fault", "reading or writing the model: it is wrong with no pass at all")]
     is_converter = fault["pass"] == "opset"
-    step = "onnx's version converter" if is_converter else f"the pass {fault['pass']}"
+    step = "the conversion of the opset" if is_converter else f"the pass {fault['pass']}"
     rows = [] if fault["kernels"] else [("At fault", step)]
     for kernel in fault["kernels"]:
         rows.append(("At fault", f"the fusion {kernel['name']}"))

@@ -1,21 +1,26 @@
-"""`--opset`: onnx's version converter, run without the large weights."""
+"""`--opset`. onnx's version converter is for the opsets that graphopt does not understand.
+
+Between the others it refuses many ordinary nodes, and changes the results of some.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import onnx
 from onnx import helper, version_converter
 
+from graphopt.editing.opset.adapters import ADAPTERS
+from graphopt.editing.opset.respelling import Inexpressible, Respeller
 from graphopt.errors import InputError
 from graphopt.io.importing import import_model
 from graphopt.io.lowering import lower
 from graphopt.io.reading import Source
-from graphopt.io.validity import graphs_of
+from graphopt.io.validity import nodes_in
+from graphopt.ir.graph import Graph
 from graphopt.ir.model import Model
 from graphopt.ir.node import constant
-from graphopt.ir.operators import OLDEST_OPSET
+from graphopt.ir.operators import NEWEST_OPSET, OLDEST_OPSET
 
 _SMALL_BYTES = 1024  # the converter reads axes and scales, and nothing larger
 _CONVERTER_ERRORS = (version_converter.ConvertError, onnx.shape_inference.InferenceError)
@@ -26,6 +31,21 @@ def with_opset(model: Model, version: int) -> Model:
     if not OLDEST_OPSET <= version <= newest:
         raise InputError(f"--opset is a number from {OLDEST_OPSET} to {newest}, not {version}")
     if (current := model.opsets.get("", version)) == version:
+        return model
+    first, last = (min(max(each, OLDEST_OPSET), NEWEST_OPSET) for each in (current, version))
+    model = _by_onnx(model, first)
+    respeller = Respeller(model, last, ADAPTERS)
+    try:
+        model = _in_opset(model, respeller.graph(model.graph), last)
+    except Inexpressible as refusal:
+        cause = f"{respeller.at} {refusal}"
+        raise InputError(f"cannot convert opset {current} to {version}: {cause}") from None
+    return _by_onnx(model, version)
+
+
+def _by_onnx(model: Model, version: int) -> Model:
+    """Without reading the large weights."""
+    if (current := model.opsets[""]) == version:
         return model
     lowered = lower(model)
     staying = lowered.nested | model.defaults.keys()
@@ -52,6 +72,10 @@ def with_opset(model: Model, version: int) -> Model:
     weights = {v: constant(large[v.name], v.name) for v in imported.graph.inputs if v.name in large}
     inputs = tuple(value for value in imported.graph.inputs if value not in weights)
     graph = replace(imported.graph.substitute(weights), inputs=inputs, shell=model.graph.shell)
+    return _in_opset(model, graph, version)
+
+
+def _in_opset(model: Model, graph: Graph, version: int) -> Model:
     shell = onnx.ModelProto()
     shell.CopyFrom(model.shell)
     needed = helper.find_min_ir_version_for([helper.make_opsetid("", version)])
@@ -59,17 +83,10 @@ def with_opset(model: Model, version: int) -> Model:
     return replace(model, graph=graph, shell=shell, opsets={**model.opsets, "": version})
 
 
-def _nodes_in(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    for node in graph.node:
-        yield node
-        for inner in graphs_of(node):
-            yield from _nodes_in(inner)
-
-
 def _restore_origins(before: onnx.GraphProto, after: onnx.GraphProto) -> None:
     """The converter drops the exporter's notes, and the name of a node that it replaces."""
-    earlier = {tuple(node.output): node for node in _nodes_in(before)}
-    for node in _nodes_in(after):
+    earlier = {tuple(node.output): node for node in nodes_in(before.node)}
+    for node in nodes_in(after.node):
         if old := earlier.get(tuple(node.output)):
             node.name, node.doc_string = node.name or old.name, old.doc_string
             node.ClearField("metadata_props")
