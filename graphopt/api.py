@@ -109,8 +109,8 @@ def extract(
     starts, ends = ([names] if isinstance(names, str) else names for names in (inputs, outputs))
     with blaming_invalid(model):
         source = Source(model)
-        whole, declared = import_model(source), source.proto.graph.value_info
-        part = extracted(whole, starts, ends, {info.name: info for info in declared})
+        whole = import_model(source)
+        part = extracted(source, whole, starts, ends)
         lowered = lower(part)
     stats = {
         "format": FORMAT_VERSION,

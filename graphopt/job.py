@@ -11,7 +11,6 @@ from pathlib import Path
 import onnx
 
 from graphopt import figures
-from graphopt.editing.batch import with_free_batch
 from graphopt.errors import InputError, VerificationError
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
@@ -20,7 +19,7 @@ from graphopt.ir.model import Model
 from graphopt.optimization import Optimization, Options, Progress
 from graphopt.result import Result
 from graphopt.verify import feeds, measures
-from graphopt.verify.batches import check_batches
+from graphopt.verify.batches import freed_and_checked
 from graphopt.verify.feeds import FeedSource
 from graphopt.verify.reference import Verdict
 from graphopt.verify.trials import trials
@@ -77,10 +76,10 @@ class Job:
         """It rests on guesses, so it is checked even if nothing else is."""
         request = self._request
         request.progress("Freeing", None)
-        freed = with_free_batch(model, request.dynamic)
         with trials(request.options.custom_ops) as bench:
-            check_batches(freed, feeds.samples(freed.model, request.inputs), bench)
-        return freed.model
+            return freed_and_checked(
+                model, request.dynamic, lambda m: feeds.samples(m, request.inputs), bench
+            )
 
     @contextmanager
     def explaining_failure(self) -> Iterator[None]:

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from graphopt.editing.batch import BatchPlace, Freed, obstacle
+from graphopt.editing.batch import Freed, with_free_batch
+from graphopt.editing.batch.places import BatchPlace, obstacle
 from graphopt.errors import InputError
 from graphopt.io.runtime import RuntimeFailure
-from graphopt.ir.node import Value, upstream
+from graphopt.ir.graph import Graph
+from graphopt.ir.infer.control import typed_bodies
+from graphopt.ir.model import Model
+from graphopt.ir.node import Node, Value, constant, upstream
 from graphopt.verify.compare import Tolerance, difference, misfit
 from graphopt.verify.feeds import Feeds, Sample
 from graphopt.verify.guessing import Guesser
@@ -25,6 +30,7 @@ _PROBED_AT_ONCE = 64
 
 def _samples(array: Any, place: BatchPlace, batch: int) -> list[Any]:
     """A tensor's share for each sample, with the batch's axis as [outer, 1, inner]."""
+    array = array[np.newaxis] if place.is_added else array
     before, after = array.shape[: place.axis], array.shape[place.axis + 1 :]
     inner = array.shape[place.axis] // (place.outer * batch)
     apart = array.reshape(*before, place.outer, batch, inner, *after)
@@ -103,8 +109,51 @@ def _made_up(freed: Freed) -> Iterator[Sequence[Feeds]]:
     return itertools.islice(zip(*guesses, strict=False), _GUESSES)
 
 
-def check_batches(freed: Freed, given: Sequence[Sample], bench: Trials) -> None:
-    """Raises InputError unless the freed model is seen to be right at several sizes."""
+def freed_and_checked(
+    model: Model,
+    axes: Mapping[str, Mapping[int, str]],
+    samples_for: Callable[[Model], Sequence[Sample]],
+    bench: Trials,
+) -> Model:
+    """The first guess that passes. If none does, the error is that of the likeliest."""
+    refusals = []
+    for keeps_apart in (False, True):
+        try:
+            freed = with_free_batch(model, axes, keeps_apart)
+            given = samples_for(freed.model)
+            if why := _check(freed, given, bench):
+                raise InputError(
+                    f"--dynamic cannot be checked, as {why}; give real inputs with --inputs"
+                )
+            for variant in _with_branches_forced(model):
+                _check(with_free_batch(variant, axes, keeps_apart), given, bench)
+            return freed.model
+        except InputError as refusal:
+            refusals.append(refusal)
+    raise refusals[0]
+
+
+def _with_branches_forced(model: Model) -> Iterator[Model]:
+    """The inputs of a check may never take a branch whose samples are not independent."""
+
+    def forced(graph: Graph, condition: bool) -> Graph:
+        def visit(old: Node, node: Node) -> Sequence[Value] | None:
+            if not node.bodies:
+                return None
+            bodies = {name: forced(body, condition) for name, body in typed_bodies(node).items()}
+            node = node.with_bodies(bodies, node.captured)
+            if node.kind == "If" and old.operand(0).ints is None:
+                node = node.with_operands([constant(np.array(condition)), *node.captured])
+            return node.outputs
+
+        return graph.transform(visit, equivalent=False)
+
+    if any(node.kind == "If" for node in model.graph.operators()):
+        yield from (replace(model, graph=forced(model.graph, each)) for each in (True, False))
+
+
+def _check(freed: Freed, given: Sequence[Sample], bench: Trials) -> str:
+    """Raises InputError if it is wrong at some size. Returns why the check shows nothing, if so."""
     outputs, why = freed.fixed.graph.outputs, "graphopt cannot make up its inputs"
     own = [[sample.feeds for sample in given]] if given else []
     for sets in itertools.chain(own, _made_up(freed)):
@@ -123,9 +172,9 @@ def check_batches(freed: Freed, given: Sequence[Sample], bench: Trials) -> None:
             if wrong is not None:
                 raise trial.refusal(*wrong, size)
         if any(_tells_samples_apart(freed, *pair) for pair in zip(outputs, expected, strict=True)):
-            return
+            return ""
         why = "every sample gives the same outputs"
-    raise InputError(f"--dynamic cannot be checked, as {why}; give real inputs with --inputs")
+    return why
 
 
 def _tells_samples_apart(freed: Freed, output: Value, runs: Sequence[Any]) -> bool:

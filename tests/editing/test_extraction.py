@@ -73,6 +73,48 @@ def test_the_file_says_what_an_unknown_operator_gives():
         graphopt.extract(untold, "t")
 
 
+QUANTISED = "<float s = {0.1}, int8 z = {0}> { q = QuantizeLinear(x, s, z)"
+
+
+@pytest.mark.parametrize(
+    ("body", "type"),
+    [
+        (f"{QUANTISED} t = com.microsoft.QLinearMul(q, s, z, q, s, z, s, z)", "int8[N, 4]"),
+        (
+            f"{QUANTISED} g = com.microsoft.QLinearSigmoid(q, s, z, s, z) t = Transpose(g)",
+            "int8[4, N]",
+        ),
+        (
+            '{ g = com.microsoft.FusedGemm<transB = 1, activation = "Relu">(x, x) t = Exp(g)',
+            "float32[N, N]",
+        ),
+    ],
+)
+def test_a_cut_after_onnxruntimes_own_operators(body, type):
+    model = parse(
+        f"(float[N,4] x) => (float[?,?] y) {body} y = Cast<to = 1>(t) }}",
+        domains=', "com.microsoft": 1',
+    )
+    head, tail = graphopt.extract(model, outputs="t").model, graphopt.extract(model, "t").model
+    assert ends(head.graph.output) == ends(tail.graph.input) == {"t": type}
+    assert_same(run(tail, {"t": run(head, draw(model))[0]}), run(model, draw(model)), 0)
+
+
+def test_a_cut_at_a_value_that_is_no_tensor():
+    model = parse("(float[N] x) => (float[N] y) { o = Optional(x) y = OptionalGetElement(o) }")
+    (info,) = graphopt.extract(model, "o").model.graph.input
+    assert info.type.optional_type.elem_type.tensor_type.elem_type == onnx.TensorProto.FLOAT
+
+
+@pytest.mark.parametrize("name", ["idle", "spare"])
+def test_a_tensor_that_no_output_needs_can_be_an_end(name):
+    model = parse('(float[N] x) => (float[N] y) { y = Abs(x) ["spare"] idle = Neg(y) }')
+    part = graphopt.extract(model, outputs=name).model
+    assert ends(part.graph.output) == {"idle": "float32[N]"}
+    assert run(part, {"x": np.float32([-2, 3])})[0].tolist() == [-2, -3]
+    assert len(model.graph.output) == 1
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
