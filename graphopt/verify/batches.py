@@ -26,6 +26,7 @@ from graphopt.verify.trials import Side, Trials
 _RUNS = 3  # of the original, each on samples of its own
 _GUESSES = 8
 _PROBED_AT_ONCE = 64
+_NOISE = 0.01  # of the tolerance, at a tensor's largest value
 
 
 def _samples(array: Any, place: BatchPlace, batch: int) -> list[Any]:
@@ -87,9 +88,18 @@ class _Trial:
                 with suppress(ValueError, IndexError):  # the batch is not where it was taken to be
                     samples = [s for run in runs for s in _samples(run, place, freed.batch)]
                     wanted = [_batched(samples[:size], place)]
-            complaints = (difference(got, want, value.name, self._tolerance) for want in wanted)
+            complaints = (self._complaint(got, want, value.name) for want in wanted)
             if complaint := next(filter(None, complaints), ""):
                 yield value, complaint
+
+    def _complaint(self, got: Any, want: Any, name: str) -> str:
+        """A product rounds otherwise in another batch, and a gate that saturates magnifies that."""
+        complaint = difference(got, want, name, self._tolerance)
+        if not complaint or not isinstance(want, np.ndarray) or want.dtype.kind != "f":
+            return complaint
+        scale = min(1.0, float(np.abs(want).max(initial=0, where=np.isfinite(want))))
+        floored = replace(self._tolerance, atol=self._tolerance.rtol * _NOISE * scale)
+        return complaint if difference(got, want, name, floored) else ""
 
     def refusal(self, output: Value, complaint: str, size: int) -> InputError:
         """It names the first node whose samples are not the original's."""

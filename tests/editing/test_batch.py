@@ -1,4 +1,5 @@
 import re
+from contextlib import nullcontext
 
 import numpy as np
 import onnx
@@ -204,6 +205,18 @@ def test_a_branch_that_the_inputs_do_not_take_is_checked_too():
     given = {"x": draw(model, x=(3, 3))["x"], "c": np.array(True)}
     with pytest.raises(graphopt.InputError, match="gives other results in a batch of 3"):
         graphopt.optimize(model, dynamic={"x": {0: "n"}}, inputs=given, verify=False)
+
+
+@pytest.mark.parametrize(("leak", "is_rounding"), [(1e-8, True), (1e-3, False)])
+def test_only_a_difference_as_small_as_rounding_is_excused(leak, is_rounding):
+    model = parse(f"""(float[1,8] x) => (float[1,8] y)
+        <float leak = {{{leak}}}, int64 first = {{0}},
+        float[8] gates = {{1, 1, 1, 1, 1e-12, 1e-12, 1e-12, 1e-12}}> {{ g = Mul(x, gates)
+        before = CumSum<exclusive = 1>(x, first) l = Mul(before, leak) y = Add(g, l) }}""")
+    refusal = pytest.raises(graphopt.InputError, match="CumSum 'before' gives other results")
+    with nullcontext() if is_rounding else refusal:
+        freed = graphopt.optimize(model, dynamic={"x": {0: "n"}}, target="onnx", verify=False)
+        assert declared(freed.model.graph.output[0].type) == "float32[n, 8]"
 
 
 def test_an_input_that_keeps_its_batch_is_not_taken_for_a_constant():

@@ -9,7 +9,7 @@ import onnx
 
 from graphopt.editing.batch.lifting import LIFTINGS, Lifting, squeezed_axes
 from graphopt.editing.batch.places import ADDED, BatchMaker, BatchPlace, Followed, obstacle
-from graphopt.editing.batch.rules import RULES, Site, place_in_view, sample_axis
+from graphopt.editing.batch.rules import RULES, Rebuilding, place_in_view, sample_axis
 from graphopt.editing.opset.respelling import Inexpressible, integers
 from graphopt.errors import InputError
 from graphopt.ir import operators as ops
@@ -66,7 +66,7 @@ class Follower:
                 if each.place == ADDED:
                     known(node.operand(index).shape or None)
                     given[index] = to.merged(each.value, sample_axis(node, index))
-        site, places = Site(node, given, to, self._fed), [e.place for e in given if e.place]
+        site, places = Rebuilding(node, given, to, self._fed), [e.place for e in given if e.place]
         results = RULES[node.kind](site) if places and node.kind in RULES else None
         results = results or site.again(site.operands)
         if node.kind in _SIZES:

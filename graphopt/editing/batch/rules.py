@@ -31,7 +31,7 @@ _PER_SAMPLE = {
 
 
 @dataclass(frozen=True)
-class Site:
+class Rebuilding:
     """A node of the fixed model, and its operands in the freed one. Some have the batch."""
 
     node: Node
@@ -65,7 +65,7 @@ class Site:
         return self.to.repeated(self.shared(index), place, self.like).value
 
 
-RULES: Table[Callable[[Site], Sequence[Followed] | None]] = Table()
+RULES: Table[Callable[[Rebuilding], Sequence[Followed] | None]] = Table()
 rule = RULES.on
 
 
@@ -88,7 +88,7 @@ def place_in_view(view: Node, source: BatchPlace, batch: int) -> BatchPlace | No
     return min(options, key=doubt, default=None)
 
 
-def _sized(site: Site, index: int, place: BatchPlace, data: Value) -> list[Followed]:
+def _sized(site: Rebuilding, index: int, place: BatchPlace, data: Value) -> list[Followed]:
     """The node, with the batch's size as it runs in place of the one that it was given."""
     node, operands = site.node, [data, *site.operands[1:]]
     if node.operand(index).present and node.operand(index).ints != ():
@@ -105,7 +105,7 @@ def _sized(site: Site, index: int, place: BatchPlace, data: Value) -> list[Follo
 
 
 @rule("Reshape", "Flatten")
-def _view(site: Site) -> Sequence[Followed] | None:
+def _view(site: Rebuilding) -> Sequence[Followed] | None:
     node, (data, source) = site.node, site.given[0]
     if source is None:
         return None
@@ -118,14 +118,14 @@ def _view(site: Site) -> Sequence[Followed] | None:
     return site.again([data], place)
 
 
-def _in_result(site: Site, index: int) -> BatchPlace:
+def _in_result(site: Rebuilding, index: int) -> BatchPlace:
     """Where broadcasting puts an operand's batch."""
     place, rank = known(site.given[index].place), known(site.node.out.type.rank)
     return place._replace(axis=place.axis + rank - len(dims(site.node, index)))
 
 
 @rule("Expand", "Resize")
-def _expand(site: Site) -> Sequence[Followed] | None:
+def _expand(site: Rebuilding) -> Sequence[Followed] | None:
     node, data = site.node, site.given[0]
     if data.place is None:
         return None
@@ -139,7 +139,7 @@ def _expand(site: Site) -> Sequence[Followed] | None:
 
 
 @rule(*ops.BROADCASTING, *ops.COMPARISONS, "Where", "MatMul")
-def _broadcasting(site: Site) -> Sequence[Followed] | None:
+def _broadcasting(site: Rebuilding) -> Sequence[Followed] | None:
     node, to, operands = site.node, site.to, site.operands
     if any(value.shape is None for value in node.operands):
         return None
@@ -170,7 +170,7 @@ def _broadcasting(site: Site) -> Sequence[Followed] | None:
 
 
 @rule("Gemm")
-def _gemm(site: Site) -> Sequence[Followed] | None:
+def _gemm(site: Rebuilding) -> Sequence[Followed] | None:
     rows, bias = site.given[0].place, site.node.operand(2).type.static_shape or ()
     if rows is None or rows.size == 1 or len(bias) != 2 or bias[0] == 1:
         return None
@@ -178,7 +178,7 @@ def _gemm(site: Site) -> Sequence[Followed] | None:
 
 
 @rule(*_PER_SAMPLE)
-def _per_sample(site: Site) -> Sequence[Followed] | None:
+def _per_sample(site: Rebuilding) -> Sequence[Followed] | None:
     operands, place = site.operands, known(site.like.place)
     for index in _PER_SAMPLE[site.node.kind]:
         shape = site.node.operand(index).shape
@@ -196,7 +196,7 @@ def sample_axis(node: Node, index: int) -> int:
 
 
 @rule("GRU", "LSTM", "RNN", "ReverseSequence")
-def _recurrent(site: Site) -> Sequence[Followed] | None:
+def _recurrent(site: Rebuilding) -> Sequence[Followed] | None:
     """The steps, their lengths and the initial states."""
     node, operands, place = site.node, site.operands, known(site.like.place)
     for index in (0, 1) if node.kind == "ReverseSequence" else (0, 4, 5, 6):
@@ -206,7 +206,7 @@ def _recurrent(site: Site) -> Sequence[Followed] | None:
 
 
 @rule("Concat")
-def _concat(site: Site) -> Sequence[Followed] | None:
+def _concat(site: Rebuilding) -> Sequence[Followed] | None:
     if site.like.value.shape is None:
         return None
     to, place = site.to, known(site.like.place)
@@ -220,7 +220,7 @@ def _concat(site: Site) -> Sequence[Followed] | None:
 
 
 @rule("Tile")
-def _tile(site: Site) -> Sequence[Followed] | None:
+def _tile(site: Rebuilding) -> Sequence[Followed] | None:
     place, repeats = site.given[0].place, site.node.operand(1).ints
     if place is None or repeats is None:
         return None
@@ -237,7 +237,7 @@ def _part(place: BatchPlace, start: int, length: int) -> BatchPlace | None:
 
 
 @rule("Slice")
-def _slice(site: Site) -> Sequence[Followed] | None:
+def _slice(site: Rebuilding) -> Sequence[Followed] | None:
     node, to, (data, place) = site.node, site.to, site.given[0]
     if place is None or node.out.shape is None:
         return None
@@ -267,7 +267,7 @@ def _slice(site: Site) -> Sequence[Followed] | None:
 
 
 @rule("Split")
-def _split(site: Site) -> Sequence[Followed] | None:
+def _split(site: Rebuilding) -> Sequence[Followed] | None:
     node, to, (data, place) = site.node, site.to, site.given[0]
     if place is None or data.shape is None or ops.axis_of(node) != place.axis:
         return None
@@ -282,7 +282,7 @@ def _split(site: Site) -> Sequence[Followed] | None:
 
 
 @rule("Squeeze")
-def _squeeze(site: Site) -> Sequence[Followed] | None:
+def _squeeze(site: Rebuilding) -> Sequence[Followed] | None:
     """With no axes named, it would take away a batch of 1."""
     if site.node.out.shape is None or ops.int_argument(site.node, "axes", 1):
         return None
@@ -291,7 +291,7 @@ def _squeeze(site: Site) -> Sequence[Followed] | None:
 
 
 @rule("Gather")
-def _gather(site: Site) -> Sequence[Followed] | None:
+def _gather(site: Rebuilding) -> Sequence[Followed] | None:
     """Each sample picks among its own rows, of a tensor that has the rows of all."""
     to, (data, rows), (indices, place) = site.to, *site.given
     if rows is None or place is None or rows.outer > 1 or rows.axis != ops.axis_of(site.node):
@@ -301,14 +301,14 @@ def _gather(site: Site) -> Sequence[Followed] | None:
     return site.again([data, to("Add", own, to("Mul", samples, to.inner(rows)))])
 
 
-def _on_axis(site: Site, place: BatchPlace, rank: int) -> Value:
+def _on_axis(site: Rebuilding, place: BatchPlace, rank: int) -> Value:
     """Each sample's number, to broadcast with a tensor of this rank."""
     numbers = site.to.sample_numbers(place, site.like)
     return site.to.reshape(numbers, -1, *[1] * (rank - 1 - place.axis))
 
 
 @rule("GatherND", "ScatterND")
-def _indexed(site: Site) -> Sequence[Followed] | None:
+def _indexed(site: Rebuilding) -> Sequence[Followed] | None:
     """One of the numbers in each index may be that of the sample."""
     node, to, operands = site.node, site.to, site.operands
     if node.operand(0).shape is None or node.operand(1).shape is None:
