@@ -125,7 +125,7 @@ def _stats(results: Mapping[Path, Result]) -> dict[str, Any]:
     for kernel in (kernel for stats in every for kernel in stats["kernels"]):
         earlier = kernels.get(kernel["name"], {"uses": 0})
         kernels[kernel["name"]] = kernel | {"uses": earlier["uses"] + kernel["uses"]}
-    status, detail = worst(
+    status, detail, _ = worst(
         Finding(check["status"], check["detail"] and f"{name}: {check['detail']}")
         for name, check in checks.items()
     )

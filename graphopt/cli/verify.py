@@ -29,14 +29,16 @@ def verify(
     """Run two models on the same inputs, and name the first tensor in which B differs from A.
 
     A library beside either model is loaded. Exits 0 if they agree, 1 if they differ, and 2 on
-    trouble. An inconclusive check exits 2, or 1 with --strict.
+    trouble. An inconclusive check exits 2, or 1 with --strict, which also requires that every
+    kernel of either model has run.
     """
     from graphopt.explain.terminal import show_comparison, warn_if_inconclusive
     from graphopt.verify.measures import limits_of
     from graphopt.verify.pair import verify_files
     from graphopt.verify.reference import Criteria
 
-    found = verify_files(a, b, inputs, Criteria(rtol, atol, limits_of(**bounds)), custom_ops)
+    criteria = Criteria(rtol, atol, limits_of(**bounds))
+    found = verify_files(a, b, inputs, criteria, custom_ops, strict)
     warn(found["warnings"])
     (echo_json if as_json else show_comparison)(found)
     warn_if_inconclusive(found, "The models are not known to agree.")

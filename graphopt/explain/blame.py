@@ -24,7 +24,7 @@ from graphopt.verify.trials import Side
 from graphopt.verify.variants import inlined
 
 _MAX_FAULTS = 4  # that are looked for, one behind another
-_MAX_GLOBS = 24
+_MAX_GLOBS = 4  # beyond which one --skip is the shorter way out
 _MAX_SUSPECTS = 8
 _DEPTHS: Sequence[int] = (0, 1, 2, 4, 8, 16)
 
@@ -109,14 +109,16 @@ def _locate(run: Optimization, steps: Sequence[PassStep], reference: Reference) 
         suspects = _rewritten(divergence.suspects, steps[index])
         return _Culprit(steps[index].name, index, before, suspects, tensor=divergence.name)
 
-    findings = run.subject.kernel_findings(reference.trials)
-    if wrong := [kernel.name for kernel, found in findings if found.status == "failed"]:
+    findings = dict(run.subject.kernel_findings(reference.trials))
+    if wrong := [name for name, found in findings.items() if found.status == "failed"]:
         return fusion(wrong)
     # A kernel may be wrong only on the model's own data.
     names = [kernel.name for kernel in run.kernels]
     provider = next((p for p in run.subject.providers if names and fails(run.optimised, p)), None)
-    if provider is None:
-        return None
+    if provider is None:  # it may be one that the library does not serve on this machine
+        unchecked = (name for name, found in findings.items() if found.status != "passed")
+        wrong = [name for name in unchecked if reference.fails(run.subject.with_only([name]))]
+        return fusion(wrong) if wrong else None
 
     def fails_with(count: int) -> bool:
         graph = inlined(run.optimised.graph, names[:count])
@@ -163,21 +165,27 @@ def _advise(
 ) -> tuple[Options, bool]:
     """What to add to the options, and whether a run with that has not failed."""
     advice, given = Options(), run.options
+
+    def rerun(added: Options) -> Optimization:
+        options = replace(given, skip=given.skip + added.skip, keep=given.keep + added.keep)
+        return Optimization(run.source, run.original, options, run.samples)
+
     for attempt in range(_MAX_FAULTS):
         if culprit is None or culprit.name in ("import", OPSET_STEP):
             break
         globs = _globs(run, culprit.kernels) if attempt < _MAX_FAULTS - 1 else []
         if globs and len(advice.keep) + len(globs) <= _MAX_GLOBS:
-            advice = replace(advice, keep=(*advice.keep, *globs))
+            latest = Options(keep=tuple(globs))
         else:
-            keep = () if culprit.name == "fuse" else advice.keep
-            advice = replace(advice, skip=(*advice.skip, culprit.name), keep=keep)
-        options = replace(given, skip=given.skip + advice.skip, keep=given.keep + advice.keep)
-        run = Optimization(run.source, run.original, options, run.samples)
+            latest = Options(skip=(culprit.name,))
+        keep = () if "fuse" in latest.skip else advice.keep + latest.keep
+        advice = Options(skip=advice.skip + latest.skip, keep=keep)
+        run = rerun(advice)
         steps = run.keep_steps()
         try:
             if not run.fails():
-                return advice, True
+                # What was added last may make the rest needless.
+                return latest if latest != advice and not rerun(latest).fails() else advice, True
         except Exception:  # it must not hide the first failure
             break
         culprit = _locate(run, steps, reference)

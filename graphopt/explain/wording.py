@@ -35,7 +35,7 @@ def verdict_notes(found: Mapping[str, Any]) -> list[str]:
     if found["max_error"] is not None:
         notes.append(f"largest difference {found['max_error']:.1e}")
     if found.get("kernels_checked"):
-        notes.append(f"{counted(found['kernels_checked'], 'kernel')} checked alone")
+        notes.append(f"{counted(found['kernels_checked'], 'kernel')} checked")
     return notes
 
 

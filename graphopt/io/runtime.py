@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import functools
 import importlib.metadata
+import json
 import os
 import re
 import sys
@@ -23,6 +24,7 @@ from graphopt.errors import GraphoptError, InputError
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 CPU_ONLY_KEY = "graphopt.cpu_only"
+EVERY_KERNEL_KEY = "graphopt.every_kernel"
 PATIENCE_SECONDS = 300  # a made-up input can keep a Loop going for ever
 _INVALID = re.compile("INVALID_GRAPH|InferenceError|Type Error")
 
@@ -129,6 +131,8 @@ class Session:
         custom_ops: Sequence[Path] = (),
         threads: int = 0,
         cuda_options: Mapping[str, str] | None = None,
+        every_kernel: bool = False,
+        profile: Path | None = None,
     ) -> None:
         import onnxruntime as ort
 
@@ -137,6 +141,10 @@ class Session:
         options.add_session_config_entry("session.disable_prepacking", "1")
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if every_kernel:
+            options.add_session_config_entry(EVERY_KERNEL_KEY, "1")
+        if profile is not None:
+            options.enable_profiling, options.profile_file_prefix = True, str(profile)
         # TF32 would drown the differences that a check looks for.
         chosen = (provider, {**(cuda_options or {}), "use_tf32": "0"} if provider == CUDA else {})
         self._session = open_session(model, options, (*custom_ops, library), chosen)
@@ -167,6 +175,14 @@ class Session:
             return list(map(_from_value, session.run_with_ort_values(None, values, options)))
         except Exception as error:
             raise RuntimeFailure(error) from None
+
+    def operators_run(self) -> set[str]:
+        """Ends the profile. An operator whose results were all empty has not computed anything."""
+        path = Path(self._session.end_profiling())
+        events = json.loads(path.read_text("utf-8", errors="replace"), strict=False)
+        path.unlink()
+        runs = (event["args"] for event in events if event["cat"] == "Node")
+        return {run["op_name"] for run in runs if int(run.get("output_size", 0))}
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from graphopt.io.runtime import CPU, RuntimeFailure
 from graphopt.ir.model import Model
 from graphopt.verify.feeds import Feeds, Sample, checked, flipped
 from graphopt.verify.guessing import Guesser
-from graphopt.verify.triviality import blind_steering, has_nan, triviality
+from graphopt.verify.triviality import Triviality, blind_steering, has_nan
 from graphopt.verify.worker import Allowance, Overrun, RemoteSession
 
 _SECOND_THOUGHTS = 4  # guesses that run, while their outputs are trivial
@@ -42,12 +42,24 @@ class Cases:
     stuck_switches: list[str] = field(default_factory=list)  # the reference runs one way only
 
 
+def doubt_of_outputs(cases: Sequence[Case], triviality: Triviality) -> str:
+    """Each output must show something in some case. The first in which it does is not further."""
+    trivial = triviality.of_run(cases[0].outputs[CPU])
+    for case in cases[1:]:
+        if not trivial:
+            break
+        own = triviality.of_run(case.outputs[CPU])
+        case.is_further &= trivial.keys() <= own.keys()
+        trivial = {name: what for name, what in trivial.items() if name in own}
+    return next((f"the output {name!r} {what}" for name, what in trivial.items()), "")
+
+
 def _patience(session: RemoteSession) -> float:
     return _SLACK_SECONDS + _SLOWDOWN * session.seconds
 
 
-def given_cases(session: RemoteSession, samples: Sequence[Sample]) -> Cases:
-    cases = Cases()
+def given_cases(session: RemoteSession, samples: Sequence[Sample]) -> list[Case]:
+    cases = []
     for sample in samples:
         label = sample.label if len(samples) > 1 else ""
         try:
@@ -56,7 +68,7 @@ def given_cases(session: RemoteSession, samples: Sequence[Sample]) -> Cases:
             raise InputError(
                 f"the original model fails on {label or 'the feeds'}: {failure}"
             ) from None
-        cases.found.append(Case(sample.feeds, {CPU: outputs}, Allowance(_patience(session)), label))
+        cases.append(Case(sample.feeds, {CPU: outputs}, Allowance(_patience(session)), label))
     return cases
 
 
@@ -96,7 +108,7 @@ def _fitting(guesses: Iterable[Feeds], models: Sequence[Model]) -> Iterator[Feed
         yield feeds
 
 
-def guessed_cases(session: RemoteSession, models: Sequence[Model]) -> Cases:
+def guessed_cases(session: RemoteSession, models: Sequence[Model], triviality: Triviality) -> Cases:
     """The first model is the reference. Any of them may fix sizes that the others leave open."""
     guessers = list(map(Guesser, models))
     search = _Search(session, guessers[0].budget)
@@ -108,14 +120,12 @@ def guessed_cases(session: RemoteSession, models: Sequence[Model]) -> Cases:
     tried = []
     for first in running(map(Guesser.first, guessers), is_further=False):
         tried.append(first)
-        if not triviality(first.outputs[CPU]):
+        if not triviality.of_run(first.outputs[CPU]):
             break
-    else:
-        if not tried:
-            return Cases(doubt=search.complaint)
-        first = tried[0]
-    doubt = triviality(first.outputs[CPU]) or blind_steering(models[0].graph, guessers[0].uses)
-    cases = Cases([first], doubt)
+    if not tried:
+        return Cases(doubt=search.complaint)
+    first = min(tried, key=lambda case: len(triviality.of_run(case.outputs[CPU])))
+    cases = Cases([first], blind_steering(models[0].graph, guessers[0].uses))
     for name, feeds in flipped(first.feeds):
         flips = list(search.running([feeds]))
         cases.found += flips

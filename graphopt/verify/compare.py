@@ -134,7 +134,9 @@ class Expected:
         return np.asarray(gaps > (self.allowed if gaps.any() else 0))
 
     def complaint(self, got: Array, wrong: Array) -> str:
-        at = np.unravel_index(np.argmax(wrong), self.want.shape)
+        """It quotes the wrong element that is furthest off."""
+        gaps = np.where(wrong, distance(got, self.want), -1)
+        at = np.unravel_index(np.argmax(gaps), self.want.shape)
         return f"{self.label}{list(map(int, at))} is {got[at]!s}, not {self.want[at]!s}"
 
 
@@ -166,7 +168,7 @@ def misfit(got: Any, want: Any, label: str = "") -> str:
 
 
 def difference(got: Any, want: Any, name: str, tolerance: Tolerance) -> str:
-    """The first place at which an output is out of tolerance, if there is one."""
+    """Where an output is furthest out of tolerance, if it is anywhere."""
     if complaint := misfit(got, want, repr(name)):
         return complaint
     for (_, ours), (label, theirs) in zip(tensors(got), tensors(want, repr(name)), strict=True):

@@ -22,9 +22,10 @@ from graphopt.verify.drawing import STYLES, Style, draw
 from graphopt.verify.feeds import Feeds
 from graphopt.verify.footprint import peak_bytes
 from graphopt.verify.pinning import pinned
-from graphopt.verify.rounding import Finding, Hearing, Rounding, worst
+from graphopt.verify.rounding import Finding, Hearing, Rounding, gravest
 from graphopt.verify.sizes import are_valid
 from graphopt.verify.trials import Side, Trials
+from graphopt.verify.triviality import Triviality
 from graphopt.verify.uses import Use, uses_of
 from graphopt.verify.worker import Allowance, Crash, RemoteSession
 
@@ -63,6 +64,13 @@ def _sizes(kernel: Kernel, guesses: Sequence[Sequence[int]]) -> Iterator[dict[sc
     # The general schedules: one operand is broadcast at run time.
     stretched = ({**own, dim: 1} for own in seen[:1] for dim in list(kernel.usual.assumed)[-1:])
     yield from (own for own in stretched if are_valid(kernel.body, own))
+
+
+def _whole_frames(kernel: Kernel) -> list[tuple[int, ...]]:
+    """Sizes for a body that cuts an axis into frames, and so takes only multiples of their size."""
+    shapes = (n.out.shape or () for n in flattened(kernel.body).nodes if n.kind == "Reshape")
+    frame = math.lcm(*(math.prod(size.static or 1 for size in shape) for shape in shapes))
+    return [(2, 3 * frame), (3 * frame, 2), (frame,)]
 
 
 def _needs_tame_inputs(kernel: Kernel) -> bool:
@@ -110,8 +118,9 @@ def _has_empty_tensor(kernel: Kernel, sizes: dict[sc.Expr, int]) -> bool:
 def _accepted(kernel: Kernel, body: RemoteSession) -> Iterator[tuple[Feeds, Sequence[object]]]:
     """For each size at which the kernel's nodes run, some feeds and their results."""
     uses, accepted = uses_of(kernel.body), list[dict[sc.Expr, int]]()
-    even = (sizes for sizes in _sizes(kernel, _EVEN_SIZES) if len(accepted) < _ENOUGH_SIZES)
-    for sizes in itertools.chain(_sizes(kernel, _SIZES), even):
+    spare = itertools.chain(_sizes(kernel, _EVEN_SIZES), _sizes(kernel, _whole_frames(kernel)))
+    needed = (sizes for sizes in spare if len(accepted) < _ENOUGH_SIZES)
+    for sizes in itertools.chain(_sizes(kernel, _SIZES), needed):
         if sizes in accepted:
             continue
         for style in STYLES[_needs_tame_inputs(kernel) : 3]:
@@ -131,22 +140,32 @@ def _accepted(kernel: Kernel, body: RemoteSession) -> Iterator[tuple[Feeds, Sequ
 
 
 def check_kernel(kernel: Kernel, whole: Side, trials: Trials, providers: Sequence[str]) -> Finding:
-    """Inconclusive if onnxruntime could not run the body, or cannot serve as its reference."""
+    """Inconclusive unless the kernel itself is seen to run, and to give results that tell."""
     model = pinned(_calling(kernel, whole.model), by_place=True)
     nodes = Side(model, lower(model).whole().SerializeToString())
     rounding = Rounding(nodes, trials, Tolerance.of(kernel.body))
-    result, body = Finding("inconclusive"), None
+    served = replace(nodes, library=whole.library, every_kernel=True)
+    triviality, telling, body = Triviality(model.graph), None, None
     try:
         body = trials.session(nodes, threads=1)
-        sessions = [trials.session(replace(nodes, library=whole.library), p) for p in providers]
+        sessions = [trials.session(served, provider) for provider in providers]
         for (feeds, want), session in ((c, s) for c in _accepted(kernel, body) for s in sessions):
             hearing = Hearing(rounding, feeds, _ALLOWANCE)
             pairs = enumerate(zip(session.run(feeds, _ALLOWANCE), want, strict=True))
-            found = worst(hearing.judge(i, f"{kernel.name} y{i}", *pair, True) for i, pair in pairs)
+            found = gravest(
+                hearing.judge(i, f"{kernel.name} y{i}", *pair, True) for i, pair in pairs
+            )
             if found.status == "failed":
                 return Finding("failed", f"a kernel differs from its nodes: {found.detail}")
-            result = found if found.status == "passed" else result
+            if telling is None and found.status == "passed" and not triviality.of_run(want):
+                telling = feeds
+        # A kernel that is not registered is inlined, and its nodes agree with themselves.
+        if telling is not None and any(
+            kernel.name in trials.operators_run(served, telling, _ALLOWANCE, provider)
+            for provider in providers
+        ):
+            return Finding("passed")
     except RuntimeFailure as failure:
         if body is not None or isinstance(failure, Crash):
             return Finding("failed", f"the kernel {kernel.name} does not run: {failure}")
-    return result
+    return Finding("inconclusive")

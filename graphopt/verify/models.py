@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from graphopt.fusion.kernel import Kernel
 from graphopt.io.runtime import CPU, CUDA, has_gpu
 from graphopt.ir.model import Model
 from graphopt.library.build import Build
+from graphopt.verify.coverage import check_in_model, doubt_of_unchecked
 from graphopt.verify.kernels import check_kernel
 from graphopt.verify.reference import Reference, Verdict
 from graphopt.verify.rounding import Finding
 from graphopt.verify.trials import Side, Trials
+from graphopt.verify.variants import inlined
 
 
 @dataclass(frozen=True)
@@ -28,25 +30,37 @@ class Subject:
     def providers(self) -> list[str]:
         return [CUDA, CPU] if self.build.architectures and has_gpu() else [CPU]
 
-    def kernel_findings(self, trials: Trials) -> Iterator[tuple[Kernel, Finding]]:
-        """Of the kernels that can be checked alone."""
-        if (library := self.build.library) is None:
-            return
-        for kernel in self.kernels:
-            found = check_kernel(
-                kernel, Side(self.optimised, None, library), trials, self.providers
-            )
-            if found.status != "inconclusive":
-                yield kernel, found
+    def with_only(self, kernels: Collection[str]) -> Side:
+        """The result, with the nodes of every other kernel in its place."""
+        model = replace(self.optimised, graph=inlined(self.optimised.graph, kernels))
+        return Side(model, library=self.build.library, every_kernel=True)
+
+    def kernel_findings(self, trials: Trials) -> Iterator[tuple[str, Finding]]:
+        """Of each kernel alone, by its name."""
+        whole = Side(self.optimised, library=self.build.library)
+        for kernel in self.kernels if whole.library else ():
+            yield kernel.name, check_kernel(kernel, whole, trials, self.providers)
 
 
 def verify(subject: Subject, reference: Reference) -> Verdict:
-    checked = 0
-    for _, found in subject.kernel_findings(reference.trials):
+    unchecked = {kernel.name for kernel in subject.kernels}
+    for name, found in subject.kernel_findings(reference.trials):
         if found.status == "failed":
-            return Verdict(*found)
-        checked += 1
+            return Verdict("failed", found.detail)
+        if found.status == "passed":
+            unchecked.remove(name)
     optimised = Side(subject.optimised, library=subject.build.library)
     verdict = reference.verdict(optimised, subject.providers)
+    if unchecked and optimised.library is None:
+        doubt = "no library was built for this machine, so no kernel was checked"
+        return verdict.with_findings(Finding("inconclusive", doubt))
+    # A kernel in the function of another runs only in a later round, when that one is inlined.
+    while unchecked and verdict.status != "failed":
+        found, ran = check_in_model(unchecked, subject.with_only(unchecked), reference)
+        verdict, unchecked = verdict.with_findings(found), unchecked - ran
+        if not ran:
+            break
+    checked = len(subject.kernels) - len(unchecked)
+    verdict = verdict.with_findings(doubt_of_unchecked(unchecked))
     ran_cuda = CUDA in subject.providers and checked > 0
     return replace(verdict, kernels_checked=checked, ran_cuda=ran_cuda)

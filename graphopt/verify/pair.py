@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,10 @@ from graphopt.ir.node import Node
 from graphopt.serving import find_library, library_path
 from graphopt.verify import feeds, worker
 from graphopt.verify.compare import Tolerance
+from graphopt.verify.coverage import called_kernels, check_in_model, doubt_of_unchecked
 from graphopt.verify.divergence import Divergence, first_divergence
 from graphopt.verify.reference import Criteria, Reference, Verdict
+from graphopt.verify.rounding import Finding
 from graphopt.verify.trials import Side, Trials, trials
 from graphopt.version import FORMAT_VERSION
 
@@ -43,6 +45,16 @@ def _require_loadable(side: Side, bench: Trials) -> None:
         raise InputError(f"onnxruntime cannot load the second model: {failure}") from None
 
 
+def _kernel_findings(path: Path, side: Side, reference: Reference) -> Iterator[Finding]:
+    if kernels := set(called_kernels(Source(path).proto.graph)):
+        found, ran = check_in_model(kernels, side, reference)
+        yield found
+        complaints: list[str] = []
+        if not ran and find_library(path, complaints) is None:  # --custom-ops may have given it
+            yield from (Finding("inconclusive", complaint) for complaint in complaints)
+        yield doubt_of_unchecked(kernels - ran)
+
+
 def _described(divergence: Divergence) -> dict[str, Any]:
     def node(each: Node) -> dict[str, Any]:
         return {"op": each.op.name, "names": list(each.origin.names)}
@@ -63,8 +75,12 @@ def verify_files(
     inputs: Sequence[Path],
     criteria: Criteria,
     custom_ops: Sequence[Path] = (),
+    strict: bool = False,
 ) -> dict[str, Any]:
-    """What `graphopt verify --json` prints. The first model is the reference."""
+    """What `graphopt verify --json` prints. The first model is the reference.
+
+    With `strict`, the models pass only if their kernels took part.
+    """
     warnings: list[str] = []
     worker.prepare()
     a, b = _opened(first, warnings), _opened(second, warnings)
@@ -80,6 +96,9 @@ def verify_files(
         with trials(custom_ops) as bench:
             reference = Reference(a, bench, given, criteria, b.model)
             verdict = reference.verdict(b, providers)
+            for path, side in ((first, a), (second, b)):
+                if strict and verdict.status == "passed":
+                    verdict = verdict.with_findings(*_kernel_findings(path, side, reference))
             stuck = reference.cases.stuck_switches
             warnings += [f"the first model ran with only one value of {name!r}" for name in stuck]
             if verdict.status == "failed":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,12 +10,13 @@ from typing import Any
 from graphopt.io.runtime import CPU, RuntimeFailure
 from graphopt.ir.model import Model
 from graphopt.verify import measures
-from graphopt.verify.cases import Case, Cases, given_cases, guessed_cases
+from graphopt.verify.cases import Case, Cases, doubt_of_outputs, given_cases, guessed_cases
 from graphopt.verify.compare import Tolerance
 from graphopt.verify.feeds import Feeds, Sample
 from graphopt.verify.measures import Limit, Measure
-from graphopt.verify.rounding import Finding, Hearing, Rounding, Status, worst
+from graphopt.verify.rounding import Finding, Hearing, Rounding, Status, gravest, worst
 from graphopt.verify.trials import Side, Trials
+from graphopt.verify.triviality import Triviality
 
 Measures = Mapping[str, Measure]  # by output
 
@@ -36,6 +38,14 @@ class Verdict:
     kernels_checked: int = 0
     ran_cuda: bool = False
     outputs: list[dict[str, Any]] = field(default_factory=list)
+
+    def with_findings(self, *findings: Finding) -> Verdict:
+        status, detail, _ = worst([Finding(self.status, self.detail), *findings])
+        return replace(self, status=status, detail=detail)
+
+
+def _largest_error(measured: Measures) -> float:
+    return max((each.max_error or 0) if each.is_whole else math.inf for each in measured.values())
 
 
 class Reference:
@@ -70,9 +80,13 @@ class Reference:
             doubt = f"onnxruntime cannot load the original on the CPU: {failure}"
             is_custom = "is not a registered function/op" in doubt
             return Cases(doubt=doubt + "; give its library with --custom-ops" * is_custom)
+        triviality = Triviality(self.side.model.graph)
         if given:
-            return given_cases(session, given)
-        cases = guessed_cases(session, models)
+            cases = Cases(given_cases(session, given))
+        else:
+            cases = guessed_cases(session, models, triviality)
+        if cases.found and (doubt := doubt_of_outputs(cases.found, triviality)):
+            cases.doubt = f"on {'the given' if given else 'made-up'} inputs, {doubt}"
         return replace(cases, doubt=self._with_hint(cases.doubt))
 
     def _with_hint(self, doubt: str) -> str:
@@ -85,7 +99,10 @@ class Reference:
                 case.outputs[provider] = session.run(case.feeds, case.allowance)
 
     def fails(self, other: Side, provider: str = CPU) -> bool:
-        return bool(self.cases.found) and self._judge(other, provider)[0].status == "failed"
+        return bool(self.cases.found) and self.finding(other, provider).status == "failed"
+
+    def finding(self, other: Side, provider: str) -> Finding:
+        return self._judge(other, provider)[0]
 
     def _judge(self, other: Side, provider: str) -> tuple[Finding, Measures]:
         """Another model on one provider. Its outputs are found by their names."""
@@ -98,28 +115,34 @@ class Reference:
         how = f"with the library on {provider}" if other.library else "without a library"
         measured: dict[Case, Measures] = {}
 
-        def failure_on(case: Case, detail: str) -> Finding:
+        def failure_on(case: Case, detail: str, error: float = math.inf) -> Finding:
             self.feeds = case.feeds
-            return Finding("failed", f"{how}, {f'on {case.label}, ' * bool(case.label)}{detail}")
+            where = f"on {case.label}, " * bool(case.label)
+            return Finding("failed", f"{how}, {where}{detail}", error)
 
-        def findings() -> Iterator[Finding]:
-            session = None
-            for case in self.cases.found:
-                try:
-                    session = session or self.trials.session(other, provider)
-                    outputs = session.run(case.feeds, case.allowance)
-                except RuntimeFailure as failure:
-                    yield failure_on(case, f"the model does not run: {failure}")
-                    return
-                found, measured[case] = self._judge_outputs(other, outputs, case, provider)
-                if found.status == "failed":
-                    yield failure_on(case, found.detail)
-                elif not case.is_further:
-                    yield found
-                elif found.status == "inconclusive":
-                    del measured[case]
-
-        finding = worst(findings())
+        finding, session = Finding("passed"), None
+        for case in self.cases.found:
+            try:
+                session = session or self.trials.session(other, provider)
+                outputs = session.run(case.feeds, case.allowance)
+            except RuntimeFailure as failure:
+                finding = failure_on(case, f"the model does not run: {failure}")
+                break
+            got = dict(zip((i.name for i in other.model.graph.shell.output), outputs, strict=True))
+            wanted = zip(self._names, case.outputs[provider], strict=True)
+            own = measured[case] = {n: measures.measure(n, got.get(n), want) for n, want in wanted}
+            if finding.status == "failed" and _largest_error(own) <= finding.error:
+                continue
+            found = self._judge_outputs(got, own, case, provider, bool(other.library))
+            if found.status == "failed" and found.error > finding.error:
+                finding = failure_on(case, found.detail, found.error)
+            elif not case.is_further:
+                finding = worst([finding, found])
+            elif found.status == "inconclusive":
+                del measured[case]
+            # The first made-up case that fails makes the smallest reproducer.
+            if finding.status == "failed" and self.is_made_up:
+                break
         pooled = {n: measures.pooled(n, [m[n] for m in measured.values()]) for n in self._names}
         for name, limits in self._limits.items():
             for limit in limits:
@@ -129,17 +152,19 @@ class Reference:
         return finding, pooled
 
     def _judge_outputs(
-        self, other: Side, outputs: Sequence[Any], case: Case, provider: str
-    ) -> tuple[Finding, Measures]:
-        got = dict(zip((i.name for i in other.model.graph.shell.output), outputs, strict=True))
-        wanted = list(zip(self._names, case.outputs[provider], strict=True))
-        measured = {name: measures.measure(name, got.get(name), want) for name, want in wanted}
-        findings = (
-            self._hearings[case].judge(index, name, got.get(name), want, bool(other.library))
+        self,
+        got: Mapping[str, Any],
+        measured: Measures,
+        case: Case,
+        provider: str,
+        by_kernels: bool,
+    ) -> Finding:
+        wanted = zip(self._names, case.outputs[provider], strict=True)
+        return gravest(
+            self._hearings[case].judge(index, name, got.get(name), want, by_kernels)
             for index, (name, want) in enumerate(wanted)
             if self.tolerance.is_firm or not measures.is_limited(measured[name], self._limits[name])
         )
-        return worst(findings), measured
 
     @staticmethod
     def runs(other: Side, providers: Sequence[str]) -> list[tuple[Side, str]]:
@@ -161,7 +186,7 @@ class Reference:
             if self.cases.doubt:
                 yield Finding("inconclusive", self.cases.doubt)
 
-        status, detail = worst(findings())
+        status, detail, _ = worst(findings())
         outputs = [
             measures.worst_of(name, [each[name] for each in measured if each])
             for name in dict.fromkeys(self._names)

@@ -2,10 +2,12 @@
 
 Outputs that are out of tolerance get a second hearing. The reference is run in float64, and with
 its roundings shaken. Those runs show how far a right result can be from it, element by element.
+If that is far, a result still passes by being about as near to float64 as the reference is.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -20,6 +22,7 @@ from graphopt.ir.tensor import Array
 from graphopt.verify import variants
 from graphopt.verify.compare import Expected, Tolerance, distance, is_float, misfit, tensors
 from graphopt.verify.feeds import Feeds
+from graphopt.verify.measures import measure
 from graphopt.verify.trials import Side, Trials
 from graphopt.verify.worker import Allowance, RemoteSession
 
@@ -28,7 +31,12 @@ _SALTS = (12345.6, 23456.7, 34567.8, 45678.9)
 _MARGIN = 4
 _STRAY_SHARE = 0.02  # of the misses: a few runs do not find every element's reach
 _FAR_SHARE = 1e-3  # of the elements: near ties go either way, and spoil nothing else
-_SENSITIVE = "the outputs differ, but the original's are as sensitive to rounding"
+_AS_NEAR = 2  # times the reference's distance from float64
+_MOST_NOISE = 0.05  # of an output's norm: a reference that errs by more is no standard to meet
+_SENSITIVE = (
+    "the outputs differ, but the original's are as sensitive to rounding; "
+    "a limit such as --max-relative-error decides it"
+)
 _DROPPED_NAN = "a NaN reaches a maximum or a minimum, where onnxruntime may drop it"
 _OVERFLOW = "a product leaves float's range, and the order of its factors decides which way"
 
@@ -36,6 +44,7 @@ _OVERFLOW = "a product leaves float's range, and the order of its factors decide
 class Finding(NamedTuple):
     status: Status
     detail: str = ""
+    error: float = 0  # the largest among the elements that failed
 
 
 def worst(findings: Iterable[Finding]) -> Finding:
@@ -47,6 +56,11 @@ def worst(findings: Iterable[Finding]) -> Finding:
         if found.status == "passed" and (finding.status != "passed" or not found.detail):
             found = finding
     return found
+
+
+def gravest(findings: Iterable[Finding]) -> Finding:
+    """Of several failures, the one with the largest error."""
+    return worst(sorted(findings, key=lambda finding: -finding.error))
 
 
 class Rounding:
@@ -101,7 +115,9 @@ class Hearing:
         tolerance = self._rounding.tolerance
         if complaint := misfit(got, want, repr(name)):
             varies = not tolerance.is_firm and any(misfit(run[index], want) for run in self._shaken)
-            return Finding("inconclusive", _SENSITIVE) if varies else Finding("failed", complaint)
+            if varies:
+                return Finding("inconclusive", _SENSITIVE)
+            return Finding("failed", complaint, math.inf)
 
         def counterparts(runs: Iterable[Sequence[Any] | None], place: int) -> list[Array]:
             fitting = (run[index] for run in runs if run and not misfit(run[index], want))
@@ -111,7 +127,7 @@ class Hearing:
             gaps = distance(ours, expected.want)
             if not (missed := expected.missed(gaps)).any():
                 return Finding("passed")
-            exact = counterparts([self._exact], place)
+            exact, disputed = counterparts([self._exact], place), missed
             if by_kernels and exact:
                 truth = Expected(expected.label, exact[0], tolerance)
                 wrong = missed & truth.missed(distance(ours, truth.want))
@@ -121,15 +137,46 @@ class Hearing:
             if by_kernels and self._rounding.has_products and _overflows(ours, expected, missed):
                 return Finding("inconclusive", _OVERFLOW)
             if tolerance.is_firm and (beyond := missed & (gaps > expected.broadly_allowed)).any():
-                return Finding("failed", expected.complaint(ours, beyond))
+                return _failure(ours, expected, beyond)
             plain = next(iter(counterparts([self._plain], place)), expected.want)
             shaken = [distance(each, plain) for each in counterparts(self._shaken, place)]
-            return _weighed(ours, expected, missed, shaken, [distance(x, plain) for x in exact])
+            found = _weighed(ours, expected, missed, shaken, [distance(x, plain) for x in exact])
+            # A pass that drops a rounding which the model means to have comes nearer to float64.
+            is_rounding = by_kernels or _is_within_reach(gaps, shaken, disputed)
+            if found.status == "inconclusive" and exact and is_rounding:
+                return (
+                    Finding("passed")
+                    if _is_as_near(ours, expected.want, exact[0], disputed)
+                    else found
+                )
+            return found
 
         pairs = enumerate(zip(tensors(got), tensors(want, repr(name)), strict=True))
-        return worst(
+        return gravest(
             judged(i, ours, Expected(*theirs, tolerance)) for i, ((_, ours), theirs) in pairs
         )
+
+
+def _failure(got: Array, expected: Expected, wrong: Array) -> Finding:
+    largest = distance(got, expected.want)[wrong].max()
+    return Finding("failed", expected.complaint(got, wrong), float(largest))
+
+
+def _rms(gaps: Array) -> float:
+    with np.errstate(over="ignore"):
+        return math.sqrt(np.square(gaps, dtype=np.float64).mean())
+
+
+def _is_within_reach(gaps: Array, shaken: Sequence[Array], disputed: Array) -> bool:
+    return any(_rms(gaps[disputed]) <= _MARGIN * _rms(moves[disputed]) for moves in shaken)
+
+
+def _is_as_near(got: Array, want: Array, exact: Array, disputed: Array) -> bool:
+    """On a few elements the reference may be exact by luck, so its usual error counts too."""
+    ours, theirs = distance(got, exact), distance(want, exact)
+    if np.isinf(theirs).any() or (measure("", want, exact).relative_error or 0) > _MOST_NOISE:
+        return False
+    return _rms(ours[disputed]) <= _AS_NEAR * max(_rms(theirs[disputed]), _rms(theirs))
 
 
 def _acquittal(got: Array, expected: Expected, missed: Array) -> Finding:
@@ -167,7 +214,7 @@ def _weighed(
     far = missed & (gaps / _MARGIN > expected.broadly_allowed)
     by_chance = 0 if (stray & far).any() else _STRAY_SHARE * missed.sum()
     if stray.sum() > by_chance and all(stray.sum() > _MARGIN * each.sum() for each in ties):
-        return Finding("failed", expected.complaint(got, stray))
+        return _failure(got, expected, stray)
     if (stray & far).any() or far.sum() > _FAR_SHARE * far.size:
         return Finding("inconclusive", _SENSITIVE)
     return Finding("passed")

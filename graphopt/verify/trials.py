@@ -24,7 +24,7 @@ from graphopt.ir.operators import is_random
 from graphopt.serving import cuda_options
 from graphopt.verify.feeds import Feeds
 from graphopt.verify.pinning import pinned
-from graphopt.verify.worker import Opening, RemoteSession, Worker, worker
+from graphopt.verify.worker import Allowance, Opening, RemoteSession, Worker, worker
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Side:
     model: Model
     source: Path | bytes | None = None
     library: Path | None = None
+    every_kernel: bool = False  # also those that the library would not serve on this machine
 
     @cached_property
     def is_random(self) -> bool:
@@ -66,16 +67,29 @@ class Trials:
 
     def session(self, side: Side, provider: str = CPU, threads: int = 0) -> RemoteSession:
         """On a GPU it has the attention kernels that the model is to be served with."""
+        opening = self._opening(side, provider, threads)
+        return RemoteSession(self._worker, opening, afresh=side.is_random)
+
+    def operators_run(
+        self, side: Side, feeds: Feeds, allowance: Allowance, provider: str = CPU
+    ) -> set[str]:
+        """By onnxruntime's own account, in nested graphs too. An inlined function is not one."""
+        opening = replace(self._opening(side, provider), profile=self.folder / "profile")
+        session = RemoteSession(self._worker, opening)
+        session.run(feeds, allowance)
+        return session.operators_run()
+
+    def _opening(self, side: Side, provider: str, threads: int = 0) -> Opening:
         model = self._file(side)
-        opening = Opening(
+        return Opening(
             model if isinstance(model, bytes) else _for_worker(model),
             side.library and _for_worker(side.library),
             provider,
             self._custom_ops,
             threads,
             cuda_options(side.model.graph.shell),
+            side.every_kernel,
         )
-        return RemoteSession(self._worker, opening, afresh=side.is_random)
 
     def _file(self, side: Side) -> Path | bytes:
         model, random = side.model, side.is_random

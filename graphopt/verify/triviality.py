@@ -1,4 +1,4 @@
-"""When agreement on made-up inputs proves little."""
+"""When agreement on some inputs proves little."""
 
 from __future__ import annotations
 
@@ -7,36 +7,61 @@ from typing import Any
 
 import numpy as np
 
+from graphopt.ir import operators as ops
 from graphopt.ir.graph import Graph
 from graphopt.ir.node import Value
 from graphopt.ir.tensor import Array
 from graphopt.ir.types import input_number
 from graphopt.verify.compare import as_float, is_float, tensors
 from graphopt.verify.uses import Use
+from graphopt.verify.variants import inlined, on_data
 
-
-def _arrays(outputs: Sequence[Any]) -> list[Array]:
-    return [array for _, array in tensors(list(outputs))]
-
-
-def _floats(outputs: Sequence[Any]) -> list[Array]:
-    return [as_float(array) for array in _arrays(outputs) if is_float(array)]
+_CHOOSING = ("ArgMax", "ArgMin", "TopK")
+_PASSING_ON = ops.VIEWS | {"Cast", "Gather", "Slice", "Transpose"}
 
 
 def has_nan(outputs: Sequence[Any]) -> bool:
-    return any(np.isnan(array).any() for array in _floats(outputs))
+    arrays = (array for _, array in tensors(list(outputs)) if is_float(array))
+    return any(np.isnan(as_float(array)).any() for array in arrays)
 
 
-def triviality(outputs: Sequence[Any]) -> str:
-    """Why agreement on these outputs would prove little, if it would."""
-    arrays, floats = _arrays(outputs), _floats(outputs)
-    if not any(array.size for array in arrays):
-        return "made-up inputs give empty outputs"
-    if len(floats) == len(arrays) and not any((np.isfinite(a) & (a != 0)).any() for a in floats):
-        return "made-up inputs give only zeros, infinities or NaN"
-    if any(array.size and np.isnan(array).all() for array in floats):
-        return "made-up inputs make an output all NaN"
-    return ""
+def _is_label(value: Value) -> bool:
+    """Whether it is a choice among classes, of which 0 is as good as any other."""
+    while value.kind in _PASSING_ON:
+        value = value.node.operand(0)
+    is_classifier = value.node.op.domain == "ai.onnx.ml"
+    return value.dtype.is_integer and (value.kind in _CHOOSING or is_classifier)
+
+
+def _has_content(array: Array) -> bool:
+    if is_float(array):
+        numbers = as_float(array)
+        return bool((np.isfinite(numbers) & (numbers != 0)).any())
+    return array.dtype.kind not in "biu" or bool(array.any())
+
+
+class Triviality:
+    """Finds the outputs on which almost any model would agree with this one."""
+
+    def __init__(self, graph: Graph) -> None:
+        graph = inlined(graph)
+        self._names = [info.name for info in graph.shell.output]
+        self._are_labels = list(map(_is_label, graph.outputs))
+        # No input can make more of a placeholder, such as zeros in the shape of the batch.
+        computed = on_data(graph)
+        indices = range(len(graph.outputs))
+        self._counted = [i for i in indices if graph.outputs[i].node in computed] or list(indices)
+
+    def of_run(self, outputs: Sequence[Any]) -> dict[str, str]:
+        """What each trivial output is, by its name."""
+        found = {}
+        for index in self._counted:
+            arrays = [array for _, array in tensors(outputs[index]) if array.size]
+            if not arrays:
+                found[self._names[index]] = "is empty"
+            elif not self._are_labels[index] and not any(map(_has_content, arrays)):
+                found[self._names[index]] = "holds only zeros, infinities or NaN"
+        return found
 
 
 def blind_steering(graph: Graph, uses: Mapping[Value, Use]) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -45,7 +45,7 @@ _DROPS_NAN = frozenset("GlobalMaxPool ReduceLogSumExp ReduceMax ReduceMin".split
 _EQUAL_FLOATS, _SCALE_BY_CHANNEL = 11, 21  # opsets
 
 
-def inlined(graph: Graph, kept: Sequence[str] = ()) -> Graph:
+def inlined(graph: Graph, kept: Collection[str] = ()) -> Graph:
     """The graph with each fusion's own nodes in its place, but for the kernels that are kept."""
 
     def visit(_: Node, node: Node) -> Sequence[Value] | None:
@@ -67,7 +67,7 @@ def _rounds(node: Node) -> bool:
     return node.kind in _ROUNDING or not (ops.is_understood(node) or node.bodies)
 
 
-def _on_data(graph: Graph) -> set[Node]:
+def on_data(graph: Graph) -> set[Node]:
     """The nodes that compute with inputs or weights. Arithmetic on sizes must stay as it is."""
     found = {value.node for value in (*graph.inputs, *graph.captures)}
     for node in graph.nodes:
@@ -107,7 +107,7 @@ def shaken(model: Model) -> Model:
         return make.cast(make("Add", x, moves), value.dtype)
 
     def rebuilt(graph: Graph, salt: Value) -> Graph:
-        on_data = _on_data(graph)
+        computed = on_data(graph)
 
         def nested(body: Graph) -> Graph:
             own = DeviceData(salt.type, SALT).out
@@ -117,7 +117,7 @@ def shaken(model: Model) -> Model:
             if node.bodies:
                 bodies = {name: nested(body) for name, body in typed_bodies(node).items()}
                 return node.with_bodies(bodies, (*node.captured, salt)).outputs
-            if old not in on_data or not _rounds(old):
+            if old not in computed or not _rounds(old):
                 return None
             # Moving the terms of a sum stands for the cancellation within it.
             first = old.operand(0)
@@ -229,7 +229,7 @@ def widened(model: Model) -> Model:
         return [make.cast(new, old.dtype) if _is_float(old) else new for new, old in pairs]
 
     def rebuilt(graph: Graph) -> Graph:
-        on_data = _on_data(graph)
+        computed = on_data(graph)
 
         def visit(old: Node, node: Node) -> Sequence[Value] | None:
             if old.is_leaf:
@@ -241,7 +241,7 @@ def widened(model: Model) -> Model:
             pays = is_fed_wide or old.kind in _ROUNDING or old.kind in _DROPS_NAN
             is_fixed = old.bodies or old.kind == "CastLike" or not ops.is_pure(old)
             has_lists = any(v.type.is_sequence for v in (*old.operands, *old.outputs))
-            if old in on_data and pays and not is_fixed and not has_lists:
+            if old in computed and pays and not is_fixed and not has_lists:
                 for dtype in (FLOAT64, FLOAT32):
                     if (results := computed_in(dtype, node)) is not None:
                         return results

@@ -28,6 +28,7 @@ from typing import IO, Any
 from graphopt.io.runtime import CPU, PATIENCE_SECONDS, RuntimeFailure, Session, providers
 
 _WATCH_SECONDS = 0.05
+_OPERATORS_RUN = "operators run"  # a request
 _ARITHMETIC_FAULTS = (-signal.SIGFPE, 0xC0000094, 0xC0000095)  # the last two are Windows's
 
 
@@ -61,6 +62,8 @@ class Opening:
     custom_ops: Sequence[Path] = ()
     threads: int = 0
     cuda_options: Mapping[str, str] | None = None
+    every_kernel: bool = False
+    profile: Path | None = None
 
 
 def _send(message: object, pipe: IO[bytes]) -> None:
@@ -218,11 +221,17 @@ class RemoteSession:
             self.seconds = time.monotonic() - started
         return outputs
 
+    def operators_run(self) -> set[str]:
+        """Of a session that was opened with a profile."""
+        return set(self._process.ask(self._key, _OPERATORS_RUN))
+
 
 def _answer(sessions: dict[int, Session], key: int, request: Any) -> Any:
-    """A request opens a session, runs one, or frees them all."""
+    """A request opens a session, runs one, reads its profile, or frees them all."""
     if isinstance(request, dict):
         return sessions[key].run_here(request)
+    if request == _OPERATORS_RUN:
+        return sessions[key].operators_run()
     if request is None:
         sessions.clear()
         return None
