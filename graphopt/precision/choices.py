@@ -17,6 +17,7 @@ DEFAULT_BUDGETS = {"fp16": 5e-3, "bf16": 2e-2, "int8": 4e-2, "int4": 0.25}  # re
 # One position that is far off hardly shows in the norm of a long sequence.
 DEFAULT_ROW_BUDGETS = {"int8": 6e-2}
 KEPT_BY_USER = "--keep names it"
+_SCAN_WITH_BATCH = 8  # an opset
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +49,13 @@ class Conversion(abc.ABC):
     def simulated(self, chosen: Assignment) -> Graph:
         """What errs on any provider as the converted graph may on some."""
         return self.applied(chosen)
+
+
+def carried_count(node: Node) -> int | None:
+    """How many states a Loop or a Scan carries from one trip to the next."""
+    if node.kind == "Scan" and node.op.version > _SCAN_WITH_BATCH:
+        return len(node.inputs) - int(node.attribute("num_scan_inputs"))
+    return len(node.inputs[2:]) if node.kind == "Loop" else None
 
 
 def with_typed_bodies(graph: Graph) -> Graph:

@@ -1,12 +1,12 @@
 """fp16: products, attention and tables, and whatever only passes their results on.
 
-All else stays float32: masks, positions, and the statistics of a norm. The Casts between the two
-end up inside the fusions, which compute in float32 anyway.
+All else stays float32: masks, positions, counts, divisors, and the statistics of a norm. The Casts
+between the two end up inside the fusions, which compute in float32 anyway.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache, partial
 
 import numpy as np
@@ -21,26 +21,22 @@ from graphopt.ir.operators import known
 from graphopt.ir.packing import stored_weight
 from graphopt.ir.tensor import Tensor
 from graphopt.precision.choices import KEPT_BY_USER, Assignment, Candidate, Conversion, everywhere
+from graphopt.precision.ranges import MASK_SLOTS, PRODUCTS, Ranges, is_integer_cast, peak
 from graphopt.precision.weights import LEAST_WEIGHTS, in_16_bits
 
-Peaks = Callable[[Sequence[Value]], Sequence[float]]  # the largest finite magnitude of each value
+Peaks = Callable[[Collection[Value]], Mapping[Value, float]]  # as `measured_peaks` gives them
 
-_MASK_SLOTS = {
-    "Attention": 3,
-    "com.microsoft::GroupQueryAttention": 10,
-    "com.microsoft::MultiHeadAttention": 5,
-}
-_PRODUCTS = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", *_MASK_SLOTS})
 _WIDE_RANGE = frozenset({"Exp", "Expm1", "Log", "Pow", "Reciprocal"})
 _FOLLOWERS = (ops.UNARY | ops.BROADCASTING | ops.VIEWS) - _WIDE_RANGE | frozenset(
     """AveragePool BatchNormalization Clip Concat Expand Gather GlobalAveragePool
     GroupNormalization InstanceNormalization LayerNormalization MaxPool Pad Resize RMSNormalization
     RotaryEmbedding Slice Softmax Split Tile Transpose Where""".split()
 )
-_BOUNDING = frozenset({"Clip", "Exp", "Min", "Sigmoid", "Softmax", "Tanh", *_PRODUCTS})
 _HEADROOM = 4  # for inputs beyond those that were measured
 _LEAST_NORMAL = 2.0**-14
 _MASK_FLOOR = -FLOAT16.largest / 2  # a score can be added to it
+_UNMEASURED = "the inputs do not reach it, so its values were not measured"
+_UNBOUNDED = "its values may leave float16's range at other sizes, or where a divisor is 0"
 
 
 def _floats(node: Node) -> list[int]:
@@ -58,30 +54,19 @@ def _starts(node: Node) -> bool:
     """Whether it gains from float16 whatever its operands are."""
     if node.kind in ("Einsum", "Gather", "MatMul"):  # rotary angles are a product too
         return _weight_of(node) is not None
-    return node.kind in _PRODUCTS
+    return node.kind in PRODUCTS
 
 
 def _takes_float16(node: Node) -> bool:
     if (schema := ops.schema(node.op.name, node.op.domain, node.op.version)) is None:
-        return node.kind in _MASK_SLOTS
+        return node.kind in MASK_SLOTS
     return "tensor(float16)" in schema.outputs[0].types and not node.attribute("training_mode")
 
 
-def _peak(tensor: Tensor) -> float:
-    sizes = np.abs(tensor.array())
-    return float(sizes.max(where=sizes < np.inf, initial=0))
-
-
-def _masks(graph: Graph) -> set[Value]:
-    """What may be as large as a huge constant, although the measured inputs hid nothing."""
-    found: set[Value] = set()
-    for node in graph.nodes:
-        if node.tensor is not None:
-            is_huge = node.out.dtype is FLOAT32 and _peak(node.tensor) > FLOAT16.largest
-            found.update(node.outputs * is_huge)
-        elif node.kind not in _BOUNDING and not found.isdisjoint(node.operands):
-            found.update(value for value in node.outputs if value.dtype is FLOAT32)
-    return found
+def _fits_float16(weight: Value) -> bool:
+    if weight.tensor is None or weight.dtype is not FLOAT32:
+        return False
+    return _LEAST_NORMAL * _HEADROOM <= peak(weight.tensor) <= FLOAT16.largest
 
 
 class Halves(Conversion):
@@ -90,18 +75,19 @@ class Halves(Conversion):
     def __init__(self, model: Model, keep: Sequence[str], peaks_of: Peaks) -> None:
         self._model, self._make = model, Maker(model)
         self._constant = cache(_half_weight)
-        reached = {graph: list(self._reached(graph)) for graph in model.graph.all_graphs()}
-        touched = (v for node in reached[model.graph] for v in (*node.operands, *node.outputs))
-        probed = [
+        nodes = dict.fromkeys(n for graph in model.graph.all_graphs() for n in self._reached(graph))
+        touched = (v for node in nodes for v in (*node.operands, *node.outputs))
+        probed = {
             value
-            for value in dict.fromkeys(touched)
+            for value in touched
             if value.dtype is FLOAT32
+            and not value.type.is_sequence
             and stored_weight(value).tensor is None
             and value.slot not in value.node.omitted
-        ]
-        self._peaks = dict(zip(probed, peaks_of(probed), strict=True))
-        self._masks = set[Value]().union(*map(_masks, reached))
-        nodes = (node for own in reached.values() for node in own)
+        }
+        casts = (node.out for node in model.graph.operators() if is_integer_cast(node))
+        self._peaks = peaks_of(probed.union(casts))
+        self._ranges = Ranges(model.graph, self._peaks)
         self.candidates = [each for node in nodes if (each := self._candidate(node, keep))]
 
     @staticmethod
@@ -109,7 +95,7 @@ class Halves(Conversion):
         """The nodes that are float16 if nothing is kept wider."""
         found: dict[Node, None] = {}
         for node in graph.nodes:
-            follows = node.kind in _FOLLOWERS | _PRODUCTS and any(
+            follows = node.kind in _FOLLOWERS | PRODUCTS and any(
                 v.node in found for v in node.operands
             )
             is_float = not node.is_leaf and node.out.dtype is FLOAT32
@@ -125,14 +111,22 @@ class Halves(Conversion):
         )
         if node.origin.matches(keep):
             return named((), KEPT_BY_USER)
-        operands = [node.operands[i] for i in _floats(node) if i != _MASK_SLOTS.get(node.kind)]
+        if self._peaks.keys().isdisjoint(node.outputs) and stored_weight(node.out).tensor is None:
+            return named((), _UNMEASURED) if _starts(node) else None
+        operands = [node.operands[i] for i in _floats(node) if i != MASK_SLOTS.get(node.kind)]
         if any(value.item and abs(value.item) < _LEAST_NORMAL for value in operands):
             return None
-        if node.kind not in _MASK_SLOTS and not self._masks.isdisjoint(operands):
+        if node in self._ranges.dividing:
             return None
-        peak = max(self._peaks.get(value, 0) for value in (*operands, *node.outputs))
-        if peak * _HEADROOM > FLOAT16.largest:
-            return named((), f"its values reach {peak:.2g}, too near the end of float16")
+        if not self._ranges.unbounded.isdisjoint(
+            (*(node.operands[i] for i in _floats(node)), node.out)
+        ):
+            return named((), _UNBOUNDED) if _starts(node) else None
+        if node.kind not in MASK_SLOTS and not self._ranges.masks.isdisjoint(operands):
+            return None
+        largest = max(self._peaks.get(value, 0) for value in (*operands, *node.outputs))
+        if largest * _HEADROOM > FLOAT16.largest:
+            return named((), f"its values reach {largest:.2g}, too near the end of float16")
         return named(["fp16"])
 
     def applied(self, chosen: Assignment) -> Graph:
@@ -145,7 +139,9 @@ class Halves(Conversion):
     def _converted(self, chosen: Assignment, is_real: bool) -> Graph:
         allowed = {candidate.node for candidate in chosen}
         refused = (each for each in self.candidates if not each.precisions)
-        overflowing = {each.node for each in refused if each.limit != KEPT_BY_USER}
+        overflowing = {
+            each.node for each in refused if each.limit not in (KEPT_BY_USER, _UNMEASURED)
+        }
 
         def rewrite(graph: Graph) -> Graph:
             halving = _Halving(self._make, self._constant, is_real)
@@ -204,7 +200,7 @@ class _Halving:
     def narrowed(self, node: Node) -> Sequence[Value]:
         operands = list(node.operands)
         for slot in _floats(node):
-            is_mask = slot == _MASK_SLOTS.get(node.kind)
+            is_mask = slot == MASK_SLOTS.get(node.kind)
             operands[slot] = self.of(self._floored(operands[slot]) if is_mask else operands[slot])
         results = list(node.with_operands(operands).outputs)
         # The statistics that a norm may also give have a type of their own.
@@ -216,6 +212,6 @@ class _Halving:
         return results
 
     def with_rounded_weights(self, node: Node) -> Sequence[Value]:
-        weights = (value for value in node.operands if value.tensor and value.dtype is FLOAT32)
+        weights = filter(_fits_float16, node.operands)
         rounded = {weight: self._weight_of(weight, False) for weight in weights}
         return node.with_operands([rounded.get(value, value) for value in node.operands]).outputs

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from graphopt.errors import InputError
 from graphopt.io.runtime import CPU, RuntimeFailure
 from graphopt.ir.caches import caches
 from graphopt.ir.graph import Graph
-from graphopt.ir.making import Maker
 from graphopt.ir.model import Model
 from graphopt.ir.node import Value
 from graphopt.precision.choices import (
@@ -26,7 +23,8 @@ from graphopt.precision.choices import (
     with_typed_bodies,
 )
 from graphopt.precision.halves import Halves
-from graphopt.precision.samples import lifelike_sample
+from graphopt.precision.peaks import measured_peaks
+from graphopt.precision.samples import lifelike_samples
 from graphopt.precision.search import Search, Trial
 from graphopt.precision.weights import NarrowWeights
 from graphopt.verify import measures
@@ -36,7 +34,6 @@ from graphopt.verify.reference import Reference
 from graphopt.verify.trials import Side
 
 _AIM = 0.9  # of a bound on an error: the kernels round otherwise than the trials do
-_OPSET_WITH_WHERE = 9
 
 
 def budget_of(precision: Precision, limits: Sequence[Limit], graph: Graph) -> tuple[Limit, ...]:
@@ -74,10 +71,10 @@ class Narrowing:
             raise InputError(f"--precision needs to run the model, but {reference.cases.doubt}")
         model = replace(model, graph=with_typed_bodies(model.graph))
         self._model, self._reference = model, reference
-        self.samples = [lifelike_sample(reference)] if reference.is_made_up else []
+        self.samples = lifelike_samples(reference) if reference.is_made_up else []
         self._cases = reference.cases.found
         if self.samples:
-            self._cases = given_cases(reference.trials.session(reference.side), self.samples).found
+            self._cases = given_cases(reference.trials.session(reference.side), self.samples)
         self.budget = budget = budget_of(precision, limits, model.graph)
         self._limits = measures.limits_by_output(budget, [i.name for i in model.graph.shell.output])
         self._row_budget = math.inf if limits else DEFAULT_ROW_BUDGETS.get(precision, math.inf)
@@ -100,19 +97,10 @@ class Narrowing:
             "kept": self._kept(),
         }
 
-    def _peaks(self, values: Sequence[Value]) -> Sequence[float]:
-        make = Maker(self._model)
-
-        def peak(value: Value) -> Value:
-            size = make("Abs", value)
-            if make.opset >= _OPSET_WITH_WHERE:  # before it, an infinity counts
-                size = make("Where", make("Less", size, math.inf), size, 0)
-            return make("ReduceMax", size, keepdims=0)
-
-        probes, side = list(map(peak, values)), Side(self._model)
-        feeds = [case.feeds for case in self._reference.cases.found] if probes else []
-        found = [self._reference.trials.tensors(side, probes, each) for each in feeds]
-        return list(np.max(found, axis=0, initial=0)) if probes else []
+    def _peaks(self, values: Collection[Value]) -> Mapping[Value, float]:
+        cases = dict.fromkeys((*self._reference.cases.found, *self._cases))
+        feeds = [case.feeds for case in cases]
+        return measured_peaks(self._model, values, self._reference.trials, feeds)
 
     def _measure(self, chosen: Assignment, quickly: bool) -> Trial:
         reference = self._reference

@@ -12,7 +12,7 @@ from graphopt.ir.caches import LENGTH_AXIS, caches
 from graphopt.ir.graph import Graph
 from graphopt.ir.operators import known
 from graphopt.verify.compare import is_float
-from graphopt.verify.feeds import Feeds, Sample
+from graphopt.verify.feeds import Feeds, Sample, flipped
 from graphopt.verify.reference import Reference
 
 _MIXING = ("Conv", "ConvTranspose", "Gather", "Gemm", "MatMul")
@@ -28,6 +28,17 @@ def lifelike_sample(reference: Reference) -> Sample:
             if changed and not any(map(_has_nan, session.run(changed, first.allowance))):
                 feeds = changed
     return Sample("", feeds)
+
+
+def lifelike_samples(reference: Reference) -> list[Sample]:
+    """One, and the same with each switch the other way, so that both branches are measured."""
+    first, session = lifelike_sample(reference), reference.trials.session(reference.side)
+    samples = [first]
+    for name, feeds in flipped(first.feeds):
+        with suppress(RuntimeFailure):
+            session.run(feeds, reference.cases.found[0].allowance)
+            samples.append(Sample(f"made-up inputs with {name!r} flipped", feeds))
+    return samples
 
 
 def _has_nan(output: object) -> bool:
