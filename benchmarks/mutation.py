@@ -1,27 +1,40 @@
 """Plants faults in models, and counts those that `graphopt verify` sees with made-up inputs.
 
-python -m benchmarks.mutation FOLDER... [--faults 20] [--seed 0]
+python -m benchmarks.mutation [FOLDER...] [--faults 20] [--seed 0]
 
 Each folder holds model.onnx and one or more feeds*.npz. A fault counts if the model still runs on
 those, and an output moves by more than a thousandth of its norm, and by twice as much as
 onnxruntime's own optimisations move it.
+
+Two more kinds are planted in a model of the script's own: a wrong kernel in a branch that made-up
+inputs do not take, which `optimize` must fail, and a library that does not load, which
+`verify --strict` must not pass.
 """
 
 import argparse
 import itertools
 import random
+import tempfile
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx.parser
 import onnxruntime
 
+import graphopt
+from graphopt.fusion.kernel import Kernel
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
 from graphopt.io.runtime import CPU, RuntimeFailure
 from graphopt.ir import dtypes
+from graphopt.ir.hashing import digest
 from graphopt.ir.node import Node, constant
+from graphopt.library.build import build_library, library_id
+from graphopt.optimization import Optimization, Options
+from graphopt.verify.models import verify
+from graphopt.verify.pair import verify_files
 from graphopt.verify.reference import Criteria, Reference
 from graphopt.verify.trials import Side, trials
 from graphopt.verify.worker import Allowance
@@ -37,6 +50,16 @@ SWAPS = dict(
     ReduceMean>ReduceMax ReduceSum>ReduceMean Relu>Abs Sigmoid>HardSigmoid Sin>Cos Softmax>Hardmax
     Sqrt>Identity Sub>Add Tanh>Erf""".split()
 )
+
+# Only a long sound is cut into frames, and no usual trial size is a multiple of their length.
+BRANCHING = """<ir_version: 8, opset_import: ["": 18]> g (float[B,N] x) => (float[?,?] y)
+    <int64 short = {200000}, int64[3] frames = {0, -1, 441}, int64[1] last = {2}> {
+    count = Size(x) is_long = Greater(count, short)
+    y = If(is_long) <
+        then_branch = long () => (float[?,?] energy) {
+            framed = Reshape(x, frames) soft = Tanh(framed) power = Mul(soft, framed)
+            energy = ReduceSum<keepdims = 0>(power, last) },
+        else_branch = brief () => (float[?,?] gated) { gate = Erf(x) gated = Mul(gate, x) }> }"""
 
 
 def changed(node, op=None, operands=None, **attributes):
@@ -155,13 +178,13 @@ class RealInputs:
             return None
 
 
+def with_results(graph, node, results):
+    return graph.transform(lambda old, _: results if old is node else None)
+
+
 def mutants(model, sites, real):
     for node, description, results in sites:
-
-        def visit(old, _, node=node, results=results):
-            return results if old is node else None
-
-        mutant = Side(replace(model, graph=model.graph.transform(visit)))
+        mutant = Side(replace(model, graph=with_results(model.graph, node, results)))
         if (effect := real.effect(mutant)) is not None:
             yield f"{node}: {description}", effect, mutant
 
@@ -186,9 +209,68 @@ def verdicts(folder, count, seed):
             yield kind, status
 
 
+def wrong_kernels(kernel, model):
+    """Each has the kernel's name, and one operator swapped."""
+    for node, description, results in operators(replace(model, graph=kernel.body), None):
+        wrong = Kernel(with_results(kernel.body, node, results), kernel.likely)
+        wrong.name, wrong.key = kernel.name, digest(wrong.key, kernel.name)[:16]
+        yield f"{node}: {description}", wrong
+
+
+def branch_verdicts():
+    """The model is right, and so is its library but for one kernel."""
+    source = Source(onnx.parser.parse_model(BRANCHING))
+    run = Optimization(source, import_model(source), Options(target="cpu", fuse="always"))
+    run.plan()
+    run.compile()
+    run.verify()
+    if run.verdict.status != "passed":
+        raise RuntimeError("the check does not pass with the right kernels")
+    for kernel in run.kernels:
+        for description, wrong in wrong_kernels(kernel, run.optimised):
+            kernels = [wrong if each is kernel else each for each in run.kernels]
+            model = replace(run.optimised, library_id=library_id(kernels))
+            build = build_library(kernels, model.call_domain, with_cuda=False)
+            subject = replace(run.subject, optimised=model, build=build)
+            with run.reference() as reference:
+                yield description, verify(subject, reference).status
+
+
+def library_verdicts():
+    """The model is right, and the inputs reach every kernel."""
+    model = onnx.parser.parse_model(BRANCHING)
+    with tempfile.TemporaryDirectory() as name:
+        folder, chance = Path(name), np.random.default_rng(0)
+        onnx.save(model, original := folder / "model.onnx")
+        inputs = [folder / "short.npz", folder / "long.npz"]
+        for path, length in zip(inputs, (50, 441_000), strict=True):
+            np.savez(path, x=chance.standard_normal((1, length), np.float32))
+        files = graphopt.optimize(model, target="cpu", fuse="always").save(folder / "fused.onnx")
+
+        def status():
+            return verify_files(original, files["model"], inputs, Criteria(), strict=True)["status"]
+
+        if status() != "passed":
+            raise RuntimeError("the check does not pass with the right library")
+        code = files["library"].read_bytes()
+        faults = {
+            "cut off": code[: len(code) // 2],
+            "built for another model": code.replace(b"graphopt.", b"graphopt_"),
+            "without its entry point": code.replace(b"RegisterCustomOps", b"RegisterCustomOp_"),
+        }
+        for description, damaged in faults.items():
+            files["library"].write_bytes(damaged)
+            try:
+                yield description, status()
+            except graphopt.InputError:
+                yield description, "refused"
+        files["library"].unlink()
+        yield "missing", status()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folders", type=Path, nargs="+")
+    parser.add_argument("folders", type=Path, nargs="*")
     parser.add_argument("--faults", type=int, default=20, help="for each model")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
@@ -197,8 +279,14 @@ def main():
         for kind, status in verdicts(folder, options.faults, options.seed):
             planted.update([folder.name, kind, "all"])
             seen.update([folder.name, kind, "all"] * (status == "failed"))
-    for name in [*(folder.name for folder in options.folders), *KINDS, "all"]:
-        print(f"{name:18}{seen[name]:5} of {planted[name]:3} seen")
+    for kind, found in (("branch", branch_verdicts()), ("library", library_verdicts())):
+        for description, status in found:
+            print(f"  {status:14}{kind:21}{description}", flush=True)
+            planted[kind] += 1
+            seen[kind] += status == "failed" if kind == "branch" else status != "passed"
+    for name in [*(folder.name for folder in options.folders), *KINDS, "all", "branch", "library"]:
+        if planted[name]:
+            print(f"{name:18}{seen[name]:5} of {planted[name]:3} seen")
 
 
 if __name__ == "__main__":

@@ -177,3 +177,9 @@ def test_python_gets_the_fault_and_the_reproducer(tmp_path, wrong_rule):
     assert caught.value.stats["fault"]["pass"] == "algebra"
     assert caught.value.reproducer.save(tmp_path).endswith("--target onnx --passes algebra")
     assert np.load(tmp_path / "inputs.npz")["x0"].min() < 0
+
+
+def test_one_skip_is_advised_in_place_of_many_patterns(cli, save, wrong_softsign):
+    save(chain(*["Abs", "Softsign", "MatMul"] * 4, "Neg", "Tanh"))
+    wrong_softsign()
+    assert follow_advice(cli, "optimize m.onnx --target cpu")["advice"] == ["--skip", "fuse"]

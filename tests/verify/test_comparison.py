@@ -106,3 +106,38 @@ def test_the_variants_round_otherwise_and_change_nothing_else(name):
     for got in (wide, shaken):
         assert got.dtype == want.dtype
         assert 0 < abs(got - want).max() < (1e-2 if name == "float16" else 1e-4)
+
+
+FAINT = """(float[N,512] x) => (float[N,512] y) <float k = {%s}, float far = {%s}> {
+    a = Mul(x, k) b = Div(a, k) logits = Sub(b, far) y = Sigmoid(logits) }"""
+
+
+def test_faint_scores_pass_by_being_as_near_to_float64_as_the_originals(cli, save, compare):
+    """onnxruntime's Sigmoid has steps of 6e-8, which are a hundredth of these scores."""
+    assert compare(FAINT % (3, 12), FAINT % (1e-3, 12), 0, "--strict")["max_error"] > 0
+    compare(FAINT % (3, 12), FAINT % (3, 11.9), 1, "--strict")
+    cli("optimize a.onnx --target cpu --strict")
+
+
+VARIANCE = """(float[N,64] x) => (float[N,1] y) <float offset = {%s}, float k = {%s},
+    int64[1] last = {1}> {
+    scaled = Mul(x, k) back = Div(scaled, k) v = Add(back, offset)
+    squares = Mul(v, v) second = ReduceMean(squares, last)
+    mean = ReduceMean(v, last) square = Mul(mean, mean) y = Sub(second, square) }"""
+
+
+def test_a_cancelling_formula_passes_unless_it_loses_more_digits(compare):
+    np.savez("rows.npz", x=NORMAL)
+    compare(VARIANCE % (300, 1), VARIANCE % (301, 3), 0, "--strict --inputs rows.npz")
+    compare(VARIANCE % (300, 1), VARIANCE % (900, 3), 1, "--strict --inputs rows.npz")
+
+
+def test_a_failure_quotes_the_largest_error_of_any_element_output_or_set(compare):
+    text = """(float[2] x) => (float[2] faint, float[2] y) <float k = {%s}, float tiny = {1e-9}> {
+        y = Mul(x, k) faint = Mul(y, tiny) }"""
+    for name, x in {"small": [1e-9, 2e-9], "large": [1e-9, 0.25], "middle": [1e-3, 0]}.items():
+        np.savez(f"{name}.npz", x=x)
+    found = compare(
+        text % 1, text % 2, 1, "--inputs small.npz --inputs large.npz --inputs middle.npz"
+    )
+    assert found["detail"].endswith("on large.npz, 'y'[1] is 0.5, not 0.25")
