@@ -100,7 +100,7 @@ class Job:
         run = self.run
         with self._explainer:
             if self._request.verify:
-                run.verify()
+                run.verify(self._request.strict)
             if run.verdict.status == "failed":
                 from graphopt.explain.blame import blame
 

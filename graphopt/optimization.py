@@ -272,10 +272,10 @@ class Optimization:
         """Why nothing could have the precision that was asked for, if that is so."""
         return self._narrowed.complaint if self._narrowed else ""
 
-    def verify(self) -> None:
+    def verify(self, strict: bool = False) -> None:
         self.progress("Verifying", None)
         with self.reference() as reference:
-            self.verdict = verify(self.subject, reference)
+            self.verdict = verify(self.subject, reference, strict)
 
     def fails(self) -> bool:
         """Go through all the stages, and say whether the result is wrong."""

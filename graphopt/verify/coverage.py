@@ -15,6 +15,7 @@ from graphopt.verify.rounding import Finding
 from graphopt.verify.trials import Side
 
 _GPU_PREFIX = "Gpu"  # of a kernel that the library serves only where there is a GPU
+_OUT_OF_REACH = "the inputs do not reach it, or the library has no code for it on this processor"
 
 
 def called_kernels(graph: onnx.GraphProto) -> Iterator[str]:
@@ -42,10 +43,9 @@ def check_in_model(
     return reference.finding(candidate, CPU) if ran else Finding("passed"), ran
 
 
-def doubt_of_unchecked(kernels: Collection[str]) -> Finding:
+def doubt_of_unchecked(kernels: Collection[str], why: str = _OUT_OF_REACH) -> str:
     names = sorted(name for name in kernels if not name.startswith(_GPU_PREFIX))
     if not names:
-        return Finding("passed")
+        return ""
     which = f"the kernel {names[0]}" + f" or {len(names) - 1} more" * (len(names) > 1)
-    why = "the inputs do not reach it, or the library has no code for it on this processor"
-    return Finding("inconclusive", f"no check ran {which}: {why}")
+    return f"no check ran {which}: {why}"

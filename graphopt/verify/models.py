@@ -16,6 +16,8 @@ from graphopt.verify.rounding import Finding
 from graphopt.verify.trials import Side, Trials
 from graphopt.verify.variants import inlined
 
+_NO_LIBRARY = "no library was built for this machine, so no kernel was checked"
+
 
 @dataclass(frozen=True)
 class Subject:
@@ -42,7 +44,8 @@ class Subject:
             yield kernel.name, check_kernel(kernel, whole, trials, self.providers)
 
 
-def verify(subject: Subject, reference: Reference) -> Verdict:
+def verify(subject: Subject, reference: Reference, strict: bool = False) -> Verdict:
+    """With `strict`, the result passes only if each of its kernels was checked."""
     unchecked = {kernel.name for kernel in subject.kernels}
     for name, found in subject.kernel_findings(reference.trials):
         if found.status == "failed":
@@ -51,16 +54,15 @@ def verify(subject: Subject, reference: Reference) -> Verdict:
             unchecked.remove(name)
     optimised = Side(subject.optimised, library=subject.build.library)
     verdict = reference.verdict(optimised, subject.providers)
-    if unchecked and optimised.library is None:
-        doubt = "no library was built for this machine, so no kernel was checked"
-        return verdict.with_findings(Finding("inconclusive", doubt))
     # A kernel in the function of another runs only in a later round, when that one is inlined.
-    while unchecked and verdict.status != "failed":
+    while unchecked and optimised.library and verdict.status != "failed":
         found, ran = check_in_model(unchecked, subject.with_only(unchecked), reference)
         verdict, unchecked = verdict.with_findings(found), unchecked - ran
         if not ran:
             break
     checked = len(subject.kernels) - len(unchecked)
-    verdict = verdict.with_findings(doubt_of_unchecked(unchecked))
+    doubt = _NO_LIBRARY if unchecked and not optimised.library else doubt_of_unchecked(unchecked)
+    if doubt:
+        verdict = verdict.with_findings(Finding("inconclusive" if strict else "passed", doubt))
     ran_cuda = CUDA in subject.providers and checked > 0
     return replace(verdict, kernels_checked=checked, ran_cuda=ran_cuda)

@@ -22,7 +22,11 @@ ROWS = np.linspace(-2, 2, 24, dtype=np.float32).reshape(3, 8)
 
 def verdict(model, **options):
     model = parse(model) if isinstance(model, str) else model
-    return graphopt.optimize(model, target="cpu", fuse="always", **options).stats["verification"]
+    try:
+        stats = graphopt.optimize(model, target="cpu", fuse="always", strict=True, **options).stats
+    except graphopt.VerificationError as error:
+        stats = error.stats
+    return stats["verification"]
 
 
 @pytest.fixture
@@ -54,7 +58,7 @@ def gated_layer():
 
 
 def test_a_kernel_within_another_is_run_in_the_model_too(no_trial_sizes):
-    stats = graphopt.optimize(gated_layer(), target="cpu").stats
+    stats = graphopt.optimize(gated_layer(), target="cpu", strict=True).stats
     found = stats["verification"]
     assert (found["status"], found["kernels_checked"]) == ("passed", len(stats["kernels"]))
 
@@ -69,7 +73,8 @@ def test_a_kernel_with_no_code_for_this_processor_is_not_counted(cli, save, monk
         pytest.skip("this platform has no kernels for convolutions")
     found = stats["verification"]
     assert found["kernels_checked"] < len(stats["kernels"])
-    assert found["status"] == "inconclusive" and "no check ran the kernel Cpu" in found["detail"]
+    assert "no check ran the kernel Cpu" in found["detail"]
+    assert "inconclusive: no check ran" in cli("optimize m.onnx --target cpu --strict", 1).stderr
     assert "the kernel Cpu" in cli("verify m.onnx m.opt.onnx --strict", 1).stderr
 
 
@@ -99,8 +104,8 @@ def test_strict_needs_a_compiler_if_there_are_kernels(cli, save):
 
 def test_a_wrong_kernel_that_takes_only_whole_frames_is_found(wrong_softsign):
     wrong_softsign("negated", lambda x: -x / (sc.call("abs", x) + 1.0))
-    with pytest.raises(graphopt.VerificationError, match="a kernel differs from its nodes"):
-        verdict(mutation.BRANCHING.partition("> g ")[2].replace("Tanh", "Softsign"))
+    found = verdict(mutation.BRANCHING.partition("> g ")[2].replace("Tanh", "Softsign"))
+    assert found["status"] == "failed" and "a kernel differs from its nodes" in found["detail"]
 
 
 def test_the_mutation_test_sees_each_fault_in_a_branch_or_a_library():
