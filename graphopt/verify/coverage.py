@@ -9,12 +9,11 @@ import onnx
 
 from graphopt.io.runtime import CPU, RuntimeFailure
 from graphopt.io.validity import graphs_of
-from graphopt.ir.model import CALL_DOMAIN
+from graphopt.ir.model import CALL_DOMAIN, Device
 from graphopt.verify.reference import Reference
 from graphopt.verify.rounding import Finding
 from graphopt.verify.trials import Side
 
-_GPU_PREFIX = "Gpu"  # of a kernel that the library serves only where there is a GPU
 _OUT_OF_REACH = "the inputs do not reach it, or the library has no code for it on this processor"
 
 
@@ -44,7 +43,8 @@ def check_in_model(
 
 
 def doubt_of_unchecked(kernels: Collection[str], why: str = _OUT_OF_REACH) -> str:
-    names = sorted(name for name in kernels if not name.startswith(_GPU_PREFIX))
+    """Without a GPU, its own kernels are not served, and so cast no doubt."""
+    names = sorted(name for name in kernels if Device.of(name) is not Device.GPU)
     if not names:
         return ""
     which = f"the kernel {names[0]}" + f" or {len(names) - 1} more" * (len(names) > 1)

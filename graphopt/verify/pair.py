@@ -10,7 +10,7 @@ from graphopt.errors import InputError
 from graphopt.io.fused import import_with_calls
 from graphopt.io.reading import Source
 from graphopt.io.runtime import CPU, CUDA, RuntimeFailure, has_gpu
-from graphopt.ir.model import CPU_PREFIX, Model
+from graphopt.ir.model import Device, Model
 from graphopt.ir.node import Node
 from graphopt.serving import find_library, library_path
 from graphopt.verify import feeds, worker
@@ -54,7 +54,7 @@ def _kernel_findings(path: Path, side: Side, reference: Reference) -> Iterator[F
         complaints: list[str] = []
         if not ran and find_library(path, complaints) is None:  # --custom-ops may have given it
             yield from (Finding("inconclusive", complaint) for complaint in complaints)
-        inlined = {name for name in kernels if side.is_random and name.startswith(CPU_PREFIX)}
+        inlined = {name for name in kernels if side.is_random and Device.of(name) is Device.CPU}
         if doubt := doubt_of_unchecked(inlined, _PINNED) or doubt_of_unchecked(kernels - ran):
             yield Finding("inconclusive", doubt)
 

@@ -18,7 +18,7 @@ int64 bytes_of(const Operand& operand, const int64* dims, int rank) {
 
 }  // namespace
 
-bool has_shape_reference;
+bool has_shape_reference, has_sync_stream;
 
 OrtStatus* error_status(const OrtApi* api, int code, const char* op, const char* complaint) {
   char text[512];
@@ -84,25 +84,28 @@ Memory Call::output(int index, const int64* dims, int rank) {
   return {data, data ? bytes_of(kernel_.op->outputs.items[index], dims, rank) : 0};
 }
 
-// The buffer must belong to the stream: it is freed before the kernels have run. When memory runs
-// out, onnxruntime throws from this function of its C API, past `finish`. ParallelFor catches that
-// and returns a status, and it runs a single task on the calling thread.
+// The buffer must belong to the stream: it is freed before the kernels have run.
 OrtStatus* Call::allocate_on_stream(int64 bytes, void** data) {
+  const OrtApi* api = kernel_.api;
+  OrtAllocator* allocator = kernel_.allocator;
+  // This function ends the process if the device has no memory left, so it is the last resort.
+  if (!has_sync_stream || !allocator->AllocOnStream)
+    return ort::KernelContext_GetScratchBuffer(api, context_, allocator->Info(allocator), bytes, data);
   struct Request {
-    Call& call;
+    OrtAllocator* allocator;
     int64 bytes;
     void** data;
-    OrtStatus* status;
-  } request = {*this, bytes, data, nullptr};
+    OrtSyncStream* stream;
+  } request = {allocator, bytes, data, nullptr};
+  if (OrtStatus* status = ort::KernelContext_GetSyncStream(api, context_, &request.stream))
+    return status;
+  // The allocator throws, and this library cannot catch. ParallelFor turns an exception into a
+  // status, and it runs a single task on the calling thread.
   const auto allocate = [](void* closure, size_t) {
-    auto& [call, bytes, data, status] = *static_cast<Request*>(closure);
-    const OrtMemoryInfo* device = call.kernel_.allocator->Info(call.kernel_.allocator);
-    status =
-        ort::KernelContext_GetScratchBuffer(call.kernel_.api, call.context_, device, bytes, data);
+    const auto& [allocator, bytes, data, stream] = *static_cast<Request*>(closure);
+    *data = allocator->AllocOnStream(allocator, bytes, stream);
   };
-  OrtStatus* thrown =
-      ort::KernelContext_ParallelFor(kernel_.api, context_, allocate, 1, 0, &request);
-  return thrown ? thrown : request.status;
+  return ort::KernelContext_ParallelFor(api, context_, allocate, 1, 0, &request);
 }
 
 void* Call::scratch(int64 bytes) {

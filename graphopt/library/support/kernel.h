@@ -27,7 +27,7 @@ OrtStatus* prepare_products(Kernel& kernel, const OrtKernelInfo* info);
 OrtStatus* warn(const OrtApi* api, const OrtKernelInfo* info, const char* text);
 void warn(const OrtApi* api, const char* text);  // where there is no session yet
 
-extern bool has_shape_reference;  // set when the library is registered
+extern bool has_shape_reference, has_sync_stream;  // set when the library is registered
 
 OrtStatus* error_status(const OrtApi* api, int code, const char* op, const char* complaint);
 

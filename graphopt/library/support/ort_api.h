@@ -16,6 +16,7 @@ struct OrtOpAttr;
 struct OrtSession;
 struct OrtSessionOptions;
 struct OrtStatus;
+struct OrtSyncStream;
 struct OrtTensorTypeAndShapeInfo;
 struct OrtValue;
 
@@ -28,7 +29,7 @@ using OrtPath = const char*;
 #endif
 
 struct OrtApi {
-  void* slots[415];
+  void* slots[424];
 };
 
 struct OrtApiBase {
@@ -41,6 +42,8 @@ struct OrtAllocator {
   void* (*Alloc)(OrtAllocator*, size_t);
   void (*Free)(OrtAllocator*, void*);
   const OrtMemoryInfo* (*Info)(const OrtAllocator*);
+  void *Reserve, *GetStats;
+  void* (*AllocOnStream)(OrtAllocator*, size_t, OrtSyncStream*);  // from 1.23; it may be null
 };
 
 struct OrtCustomOp {
@@ -145,5 +148,8 @@ constexpr Slot<278, Status, const OrtKernelInfo*, int, OrtAllocator**> KernelInf
 constexpr int kShapeReferenceRelease = 24;
 constexpr Slot<414, Status, const OrtValue*, int*, const int64_t**, size_t*>
     GetTensorElementTypeAndShapeDataReference;
+
+constexpr int kSyncStreamRelease = 28;
+constexpr Slot<423, Status, Context, OrtSyncStream**> KernelContext_GetSyncStream;
 
 }  // namespace ort

@@ -83,12 +83,12 @@ OrtStatus* compute(void* state, OrtKernelContext* context) {
   return call.finish();
 }
 
-CustomOp custom_op(const Operator& op, int target, bool on_gpu) {
+CustomOp custom_op(const Operator& op, Launcher launcher, bool on_gpu) {
   using Op = const OrtCustomOp*;
   CustomOp made = {};
   made.version = ort::kVersion;
   made.op = &op;
-  made.launcher = on_gpu ? op.cuda : op.cpu[target];
+  made.launcher = launcher;
   made.on_gpu = on_gpu;
   made.GetName = [](Op o) { return self(o).op->name; };
   made.GetExecutionProviderType = [](Op o) {
@@ -111,9 +111,12 @@ CustomOp custom_op(const Operator& op, int target, bool on_gpu) {
   return made;
 }
 
+// The ops that a session gets: those that all devices share, those and one device's own, or all.
+enum Selection { kShared, kWithCpus, kWithGpus, kEvery, kSelections };
+
 // Sessions keep pointers to a domain and its ops, so those are never freed, and the library is
-// never unloaded. They are by target, and by whether they have the CPU's own ops and the GPU's.
-OrtCustomOpDomain* domains[kMostTargets][2][2];
+// never unloaded.
+OrtCustomOpDomain* domains[kMostTargets][kSelections];
 bool is_set_up;
 
 // By its version string: asking onnxruntime for an API that it lacks prints an error.
@@ -162,24 +165,34 @@ OrtStatus* guess_devices(const OrtApi* api, const OrtSessionOptions* options, De
   return ort::ReleaseAvailableProviders(api, names, count);
 }
 
-OrtStatus* create_domain(const OrtApi* api, int target, bool for_cpu, bool for_gpu) {
+// Null if the op is to be left out. It always needs code for the CPU: a session there fails if it
+// finds an op but no kernel.
+Launcher cpu_launcher(const Operator& op, int target, Selection selection) {
+  if (selection == kEvery) {
+    while (target > 0 && !(op.cpu[target] && kTargets.items[target].runs_here())) --target;
+    return op.cpu[target];
+  }
+  const Selection needed = op.device == Device::CPU ? kWithCpus : kWithGpus;
+  return op.device == Device::ALL || selection == needed ? op.cpu[target] : nullptr;
+}
+
+OrtStatus* create_domain(const OrtApi* api, int target, Selection selection) {
   auto* next = static_cast<CustomOp*>(malloc(2 * kOperators.count * sizeof(CustomOp)));
   if (!next) return error_status(api, ort::kFail, kDomain, "out of memory");
   OrtCustomOpDomain* made;
   if (OrtStatus* status = ort::CreateCustomOpDomain(api, kDomain, &made)) return status;
   for (const Operator& op : kOperators) {
-    // Each op needs code for the CPU, on which a session fails that finds an op but no kernel.
-    if (!op.cpu[target] || (op.device == Device::CPU && !for_cpu)) continue;
-    if (op.device == Device::GPU && !for_gpu) continue;
+    const Launcher on_cpu = cpu_launcher(op, target, selection);
+    if (!on_cpu) continue;
     for (int on_gpu = 0; on_gpu < (op.cuda ? 2 : 1); ++on_gpu) {
-      *next = custom_op(op, target, on_gpu);
+      *next = custom_op(op, on_gpu ? op.cuda : on_cpu, on_gpu);
       if (OrtStatus* status = ort::CustomOpDomain_Add(api, made, next++)) {
         ort::ReleaseCustomOpDomain(api, made);
         return status;
       }
     }
   }
-  domains[target][for_cpu][for_gpu] = made;
+  domains[target][selection] = made;
   return nullptr;
 }
 
@@ -219,15 +232,18 @@ GRAPHOPT_EXPORT OrtStatus* RegisterCustomOps(OrtSessionOptions* options, const O
   }
   const int target = best_target();
   const bool is_quick = getenv("GRAPHOPT_MAX_ISA") || kTargets.items[target].outruns_runtime();
-  const bool for_cpu = every_kernel || (devices.cpu_alone && is_quick);
-  const bool for_gpu = every_kernel || (devices.gpu && kCudaRelease);
+  Selection selection = kShared;
+  if (every_kernel) selection = kEvery;
+  else if (devices.cpu_alone && is_quick) selection = kWithCpus;
+  else if (devices.gpu && kCudaRelease) selection = kWithGpus;
   system::Lock lock;
   if (!is_set_up) {
     is_set_up = true;
     system::stay_loaded();
     has_shape_reference = is_at_least(base, ort::kShapeReferenceRelease);
+    has_sync_stream = is_at_least(base, ort::kSyncStreamRelease);
   }
-  OrtCustomOpDomain* const& domain = domains[target][for_cpu][for_gpu];
-  OrtStatus* status = domain ? nullptr : create_domain(api, target, for_cpu, for_gpu);
+  OrtCustomOpDomain* const& domain = domains[target][selection];
+  OrtStatus* status = domain ? nullptr : create_domain(api, target, selection);
   return status ? status : add_once(api, options, domain);
 }
