@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,6 +17,7 @@ import pytest
 
 import graphopt
 from graphopt.cpu.targets import targets
+from graphopt.errors import BuildError
 from graphopt.gpu import nvrtc
 from graphopt.io.runtime import CPU, CUDA, RuntimeFailure
 from graphopt.library import sources
@@ -23,6 +25,7 @@ from graphopt.library.toolchain import Compiler
 from tests.devices import DEVICES, run_on
 from tests.emulator import DeviceError
 from tests.helpers import assert_same, draw, operators, parse, run
+from tests.kernels.weighted import with_weights
 
 
 def gate(activation="Tanh"):
@@ -246,6 +249,41 @@ def test_a_failing_compiler_is_reported(monkeypatch):
     monkeypatch.setenv("CXX", "g++ -include no-such-header.h")
     with pytest.raises(graphopt.BuildError, match=r"no-such-header\.h"):
         graphopt.optimize(gate(), target="cpu")
+
+
+ON_A_SMALL_STACK = """
+import threading, numpy, graphopt
+session, feeds = graphopt.load("model.onnx", ["CPUExecutionProvider"]), dict(numpy.load("feeds.npz"))
+threading.stack_size(64 << 10)
+results = []
+thread = threading.Thread(target=lambda: results.extend(session.run(None, feeds)))
+thread.start(), thread.join()
+numpy.savez("results.npz", *results)
+"""
+
+
+def test_a_thread_with_a_small_stack_can_serve(compiled):
+    """Each kernel needs more memory of its own than the one before."""
+    model = with_weights(
+        """(float[1,1,S,512] x) => (float[1,1,S,512] y) {
+        n = Softmax(x) p = MatMul(n, w) t = Transpose<perm = [0, 1, 3, 2]>(p) s = MatMul(p, t)
+        a = Softmax(s) y = MatMul(a, x) }""",
+        "bfloat16",
+        w=(512, 512),
+    )
+    folder, feeds = compiled(model, target="cpu").parent, draw(model, S=60)
+    np.savez(folder / "feeds.npz", **feeds)
+    subprocess.run([sys.executable, "-c", ON_A_SMALL_STACK], cwd=folder, check=True)
+    assert_same(list(np.load(folder / "results.npz").values()), run(model, feeds))
+
+
+@pytest.mark.parametrize("compiler", ["", "g++"], ids=["default", "g++"])
+def test_a_large_frame_fails_the_build(compiler, tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", compiler)
+    source = tmp_path / "large.cc"
+    source.write_text("void use(char*); void kernel() { char tile[32 << 10]; use(tile); }")
+    with pytest.raises(BuildError, match="frame size"):
+        Compiler.find().compile(source, tmp_path / "large.o")
 
 
 def test_a_library_does_not_outlive_its_model(compiled):

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from functools import partial
 
+from graphopt.cpu.workspace import Workspace
 from graphopt.fusion.emit.printer import Printed, Printer
 from graphopt.fusion.emit.syntax import c_type, spelled, tight
 from graphopt.fusion.emit.values import LaneSpan
 from graphopt.fusion.loops.building import build_loops
 from graphopt.fusion.loops.pipelines import build_pipeline
-from graphopt.fusion.loops.statements import written
+from graphopt.fusion.loops.statements import Function, written
 from graphopt.fusion.schedule.pipeline import Launch, Pipeline
 from graphopt.ir import scalar as sc
 from graphopt.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32
@@ -44,6 +45,10 @@ def _is_padded_load(choice: Expr) -> bool:
 class _CpuPrinter(Printer):
     unroll = "#pragma GCC unroll 4"
     index_type = "Index"
+
+    def __init__(self, name: str, function: Function) -> None:
+        super().__init__(name, function)
+        self._workspace = Workspace.of(function)
 
     def vector_type(self, expr: Expr) -> str:
         return f"Vec<{c_type(expr.dtype)}>"
@@ -96,10 +101,21 @@ class _CpuPrinter(Printer):
     def operation(self, expr: Expr, operands: list[str]) -> str | None:
         return f"check({', '.join(operands)}, fault)" if expr.op == "check" else None
 
+    def _in_workspace(self, array: Expr, type: str) -> str:
+        start = self._workspace.starts[array]
+        return f"{type}* const {array.name} = array_at<{type}>(workspace, {start});"
+
+    def declaration(self, local: Expr, slots: int) -> str:
+        if slots > 1 and local in self._workspace.starts:
+            return self._in_workspace(local, self.vector_type(local))
+        return super().declaration(local, slots)
+
     def body(self) -> None:
+        if self._workspace.size:
+            self.line(f"char* const workspace = workspace_of({self._workspace.size}, fault);")
+            self.line("if (!workspace) return;")
         for buffer in self.function.shared:
-            type = c_type(buffer.symbol.dtype)
-            self.line(f"alignas(64) {type} {buffer.symbol.name}[{buffer.size.hi}];")
+            self.line(self._in_workspace(buffer.symbol, c_type(buffer.symbol.dtype)))
         task = self.function.task
         name = task.name or "task"
         with self.scopes.block(

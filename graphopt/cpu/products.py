@@ -50,7 +50,7 @@ class Tiling:
     vectors: int
     block_rows: int = _BLOCK_ROWS
     least_tasks: int = _ENOUGH_TASKS
-    stages_panel: bool = False  # whether each slice is first copied to the stack, and widened
+    stages_panel: bool = False  # whether each slice is first copied, and widened
     fetches_results: bool = False
 
 
@@ -167,8 +167,12 @@ def tiled(product: Product, tiling: Tiling) -> Schedule:
 def _results_ahead(product: Product, domain: Domain, rows: Axis, *across: Axis) -> list[Expr]:
     """The lines that a tile's epilogue reads and writes, too far apart for the CPU to guess."""
     (vectors, lane), everywhere = across, {*product.wide, *product.tall}
+    loads = (each.args for each in product.nest.expressions() if each.op == "load")
+    rare = {buffer for buffer, _, guard in loads if guard.op == "load"}
     hints = []
-    for access in (each for each in product.nest.accesses if everywhere <= each.offset.free):
+    for access in product.nest.accesses:
+        if access.buffer in rare or not everywhere <= access.offset.free:
+            continue
         offset = sc.substitute(domain.express(access.offset), {lane.index: sc.ZERO})
         if sc.coefficient_of(offset, rows.index) is not None:
             for place in itertools.product(range(int(rows.extent)), range(int(vectors.extent))):

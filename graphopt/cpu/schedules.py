@@ -11,6 +11,7 @@ from graphopt.cpu.targets import LANES
 from graphopt.fusion.decompose.primitives import Index, extent, extents, linear, volume
 from graphopt.fusion.plan.nest import Access, Nest
 from graphopt.fusion.plan.strides import inner_run, reduces_outer_axis, streams, transposed_axis
+from graphopt.fusion.schedule.blocking import summed_in_blocks
 from graphopt.fusion.schedule.choice import Choice, Tuning
 from graphopt.fusion.schedule.domain import Axis, Binding, Domain
 from graphopt.fusion.schedule.persistence import kept_on_stack
@@ -123,7 +124,7 @@ def _row_domain(nest: Nest) -> tuple[Domain, list[Axis], Axis]:
 
 
 def inner_reduction(nest: Nest) -> Schedule:
-    return Schedule("inner reduction", nest, _row_domain(nest)[0])
+    return summed_in_blocks("inner reduction", nest, _row_domain(nest)[0])
 
 
 def _row_vectors(nest: Nest) -> Expr:
@@ -132,7 +133,7 @@ def _row_vectors(nest: Nest) -> Expr:
 
 
 def persistent(nest: Nest) -> Schedule:
-    schedule = Schedule("persistent normalisation", nest, _row_domain(nest)[0])
+    schedule = summed_in_blocks("persistent normalisation", nest, _row_domain(nest)[0])
     return kept_on_stack(schedule, _KEPT_VECTORS)
 
 
@@ -145,7 +146,7 @@ def split_inner_reduction(nest: Nest) -> Schedule:
         size = _SHARE_VECTORS // vectors.extent.hi
         shares, _ = _in_tiles(domain, domain.merge(lead, "lines"), size, "share line")
         domain.bind(Binding.GRID, shares)
-    return Schedule("split inner reduction", nest, domain)
+    return summed_in_blocks("split inner reduction", nest, domain)
 
 
 def outer_reduction(nest: Nest, tile: int = _COLUMN_VECTORS, split: bool = False) -> Schedule:
@@ -159,7 +160,26 @@ def outer_reduction(nest: Nest, tile: int = _COLUMN_VECTORS, split: bool = False
         size = sc.maximum(sc.ceil_div(columns.extent, _MAX_SHARES), 64)
         domain.bind(Binding.GRID, domain.split(columns, size, "share column")[0])
     domain.reorder(step)
-    return Schedule(f"{'split ' * split}outer reduction", nest, domain)
+    return summed_in_blocks(f"{'split ' * split}outer reduction", nest, domain)
+
+
+def _readers_condition(nest: Nest) -> Expr:
+    """Of a row, for any of its results to be read."""
+    values = (store.values[0] for store in nest.stores)
+    return sc.or_(*(v.args[1] if v.op == "unread_unless" else sc.TRUE for v in values))
+
+
+def sparse_reduction(nest: Nest, wanted: Expr) -> Schedule:
+    """Most rows are not `wanted`. A task is all those that share the test, and starts with it."""
+    domain = Domain(nest.rows, nest.columns)
+    first, *others = (axis for axis in nest.rows if axis not in wanted.free)
+    domain.bind(Binding.GRID, *domain.axes(axis for axis in nest.rows if axis in wanted.free))
+    _, vectors = _vectorised(domain, nest, (*others,), flat=True)
+    chunks, step = _in_tiles(domain, vectors, _COLUMN_VECTORS // extent(first).hi, "chunk step")
+    domain.reorder(chunks, *domain.axes([*nest.columns, first]), step)
+    schedule = Schedule("sparse reduction", nest, domain)
+    schedule.wanted = wanted
+    return schedule
 
 
 def choose(nest: Nest, usual: bool, tuning: Tuning) -> Choice:
@@ -175,6 +195,8 @@ def choose(nest: Nest, usual: bool, tuning: Tuning) -> Choice:
             choice.offer(sc.TRUE, partial(transpose, nest, axis, []))
         return choice.otherwise(lambda: [pointwise(part) for part in _in_few_streams(nest)])
 
+    if (wanted := _readers_condition(nest)) is not sc.TRUE:
+        return choice.otherwise(partial(sparse_reduction, nest, wanted))
     rows, length = volume(nest.rows), volume(nest.columns)
     split = partial(
         across_grid, nest, inner=inner_reduction, outer=outer_reduction, pointwise=pointwise
@@ -196,7 +218,6 @@ def choose(nest: Nest, usual: bool, tuning: Tuning) -> Choice:
     if len(nest.sweeps) > 1 and (usual or length.is_const):
         choice.offer(_row_vectors(nest) <= _KEPT_VECTORS, partial(persistent, nest))
     if usual:
-        # Very long rows are split for accuracy too: no lane then sums more than 65,536 terms.
         few = (rows < _ENOUGH_TASKS) & (length >= 2 * _SHARE_VECTORS * LANES)
         choice.offer(few | (length > 1 << 20), partial(split, split_inner_reduction))
     return choice.otherwise(partial(inner_reduction, nest))

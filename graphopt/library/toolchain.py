@@ -22,8 +22,10 @@ from graphopt.platforms import Platform, host
 # -fno-trapping-math: with it, GCC makes a cast to an integer and back keep the sign of -0.5.
 _FLAGS = (
     *("-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti"),
-    *("-ffp-contract=off", "-fno-math-errno", "-w", "-pipe"),
+    *("-ffp-contract=off", "-fno-math-errno", "-pipe"),
 )
+# With its launcher and the call around it, a kernel then takes less than 32 KiB of stack.
+_MOST_FRAME_BYTES = 20 << 10
 _ELF_FLAGS = ("-Wl,--as-needed,-z,nodelete,-z,defs", "-ldl", "-lpthread", "-lm")
 # A library that is named for itself would differ with the folder that it was linked in.
 _LINK_FLAGS = {"macos": ("-Wl,-install_name,graphopt.dylib",), "windows": ()}
@@ -101,10 +103,19 @@ class Compiler:
             raise BuildError("\n".join([f"{self.command[0]} failed ({how}):", *lines]))
         return done.stdout
 
+    def _frame_check(self, flags: Sequence[str]) -> list[str]:
+        """Not in a build for debugging, whose frames keep every temporary."""
+        if "-O0" in flags or any(word.startswith("-fsanitize") for word in self.command):
+            return ["-w"]
+        if self.identity.startswith("zig ") or "clang version" in self.identity:
+            return [f"-Wframe-larger-than={_MOST_FRAME_BYTES}", "-Werror=frame-larger-than"]
+        return [f"-Werror=frame-larger-than={_MOST_FRAME_BYTES}", "-Wno-psabi"]
+
     def compile(self, source: Path, target: Path, flags: Sequence[str] = ()) -> None:
         """From the source's own folder, so that no path of this machine ends up in the code."""
         includes = [f"-I{folder}" for folder in SUPPORT_FOLDERS]
-        self.run([*_FLAGS, *flags, *includes, "-c", source.name, "-o", target], source.parent)
+        flags = [*_FLAGS, *self._frame_check(flags), *flags, *includes]
+        self.run([*flags, "-c", source.name, "-o", target], source.parent)
         if not target.exists():
             raise BuildError(f"{self.command[0]} wrote no object file: is it a C++ compiler?")
 

@@ -1,5 +1,6 @@
 """Convolutions in the CPU's kernels, the layout around them, and what onnxruntime makes of it."""
 
+import itertools
 from collections import Counter
 
 import numpy as np
@@ -117,6 +118,32 @@ def test_winograds_transforms_convolve(taps):
     weights, pixels = random.standard_normal(taps), random.standard_normal(taps + RESULTS - 1)
     results = np.dot(found.output, np.dot(found.filter, weights) * np.dot(found.image, pixels))
     np.testing.assert_allclose(results, np.correlate(pixels, weights), atol=1e-12)
+
+
+MARKED = {
+    "H,W": {
+        "3 x 3": PLANAR["winograd"],
+        "2 x 5": ("Conv<pads = [0, 3, 1, 1]>", 16, (80, 16, 2, 5)),
+    },
+    "W": {"5": LINEAR["winograd of 5"]},
+}
+
+
+@pytest.mark.parametrize("dims", MARKED)
+def test_a_mark_for_no_data_reaches_only_the_windows_that_hold_it(dims, tmp_path):
+    model, batch = side_by_side(MARKED[dims], dims), Batch(tmp_path)
+    result = batch.optimize(Case(0, model, [], {"target": "cpu", "fuse": "always"}))
+    assert all("sparse_reduction" in source for source in batch.cpu.values())
+    library = batch.library(runnable_instruction_sets()[-1])
+    for mark, channels, start, length in itertools.product(
+        [np.nan, np.inf, -9999, 1e20, -1e30], [slice(None), 3], [0, 5, 6, 7, 8, 20], [1, 11]
+    ):
+        feeds = draw(model, N=2, H=5, W=21 + start % 4)
+        for x in feeds.values():
+            x[1, channels, ..., start : start + length] = mark
+        for got, want in zip(run(result, feeds, library), run(model, feeds), strict=True):
+            by_pixel = np.where(np.isfinite(want), abs(want), 0).max(1, keepdims=True) + 1
+            assert_same([got / by_pixel], [want / by_pixel], 5e-5)
 
 
 def test_a_region_keeps_its_channels_last_and_converts_at_its_edges(tmp_path):

@@ -128,6 +128,31 @@ def test_a_large_mean_does_not_cancel_the_variance(length, device, compiled):
     assert_same(result, expected(case, feeds), 2e-3)
 
 
+@pytest.mark.parametrize(
+    ("axes", "shapes"),
+    [
+        ([1, 2], [(1, 1, 900_000), (20, 3, 70_001), (17, 9000, 20), (16, 1, 8000)]),
+        ([1], [(1, 60_000, 1), (20, 60_000, 5), (1, 300_000, 17), (40, 900, 33)]),
+        ([0, 2], [(5000, 16, 17), (2, 17, 50_000)]),
+    ],
+)
+def test_a_long_sum_is_accurate_whatever_the_batch(axes, shapes, compiled):
+    """A lane that added all its terms to one float32 would be off in the third or fourth digit."""
+    model = parse(f"""(float[N,M,K] a, float[N,M,K] b) => (float[?,?,?] y)
+        {{ axes = Constant<value_ints = {axes}>() p = Mul(a, b) y = ReduceSum(p, axes) }}""")
+    feeds = [
+        {"a": np.full(shape, 0.7, np.float32), "b": np.ones(other, np.float32)}
+        for shape in shapes
+        for other in (shape, (1, 1, 1))  # the usual plan, and the general one
+    ]
+    feeds.append({name: x.copy() for name, x in feeds[-2].items()})
+    feeds[-1]["a"][0, 0, 0] = np.inf
+    for each, result in zip(
+        feeds, run_on("cpu", compiled(model, target="cpu"), feeds), strict=True
+    ):
+        assert_same(result, [np.float32(each["a"].sum((*axes,), float, keepdims=True))], 2e-6)
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_float16_is_summed_in_float32(device, compiled):
     path = compiled(CASES["outer reduction"].model("float16"))

@@ -5,3 +5,4 @@
 #include "tile.h"
 #include "vector_math.h"
 #include "vector_random.h"
+#include "workspace.h"

@@ -24,6 +24,9 @@ template <class T> GRAPHOPT_INLINE void mma_pairs(Vec<T>& sums, T pair, const Ve
 // Only a tile makes use of the condition.
 GRAPHOPT_INLINE float zero_unless(float term, bool) { return term; }
 
+// Only a schedule that skips rows makes use of this one.
+GRAPHOPT_INLINE float unread_unless(float value, bool) { return value; }
+
 template <int Count, class T>
 GRAPHOPT_INLINE void join(Vec<T>* totals, const Vec<T>* sums, bool is_first) {
   if (is_first) {

@@ -8,13 +8,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
+from functools import partial, reduce
 
 from graphopt.fusion.decompose import reducers, winograd
 from graphopt.fusion.decompose.primitives import Formula, Index, Refusal
 from graphopt.fusion.decompose.registry import CPU_DECOMPOSITIONS, Site
 from graphopt.ir import scalar as sc
-from graphopt.ir.dtypes import FLOAT32, INT64
+from graphopt.ir.dtypes import BOOL, FLOAT32, INT64
 from graphopt.ir.node import Node
 from graphopt.ir.operators import known
 from graphopt.ir.packing import PANEL
@@ -162,7 +162,60 @@ def uses_winograd(node: Node) -> bool:
         is_plain
         and is_large
         and last.taps.static in winograd.TAPS
+        and sc.product(weight[2:]).hi <= _MOST_TAPS
         and last.room.hi + 1 >= _LEAST_WINOGRAD_WIDTH
+    )
+
+
+def _window_energies(site: Site, frame: Sequence[Window]) -> Formula:
+    """[batch, ...]: the sum of the squares in each result's window."""
+    pixels = site[0].map(lambda x: x * x, FLOAT32).reduce(reducers.SUM, [1])
+
+    def element(index: Index, guard: Expr) -> Expr:
+        places = ((index[0], sc.ZERO, *at) for _, at in _taps(frame, index[1:]))
+        return reduce(sc.add, (_or_else(pixels, 0, place, guard) for place in places))
+
+    shape = (site.shape[0], *site.shape[2:])
+    return Formula(site.program, FLOAT32, shape, element).stored("energies")
+
+
+def _spoilt_tiles(energies: Formula) -> Formula:
+    """[batch, ..., tiles]: where Winograd's transforms would drown a result, or make it NaN.
+
+    They err in proportion to the whole tile, of which each result's window is only a part.
+    """
+    *outer, width = energies.shape
+
+    def element(index: Index, guard: Expr) -> Expr:
+        first = index[-1] * winograd.RESULTS
+        windows = [energies.at((*index[:-1], first), guard)]
+        for at in (first + own for own in range(1, winograd.RESULTS)):
+            energy = energies.at((*index[:-1], at), guard & (at < width))
+            windows.append(sc.where(at < width, energy, windows[0]))
+        highest, lowest = reduce(sc.maximum, windows), reduce(sc.minimum, windows)
+        is_even = highest / winograd.MOST_CONTRAST**2 - lowest <= 0  # and not if it overflows
+        return ~is_even & sc.or_(*(sc.eq(each, each) for each in windows))  # all NaN is right
+
+    shape = (*outer, sc.ceil_div(width, winograd.RESULTS))
+    return Formula(energies.program, BOOL, shape, element).stored("spoilt")
+
+
+def _directly(site: Site, padded: Formula, frame: Sequence[Window], wanted: Formula) -> Formula:
+    """[batch, ..., tiles, results, channels]: the plain sums, for the tiles that are `wanted`."""
+    weight, rank = site[1], len(wanted.shape) + 2
+    shape = (*wanted.shape, sc.const(winograd.RESULTS), site.shape[1])
+
+    def term(index: Index, guard: Expr) -> Expr:
+        (number, *place, tile, own, channel), (*tap, source) = index[:rank], index[rank:]
+        under = _under(frame, (*place, tile * winograd.RESULTS + own), tap)
+        pixel = _or_else(padded, 0, (number, source, *under), guard)
+        return pixel * weight.at((channel, source, *tap), guard)
+
+    terms = Formula(site.program, FLOAT32, (*shape, *weight.shape[2:], weight.shape[1]), term)
+    sums = terms.reduce(reducers.SUM, range(rank, len(terms.shape))).view(shape)
+    by_result = wanted.view((*wanted.shape, sc.ONE, sc.ONE))
+    return site.program.pointwise(partial(sc.call, "unread_unless"), sums, by_result).stored(
+        "direct"
     )
 
 
@@ -172,6 +225,8 @@ def _by_winograd(site: Site, padded: Formula, frame: Sequence[Window]) -> Formul
     *taps, last_taps = weight.shape[2:]
     matrices, step = winograd.Transforms.of(int(last_taps)), winograd.RESULTS
     points, depth = sc.const(len(matrices.image)), weight.shape[1]
+    spoilt = _spoilt_tiles(_window_energies(site, frame))
+    direct = _directly(site, padded, frame, spoilt)
 
     def image_at(index: Index, guard: Expr) -> Expr:
         number, *place, tile, point, channel = index
@@ -206,9 +261,11 @@ def _by_winograd(site: Site, padded: Formula, frame: Sequence[Window]) -> Formul
             products.at((index[0], *index[2:], sc.const(p), index[1]), guard)
             for p in range(int(points))
         ]
-        return winograd.picked(
-            [winograd.combination(row, own) for row in matrices.output], index[-1] % step
-        )
+        results = [winograd.combination(row, own) for row in matrices.output]
+        tile, at = (index[0], *index[2:-1], index[-1] // step), index[-1] % step
+        is_spoilt = spoilt.at(tile, guard)
+        exact = direct.at((*tile, at, index[1]), guard & is_spoilt)
+        return sc.where(is_spoilt, exact, winograd.picked(results, at))
 
     return Formula(program, site[0].dtype, site.shape, result_at)
 

@@ -17,6 +17,7 @@ from graphopt.ir.scalar import Expr
 
 RESULTS = 4
 TAPS = (3, 5)
+MOST_CONTRAST = 16  # between the norms of a tile's windows; in photographs and speech it is under 4
 _POINTS = (0, 1, -1, 2, -0.5, -2, 0.5)  # and infinity; these lose least to rounding
 
 Matrix = Sequence[Sequence[float]]

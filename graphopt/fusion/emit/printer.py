@@ -46,6 +46,9 @@ class Printer(ValuePrinter):
     def body(self) -> None:
         self.block(self.function.body)
 
+    def declaration(self, local: Expr, slots: int) -> str:
+        return f"{self.vector_type(local)} {local.name}{f'[{slots}]' * (slots > 1)};"
+
     def printed(self) -> Printed:
         self.body()
         function = self.function
@@ -84,9 +87,7 @@ class Printer(ValuePrinter):
                     self.line(f"const Index {symbol.name} = {self.scalar(value)};")
                     self.scopes.current.changing.add(symbol)
                 case statements.Declare(local, slots):
-                    self.line(
-                        f"{self.vector_type(local)} {local.name}{f'[{slots}]' * (slots > 1)};"
-                    )
+                    self.line(self.declaration(local, slots))
                     self.arrays = self.arrays | {local} if slots > 1 else self.arrays - {local}
                     self.scopes.current.changing.add(local)
                 case statements.Assign():

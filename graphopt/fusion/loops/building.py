@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from graphopt.fusion.decompose.primitives import Buffer, Stage, extent, extents, unravel, volume
 from graphopt.fusion.loops.combining import Accumulator, combine_level
@@ -16,6 +16,7 @@ from graphopt.fusion.loops.tiles import Tiles
 from graphopt.fusion.plan.factors import Term
 from graphopt.fusion.plan.nest import ignoring_minus_infinity
 from graphopt.fusion.plan.strides import streams
+from graphopt.fusion.schedule.blocking import rounds_off
 from graphopt.fusion.schedule.domain import Axis, Binding, Domain
 from graphopt.fusion.schedule.schedule import Schedule
 from graphopt.fusion.schedule.splitting import shares_of
@@ -65,6 +66,8 @@ class _LoopBuilder:
     def function(self) -> Function:
         body = self.storage.fetch(None, frozenset())
         body += self._rows()
+        if self.schedule.wanted is not sc.TRUE:
+            body = [When(self.on_grid(self.schedule.wanted), body)]
         reads = {access.buffer for access in self.nest.accesses}
         reads -= {stage.target.symbol for stage in self.nest.stages}
         domain = self.schedule.domain
@@ -154,8 +157,15 @@ class _LoopBuilder:
         body: list[Statement] = [line for each in sums for line in each.declare()]
         if self.schedule.tensorized is not None:
             return [*body, *self._product(self.schedule.tensorized, stages[0], at_hand, known)]
-        body += self._looped(inner_rows, known, lambda _: [each.reset() for each in sums])
-        sweep = self._looped(self.schedule.sweep, known, self._point(stages, kept, at_hand))
+        blocks = {
+            stage: self.accumulators[stage.target.symbol].of_block()
+            for stage in stages
+            if self.schedule.blocks and rounds_off(stage)
+        }
+        body += [line for each in blocks.values() for line in each.declare()]
+        resets = [each.reset() for each in (*sums, *blocks.values())]
+        body += self._looped(inner_rows, known, lambda _: resets)
+        sweep = self._in_blocks(blocks, known, self._point(stages, kept, at_hand, blocks))
         body += with_loads_ahead(sweep, self.lane, self.streams, self.serial)
         levels, shared = self.schedule.chain if sums else (), self.storage.shared
         if joins := [
@@ -163,6 +173,27 @@ class _LoopBuilder:
         ]:
             body += self._looped(inner_rows, known, lambda _: joins)
         return body
+
+    def _in_blocks(
+        self, blocks: Mapping[Stage, Accumulator], known: Known, point: Body
+    ) -> Sequence[Statement]:
+        """The loops of a sweep. After each block, the accumulators take in its sums."""
+        schedule, sweep = self.schedule, self.schedule.sweep
+        if not blocks:
+            return self._looped(sweep, known, point)
+        count = sweep.index(operators.known(schedule.blocks)) + 1
+        open_ = frozenset(leaf.index for leaf in (*schedule.outer, *sweep[:count]))
+        joins = [
+            line
+            for stage, block in blocks.items()
+            for line in self.accumulators[stage.target.symbol].take_in(block)
+        ]
+
+        def one_block(sure: Known) -> list[Statement]:
+            terms = self.staging_loops.around(sweep[count:], sure, point, open_)
+            return [*terms, *self._looped(schedule.inner_rows, known, lambda _: joins)]
+
+        return self._looped(sweep[:count], known, one_block)
 
     def _product(
         self, tile: Tensorized, stage: Stage, at_hand: Known, known: Known
@@ -180,7 +211,13 @@ class _LoopBuilder:
         needs_reset = volume(self.nest.columns) < 1 if term.scale is None else sc.TRUE
         return [*lines] if needs_reset is sc.FALSE else [When(needs_reset, resets), *lines]
 
-    def _point(self, stages: Sequence[Stage], kept: Sequence[Staged], at_hand: Known) -> Body:
+    def _point(
+        self,
+        stages: Sequence[Stage],
+        kept: Sequence[Staged],
+        at_hand: Known,
+        blocks: Mapping[Stage, Accumulator],
+    ) -> Body:
         def placed(value: Expr) -> Expr:
             return self._placed(value, self.producer, at_hand)
 
@@ -201,7 +238,8 @@ class _LoopBuilder:
                 elements = tuple(map(given, values[stage]))
                 if stage.reducer is not None:
                     real = sc.TRUE if stage in self.unguarded else given(self.column_bounds)
-                    lines.append(self.accumulators[stage.target.symbol].absorb(elements, real))
+                    total = blocks.get(stage, self.accumulators[stage.target.symbol])
+                    lines.append(total.absorb(elements, real))
                 else:
                     guard = given(self.row_bounds & self.column_bounds)
                     lines.append(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Sequence
 
 from graphopt.fusion.decompose.primitives import Buffer, Stage, extents, linear, load, volume
@@ -39,6 +40,22 @@ class Accumulator:
         other = copy.copy(self)
         other.slot = slot
         return other
+
+    def of_block(self) -> Accumulator:
+        """For the terms since this sum last took any in."""
+        other = copy.copy(self)
+        other.parts = [sc.symbol(f"{part.name}_block", part.dtype) for part in self.parts]
+        return other
+
+    def take_in(self, block: Accumulator) -> list[Statement]:
+        """A plain sum is Kahan's: the next block starts from what this addition loses."""
+        if len(self.parts) > 1:
+            return [self.absorb(block.state(by_lane=True), sc.TRUE), block.reset()]
+        (total,), (terms,) = self.state(by_lane=True), block.state(by_lane=True)
+        raised = total + terms
+        lost = terms - (raised - total)
+        kept = sc.where(sc.call("abs", lost) < math.inf, lost, 0)
+        return [Assign([*self.parts, *block.parts], self.slot, [raised, kept])]
 
     def declare(self) -> list[Statement]:
         return [Declare(part, self.slots) for part in self.parts]

@@ -18,7 +18,7 @@ from graphopt.ir.dtypes import FLOAT32
 from graphopt.ir.scalar import Expr
 
 DOT = sc.symbol("dot", FLOAT32)
-_MOST_DEPTH = 512  # of a head, whose queries and results wait on the stack
+_MOST_DEPTH = 512  # of a head, whose queries and results wait in the cache
 
 
 class Factors(NamedTuple):

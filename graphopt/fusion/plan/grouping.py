@@ -27,7 +27,7 @@ from graphopt.ir.operators import known
 from graphopt.ir.scalar import Expr
 
 _MAX_PERMUTED = 5  # axes
-_MAX_PIECES = 8  # of a product, whose accumulators are on the stack
+_MAX_PIECES = 8  # of a product, whose accumulators wait in the cache
 _MAX_REDUCTIONS = 6  # in a nest: each takes shared memory, of which some GPUs have only 99 KiB
 
 

@@ -36,6 +36,8 @@ class Schedule:
         self.staged: list[Staged] = []
         self.tensorized: Tensorized | None = None
         self.likely = sc.TRUE  # of the rows' leaves; where it holds, a path of its own is taken
+        self.wanted = sc.TRUE  # of the grid's leaves; where it fails, a task does nothing
+        self.blocks: Axis | None = None  # of the sweep; each trip's sums are first made apart
         loops = domain.bound_to(Binding.SERIAL, Binding.UNROLLED)
         first = next((i for i, leaf in enumerate(loops) if domain.is_reduced(leaf)), len(loops))
         self.outer, self.sweep = tuple(loops[:first]), tuple(loops[first:])
@@ -98,6 +100,7 @@ class Schedule:
 
     def __str__(self) -> str:
         lines = [str(self.domain), *(f"stage    {staged}" for staged in self.staged)]
+        lines += [f"blocks   sums restart at each {self.blocks.name}"] if self.blocks else []
         lines += [f"mma      {self.tensorized}"] if self.tensorized else []
         for level in self.chain if len(self.chain) > 1 else ():
             names = ", ".join(f"{a.name} ({level.binding(a).value})" for a in level.reduced)

@@ -11,7 +11,7 @@ from graphopt.ir.scalar import Expr
 
 
 class Memory(enum.Enum):
-    PRIVATE = "private memory"  # a thread's vectors: in registers, or on a CPU's stack
+    PRIVATE = "private memory"  # a thread's vectors: in registers, or in a CPU's cache
     SHARED = "shared memory"  # a block's, or on the CPU a task's
 
 

@@ -26,7 +26,7 @@ struct BFloat16 { uint16 bits; };
 
 // A CPU kernel's way to report a value that onnxruntime's own operator would have refused.
 struct Fault {
-  bool raised;
+  bool raised, out_of_memory;
 };
 
 template <class A, class B> constexpr bool is_same = false;

@@ -80,6 +80,8 @@ FUNCTIONS = {
     **_alike("pair_product", "int32 same", Speed.CHEAP),
     # Its first operand, which is known to be zero where the second is false.
     **_alike("zero_unless", "float32 bool", Speed.FREE),
+    # Its first operand, which nothing reads where the second is false.
+    **_alike("unread_unless", "float32 bool", Speed.FREE),
     # Of the key, the run's number, the counter's mask, the operator's place and the element.
     "uniform": Signature("uint64 same same index index".split(), Speed.VECTOR, FLOAT32),
 }

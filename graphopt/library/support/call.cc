@@ -129,6 +129,7 @@ void Call::run_ranges(int64 tasks, int64 work, Range range, const void* closure)
     succeeded(
         ort::KernelContext_ParallelFor(kernel_.api, context_, run_piece, job.pieces, 0, &job));
   require(!job.fault.raised, "an index is out of range, or an integer is divided by zero");
+  require(!job.fault.out_of_memory, "out of memory");
 }
 
 Limits Call::limits() const { return kernel_.device->limits; }

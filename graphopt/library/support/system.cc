@@ -7,6 +7,7 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <pthread.h>
+#include <stdlib.h>
 #include <unistd.h>
 #endif
 #ifdef __linux__
@@ -46,6 +47,12 @@ bool random_key(uint64* key) {
   return true;
 }
 
+static void WINAPI release_block(void* block) { free(block); }
+static const DWORD block_key = FlsAlloc(release_block);
+static const bool has_block_key = block_key != FLS_OUT_OF_INDEXES;
+static void* own_block() { return FlsGetValue(block_key); }
+static bool keep_block(void* block) { return FlsSetValue(block_key, block); }
+
 #else
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -75,6 +82,29 @@ bool random_key(uint64* key) {
   return is_read;
 }
 
+static pthread_key_t block_key;
+static const bool has_block_key = pthread_key_create(&block_key, free) == 0;
+static void* own_block() { return pthread_getspecific(block_key); }
+static bool keep_block(void* block) { return pthread_setspecific(block_key, block) == 0; }
+
 #endif
+
+// A block starts with the number of bytes that it has from its next cache line on.
+void* thread_memory(int64 bytes) {
+  constexpr uint64 kLine = 64;
+  if (!has_block_key) return nullptr;
+  auto* block = static_cast<int64*>(own_block());
+  if (!block || *block < bytes) {
+    auto* larger = static_cast<int64*>(malloc(kLine + bytes));
+    if (!larger || !keep_block(larger)) {
+      free(larger);
+      return nullptr;
+    }
+    free(block);
+    block = larger;
+    *block = bytes;
+  }
+  return reinterpret_cast<char*>(block) + kLine - reinterpret_cast<uint64>(block) % kLine;
+}
 
 }  // namespace graphopt::system

@@ -26,4 +26,7 @@ void stay_loaded();
 
 bool random_key(uint64* key);
 
+// The calling thread's own, until it asks again or ends. Null if there is not enough.
+__attribute__((malloc, assume_aligned(64))) void* thread_memory(int64 bytes);
+
 }  // namespace graphopt::system
