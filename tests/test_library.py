@@ -253,7 +253,8 @@ def test_a_failing_compiler_is_reported(monkeypatch):
 
 ON_A_SMALL_STACK = """
 import threading, numpy, graphopt
-session, feeds = graphopt.load("model.onnx", ["CPUExecutionProvider"]), dict(numpy.load("feeds.npz"))
+session = graphopt.load("model.onnx", ["CPUExecutionProvider"])
+feeds = dict(numpy.load("feeds.npz"))
 threading.stack_size(64 << 10)
 results = []
 thread = threading.Thread(target=lambda: results.extend(session.run(None, feeds)))

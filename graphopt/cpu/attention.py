@@ -315,14 +315,14 @@ def _in_panels(attention: AttentionNest) -> tuple[Schedule, Expr]:
 def by_queries(attention: AttentionNest, target: Target) -> list[Launch]:
     """A task for each block of queries, which goes over the keys that they can see."""
     nest, stage, keys = attention.nest, attention.stage, extent(attention.key_axis)
-    visible, queries = visible_keys(attention.factors.score, nest), volume(attention.tall)
-    if visible is not None and set(visible.nest.rows) == {*attention.batch, *attention.tall}:
-        visible = None  # each head has a mask of its own, and a second look costs what it may save
-    size = _BLOCK_QUERIES
+    packing, panels = _in_panels(attention)
+    score, queries, size = attention.factors.score, volume(attention.tall), _BLOCK_QUERIES
+    # If each head has a mask of its own, a second look at it costs what it may save.
+    is_shared = not score.free.issuperset((*attention.batch, *attention.tall))
+    visible = visible_keys(score, panels, attention.depth, nest) if is_shared else None
     grid = (*extents(attention.batch), sc.named("query_blocks", sc.ceil_div(queries, size)))
     job = sc.position("job", sc.product(grid))
     *batch, number = unravel(job, grid)
-    packing, panels = _in_panels(attention)
     block = _Block(attention, target, tuple(batch), number * size, size, panels)
     parts: list[Part] = [
         Size(block.count, sc.minimum(queries - number * size, size)),
@@ -330,7 +330,7 @@ def by_queries(attention: AttentionNest, target: Target) -> list[Launch]:
     ]
     launches, start, stop = [*_caches_first(attention), packing], sc.ZERO, keys
     if visible is not None:
-        launches.append(schedules.inner_reduction(visible.nest))
+        launches += map(schedules.inner_reduction, visible.nests)
         first, stop = map(_key_number, ("first_vector", "key_end"))
         parts, start = parts + block.seen(visible, first, stop), first * LANES
     result = sc.Rewrite(

@@ -22,6 +22,7 @@ _SPELLED = {"float32": "float", "float64": "double"}
 _SIZES = [1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 12, 15, 16, 17, 24, 32, 33, 40, 64, 70]
 _LONG_SIZES = [129, 257, 520, 1100, 2053, 4096, 9001, 33000, 70001]
 _SPECIAL = [math.nan, math.inf, -math.inf, 0.0, -0.0, -0.0, 1.0, -1.0, 0.5, 2.5, 30.0, -20.0]
+_MARKS = [math.nan, math.nan, math.inf, -math.inf, -9999.0, 1e20]  # for no data
 _TENSOR_LIMIT = 1 << 12  # elements; a draft with a long axis has more room
 
 
@@ -63,6 +64,7 @@ class Draft(random.Random):
     def begin(self, opset):
         self.opset, self.is_dynamic, self.is_long = opset, self.odds(0.4), self.odds(0.06)
         self.has_specials, self.main_type = self.odds(0.3), self.choice(_TYPES)
+        self.names_by_axis = self.odds(0.3)  # as exporters do, whether or not the sizes agree
         self.numbers = np.random.default_rng(self.getrandbits(32))
         self.values = [{} for _ in range(4 if self.is_dynamic else 2)]
         self.nodes, self.lists, self.inputs, self.weights = [], [], [], []
@@ -142,9 +144,10 @@ class Draft(random.Random):
     def input(self, dims, type, within=None, stretchy=False):
         """A `stretchy` one has a 1 for some dynamic dims on some feeds, under the same dim name."""
         names = []
-        for dim in dims:
+        for axis, dim in enumerate(dims):
+            name = f"axis{axis}" if self.names_by_axis else "n" + "_".join(map(str, dim))
             static = len(set(dim)) == 1 and not (self.is_dynamic and self.odds(0.08))
-            names.append(dim[0] if static else self.maybe("n" + "_".join(map(str, dim)), 0.9))
+            names.append(dim[0] if static else self.maybe(name, 0.9))
         arrays = []
         for feed in range(len(self.values)):
             shape = [
@@ -155,6 +158,16 @@ class Draft(random.Random):
         name = self.name("x")
         self.inputs.append(helper.make_tensor_value_info(name, steps.code_of(_NUMPY[type]), names))
         return self._record(name, arrays)
+
+    def marked(self, x, across):
+        """An input with a mark at some places, mostly for all the channels `across` that axis."""
+        for array in x.arrays if self.odds(0.5) else ():
+            shape = list(array.shape)
+            shape[across] = 1 if self.odds(0.7) else shape[across]
+            places = self.numbers.random(shape) < self.choice([0.01, 0.1, 0.5])
+            with np.errstate(over="ignore"):
+                np.copyto(array, np.float32(self.choice(_MARKS)), where=places)
+        return x
 
     def leaf(self, dims, type, within=None, stretchy=False):
         """An input, or a weight if the sizes allow it."""

@@ -258,11 +258,38 @@ def _convolved(g, x):
 
 
 @pattern
+def _plain_convolution(g):
+    """Wide enough for Winograd's transforms."""
+    taps = [*g.choices([1, 3], k=g.randint(0, 1)), g.choice([3, 5])]
+    sides = [*[g.dim([3, 4])] * (len(taps) - 1), g.dim([16, 17, 18, 19])]
+    depth, width = g.choice([16, 17, 32]), g.choice([16, 20])
+    x = g.marked(g.input([g.dim([1, 2]), g.fixed(depth), *sides], "float32", (-2, 2)), 1)
+    pads = [g.randint(0, size - 1) for size in taps * 2]
+    y = g.add("Conv", x, g.weight([width, depth, *taps], x.type, (-0.3, 0.3)), pads=pads)
+    return g.add("Tanh", y) if g.odds(0.5) else y
+
+
+@pattern
+def _two_towers(g):
+    """Each has a batch of its own, whatever their names say."""
+
+    def tower():
+        x = g.input([g.dim([2, 3, 9]), g.fixed(16)], "float32")
+        for _ in range(g.randint(1, 3)):
+            x = g.add("MatMul", x, g.weight([16, 16], x.type, (-0.3, 0.3)))
+            x = g.add("Mul", x, g.add("Tanh", x))
+        return x
+
+    return g.add("MatMul", tower(), g.add("Transpose", tower()))
+
+
+@pattern
 def _images(g):
-    """Convolutions, and what keeps their layout. Winograd's would spread an infinity further."""
+    """Convolutions, and what keeps their layout."""
     sides = [g.dim([1, 2, 3, 7, 12, 13]) for _ in range(g.randint(1, 2))]
     dims = [g.dim([1, 2]), g.fixed(g.choice([1, 3, 8, 16, 17, 32])), *sides]
-    x = _convolved(g, g.input(dims, g.choice(["float32"] * 5 + ["float16"]), (-2, 2)))
+    x = g.input(dims, g.choice(["float32"] * 5 + ["float16"]), (-2, 2))
+    x = _convolved(g, g.marked(x, 1))
     for step in g.choices("gate residual split pool resize mean again".split(), k=g.randint(0, 3)):
         if step == "gate":
             x = g.add("Mul", x, g.add("Sigmoid", x))
@@ -342,20 +369,30 @@ def _attention(g):
     batch, queries, keys = _attention_sizes(g)
     heads, depth = g.randint(1, 3), g.choice([2, 4, 8, 16])
 
-    def operand(count, positions):
-        if g.odds(0.5):
-            return g.input([batch, g.fixed(count), positions, g.fixed(depth)], type)
-        rows = g.input([batch, positions, g.fixed(count), g.fixed(depth)], type)
-        return g.add("Transpose", rows, perm=[0, 2, 1, 3])
+    def operand(count, positions, is_plain=False):
+        """Values are plain, since a NaN in one that a kernel skips does not reach the result."""
+        is_by_head = g.odds(0.5)
+        middle = [g.fixed(count), positions][:: 1 if is_by_head else -1]
+        x = g.input([batch, *middle, g.fixed(depth)], type, (-2, 2) if is_plain else None)
+        x = x if is_plain else g.marked(x, 3)
+        return x if is_by_head else g.add("Transpose", x, perm=[0, 2, 1, 3])
+
+    def projected(rows):
+        return g.add("MatMul", rows, g.weight([depth, depth], type, (-0.5, 0.5)))
 
     def repeated(x):
         wide = g.add("Expand", g.add("Unsqueeze", x, axes=[2]), shape=[1, 1, copies, 1, 1])
         target = [size_of(g, x, 0), heads * copies, size_of(g, x, 2), depth]
         return g.add("Reshape", wide, shape=vector(g, target))
 
-    query, key, value = operand(heads * copies, queries), operand(heads, keys), operand(heads, keys)
+    query = operand(heads * copies, queries, is_plain=g.odds(0.7))
+    key, value = operand(heads, keys), operand(heads, keys, is_plain=True)
+    if g.odds(0.4):
+        query = projected(key) if copies == 1 and queries is keys else query
+        key, value = projected(key), projected(key)
     if g.odds(0.2):
-        key, value = (g.add("Concat", x, operand(heads, queries), axis=2) for x in (key, value))
+        key = g.add("Concat", key, operand(heads, queries), axis=2)
+        value = g.add("Concat", value, operand(heads, queries, is_plain=True), axis=2)
     key, value = map(repeated, (key, value)) if copies > 1 else (key, value)
     scale = g.constant(g.choice([0.35, 2.0, -0.5]), type)
     query = g.add("Mul", query, scale) if g.odds(0.3) else query
@@ -378,7 +415,7 @@ def _attention_operator(g):
     heads, copies, depth = g.randint(1, 2), g.randint(1, 3), g.choice([2, 8, 16, 20])
 
     def operand(count, positions):
-        return g.input([batch, g.fixed(count), positions, g.fixed(depth)], "float32")
+        return g.input([batch, g.fixed(count), positions, g.fixed(depth)], "float32", (-2, 2))
 
     def rotated(x):
         tables = (g.weight([9, depth // 2], "float32", (-1, 1)) for _ in range(2))

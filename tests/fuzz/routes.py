@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import onnx
 
 import graphopt
@@ -17,7 +16,7 @@ from graphopt.io.runtime import CUDA, RuntimeFailure, Session
 from tests import emulator
 from tests.fuzz.batches import QUICK, Batch
 from tests.fuzz.graphs import Case
-from tests.fuzz.oracle import Oracle, is_float
+from tests.fuzz.oracle import Oracle
 from tests.fuzz.schedules import random_schedules
 from tests.helpers import operators
 
@@ -64,16 +63,6 @@ class Tally:
             self.seconds[stage] += spent() - start
 
 
-def _keeps_to_dim_names(model, feeds):
-    sizes = {}
-    return all(
-        sizes.setdefault(dim.dim_param, size) == size
-        for info in model.graph.input
-        for dim, size in zip(info.type.tensor_type.shape.dim, feeds[info.name].shape, strict=True)
-        if dim.dim_param
-    )
-
-
 def _complaint(open_session, oracles):
     try:
         session = open_session()
@@ -83,10 +72,6 @@ def _complaint(open_session, oracles):
         try:
             complaint = oracle.complaint(session.run(oracle.feeds))
         except RuntimeFailure as failure:
-            # onnxruntime plans its memory by dim names, as docs/limits.md says.
-            reused = "attempting to re-use buffer" in str(failure)
-            if reused and not _keeps_to_dim_names(oracle.model, oracle.feeds):
-                continue
             complaint = str(failure)
         if complaint:
             return f"feed {number}: {complaint}"
@@ -105,14 +90,8 @@ def _sessions(library, device_code, folder, setup, tally):
 
 
 def _within_limits(model, feeds):
-    """Attention moves NaNs about, and the standard operator refuses empty tensors."""
-    made = operators(model)
-    if made["Attention"] and not all(array.size for array in feeds.values()):
-        return False
-    finite = all(np.isfinite(array).all() for array in feeds.values() if is_float(array))
-    held = [Counter(node.op_type for node in function.node) for function in model.functions]
-    made, has_nest = sum(held, made), any(each["MatMul"] > 1 for each in held)
-    return finite or not (made["Attention"] or made["MultiHeadAttention"] or has_nest)
+    """The standard Attention refuses empty tensors."""
+    return not operators(model)["Attention"] or all(array.size for array in feeds.values())
 
 
 def _compare(case, model, routes, tally):

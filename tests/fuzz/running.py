@@ -16,14 +16,14 @@ from tests.fuzz.routes import Fault, Tally
 from tests.fuzz.shrinking import shrink
 
 _SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+_PRODUCTS = "images images plain_convolution linear_layer two_towers products_of_bytes".split()
 _CALLS_PER_WORKER = 40  # a library is never unloaded
 
 GENERATORS = {
     "graphs": graphs.case,
     "passes": partial(graphs.case, themes=tuple(PATTERNS), options={"target": "onnx"}),
-    "products": partial(
-        graphs.case, themes=("images", "images", "linear_layer", "products_of_bytes")
-    ),
+    "products": partial(graphs.case, themes=_PRODUCTS),
+    "attention": partial(graphs.case, themes=("attention", "attention", "attention_operator")),
     "schedules": partial(graphs.case, themes=schedules.THEMES),
 }
 

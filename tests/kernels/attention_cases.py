@@ -176,6 +176,21 @@ TAKEN = {
     "capped scores under the lowest number": standard(
         f"{SHARED} {PAST} lowest[B,1,N,T]", "q k v lowest pk pv", "is_causal = 1, softcap = 2.0"
     ),
+    "more new keys than queries, after a past": standard(
+        f"q[B,4,N,32] k[B,2,T,32] v[B,2,T,32] {PAST}",
+        "q k v - pk pv",
+        "is_causal = 1",
+        sizes=[(2, 1, 0), (2, 1, 3), (1, 2, 3), (1, 1, 70)],
+    ),
+    "a mask that selects": Case(
+        model_of(
+            "q[B,2,N,32] k[B,2,T,32] v[B,2,T,32] bool:kept[B,1,N,T]",
+            "y[B,2,N,32]",
+            """low = Constant<value_float = -1e30>() kt = Transpose<perm = [0, 1, 3, 2]>(k)
+            s = MatMul(q, kt) m = Where(kept, s, low) p = Softmax(m) y = MatMul(p, v)""",
+        ),
+        FEW_SIZES,
+    ),
     "a window on both sides": standard(
         f"{SHARED} {PAST} lowest[4,N,T]",
         "q k v lowest pk pv",

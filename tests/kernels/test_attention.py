@@ -95,6 +95,22 @@ def test_a_nan_in_a_query_shows_where_it_did(name, sizes, built):
     assert_same(built.session(name).run(feeds), run(TAKEN[name].model, feeds))
 
 
+@pytest.mark.parametrize("name", ["a mask that selects", "spelled out, with zeros for NaN"])
+@pytest.mark.parametrize("mark", [np.nan, np.inf, -1e33])
+@pytest.mark.parametrize("sizes", [(2, 3, 70), (2, 60, 40)])
+def test_a_mark_in_a_hidden_key_does_what_it_did(name, mark, sizes, built):
+    """A Where hides it. A NaN comes through a mask that is added, and then gives zeros."""
+    feeds = TAKEN[name].feed(*sizes)
+    feeds["k"][0, :, -1, 5] = mark
+    for mask, hidden in (("kept", False), ("endless", -np.inf)):
+        if mask in feeds:
+            feeds[mask][..., -40:] = hidden
+    want = run(TAKEN[name].model, feeds)
+    assert np.isfinite(want[0]).all()
+    assert_same(built.session(name).run(feeds), want)
+    assert_same(run(built.models[name], feeds), want)
+
+
 @pytest.mark.parametrize("sizes", [(2, 1, 300), (1, 20, 30)])
 def test_a_cache_can_be_extended_in_its_own_buffer(sizes, built):
     library = built.library(runnable_instruction_sets()[-1])

@@ -197,6 +197,17 @@ def bare(body, inputs, outputs="float[?,2,?,8] y"):
         p = Softmax(logits) y = MatMul(p, v) }}""")
 
 
+def with_projections(model):
+    """Its keys and values come from one input of `rows`, each by a weight of small integers."""
+    model.graph.input[1].name = "rows"
+    del model.graph.input[2]
+    for seed, name in enumerate("kv"):
+        weight = np.random.default_rng(seed).integers(-1, 2, (8, 8)).astype(np.float32)
+        model.graph.initializer.append(numpy_helper.from_array(weight, f"w{name}"))
+        model.graph.node.insert(0, onnx.helper.make_node("MatMul", ["rows", f"w{name}"], [name]))
+    return model
+
+
 def named_alike(model, name):
     """With no name, onnxruntime itself assumes nothing of the sizes."""
     for value in model.graph.input:
@@ -223,10 +234,12 @@ def test_one_name_on_every_dim_says_nothing(name):
         assert_same(run(result, given), run(model, given))
 
 
-def test_layers_with_one_mask_and_one_name_may_have_other_lengths():
+@pytest.mark.parametrize("name", ["?", "S"])
+def test_layers_with_one_mask_and_one_name_may_have_other_lengths(name):
     body = "logits = Add(scores, m) s = MatMul(r, kt) t = Add(s, m) w = Softmax(t) z = MatMul(w, v)"
     model = bare(body, "float[B,1,1,S] m, float[B,2,S,8] r", "float[?,2,?,8] y, float[?,2,?,8] z")
-    result = graphopt.optimize(named_alike(model, "?"), fuse="never", verify=False).model
+    model = model if name == "S" else named_alike(model, name)
+    result = graphopt.optimize(model, fuse="never", verify=False).model
     given = draw(model, r=(3, 2, 7, 8))
     assert operators(result)["MultiHeadAttention"] == 2
     assert_same(run(result, given), run(named_alike(model, ""), given))
@@ -247,22 +260,59 @@ def test_a_reshape_between_sizes_of_one_name_is_not_taken_for_a_regrouping():
 @pytest.mark.parametrize("number", [-1e4, -1e5, -1e6, -1e7, -1e8, -1e9, -1e12, -1e35, 1e7, 1e20])
 def test_a_fully_masked_row_loses_the_digits_that_the_original_loses(number, fill):
     added = "a = Add(scores, m) logits = " + ("Where(seen, a, lowest)" if fill else "Identity(a)")
-    model = bare(added, "float[B,1,1,S] m, bool[S] seen")
+    model = with_projections(bare(added, "float[B,1,1,S] m, bool[S] seen"))
     given = draw(model, B=2, S=6) | {"seen": np.arange(6) > 0}
     given["m"][1], given["q"] = number, given["q"] * 4
     # With few digits in them, the products are exact in whatever order they are summed.
-    given |= {name: np.round(given[name] * 16) / 16 for name in "qk"}
+    given |= {name: np.round(given[name] * 16) / 16 for name in ("q", "rows")}
     result = graphopt.optimize(model, fuse="never", verify=False).model
     assert operators(result)["MultiHeadAttention"] == 1
     assert_same(run(result, given), run(model, given))
 
 
+@pytest.mark.parametrize("mark", [np.nan, np.inf, 1e20, -1e33])
+@pytest.mark.parametrize("operand", ["q", "rows"])
+def test_a_fill_hides_whatever_padding_holds(operand, mark):
+    model = with_projections(bare("logits = Where(seen, scores, lowest)", "bool[B,1,S,S] seen"))
+    real = np.arange(6) < 4
+    given = draw(model, B=2, S=6) | {"seen": np.tile(real & real[:, None], (2, 1, 1, 1))}
+    given["q"][0, :, 4:] *= 1e20
+    given[operand][0, :, 4:] = mark
+    result = graphopt.optimize(model, fuse="never", verify=False).model
+    assert operators(result)["MultiHeadAttention"] == 1
+    assert_same(run(result, given), run(model, given))
+
+
+@pytest.mark.parametrize(
+    ("norm", "is_taken"),
+    [("Identity(length)", False), ("Add(length, unit)", True), ("Max(length, unit)", True)],
+)
+def test_a_fill_may_hide_a_nan_that_the_model_makes_of_a_key(norm, is_taken):
+    source = f"""memory = Identity(x) {PROJECTED.replace(" k = ", " long = ")}
+        length = ReduceL2(long, minus_one) norm = {norm} k = Div(long, norm)"""
+    model = block("filled", source)
+    given = feeds(model, 3, 7)
+    given["x"] *= given["mask"][..., None]
+    result = graphopt.optimize(model, fuse="never", verify=False).model
+    assert operators(result)["MultiHeadAttention"] == is_taken
+    assert_same(run(result, given), run(model, given))
+
+
+@pytest.mark.parametrize("names", ["qk", "qv", "kv", "q", "m", "qkv"])
+def test_inputs_whose_batches_share_a_name_still_broadcast(names):
+    model = bare("logits = Add(scores, m)", "float[B,1,1,S] m")
+    given = draw(model) | {name: draw(model, B=1)[name] for name in names}
+    result = graphopt.optimize(model, fuse="never", verify=False).model
+    assert operators(result)["MultiHeadAttention"] == 1
+    assert_same(run(result, given), run(named_alike(model, ""), given))
+
+
 def test_layers_of_two_types_do_not_share_a_bias():
-    layer = """s{n} = MatMul({x}, t{n}) m{n} = Where(seen, s{n}, never{n}) p{n} = Softmax(m{n})
-        y{n} = MatMul(p{n}, {x})"""
+    layer = """x{n} = MatMul({x}, {x}) t{n} = Transpose<perm = [0, 1, 3, 2]>(x{n})
+        s{n} = MatMul({x}, t{n}) m{n} = Where(seen, s{n}, never{n}) p{n} = Softmax(m{n})
+        y{n} = MatMul(p{n}, x{n})"""
     model = parse(f"""(float[1,2,4,4] x, bool[4,4] seen) => (float[1,2,4,4] y1, float16[1,2,4,4] y2)
         <float never1 = {{-inf}}> {{ h = Cast<to = 10>(x) never2 = Cast<to = 10>(never1)
-        t1 = Transpose<perm = [0, 1, 3, 2]>(x) t2 = Transpose<perm = [0, 1, 3, 2]>(h)
         {layer.format(n=1, x="x")} {layer.format(n=2, x="h")} }}""")
     result = graphopt.optimize(model, fuse="never").model
     assert operators(result)["MultiHeadAttention"] == 2
@@ -276,6 +326,10 @@ CACHE = {
     "inputs": f", float[B,2,P,{DEPTH}] old_keys, float[B,2,P,{DEPTH}] old_values",
     "outputs": f", float[B,2,T,{DEPTH}] keys, float[B,2,T,{DEPTH}] values",
 }
+STORED = {
+    "source": PROJECTED.split("kp =")[0],
+    "inputs": f", float[B,{HEADS},T,{DEPTH}] k, float[B,{HEADS},T,{DEPTH}] v",
+}
 UNCACHED = {"source": GROUPED.format(cache="keys = Identity(kn) values = Identity(vn)")}
 UNEVEN = [(3, 1, 9), (3, 8, 13), (3, 8, 16), (1, 5, 5)]
 
@@ -283,7 +337,7 @@ UNEVEN = [(3, 1, 9), (3, 8, 13), (3, 8, 16), (1, 5, 5)]
 @pytest.mark.parametrize("target", ["cpu", "all"])
 @pytest.mark.parametrize("mask", ["none", "padding", "causal, infinite"])
 def test_cross_attention(mask, target):
-    left = rewritten(block(mask, softmax=GUARDED, **CROSS), *UNEVEN, target=target)
+    left = rewritten(block(mask, **CROSS), *UNEVEN, target=target)
     assert left["MultiHeadAttention"] == 1
     assert bool(left["Pad"]) == (target == "all" and mask != "none")
 
@@ -398,6 +452,9 @@ NOT_ATTENTION = {
         "scores": 'scores = Einsum<equation = "bhqd,bhke->bhqk">(q, k)'
     },
     "grouped heads read a cache": CACHE,
+    "may hide a NaN in a key": {"mask": "filled", **STORED},
+    "gives zeros for a NaN in a query": {"softmax": GUARDED, **CROSS},
+    "too long to copy": STORED,
 }
 
 

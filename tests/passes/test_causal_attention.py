@@ -113,7 +113,7 @@ def test_nor_does_it_at_fixed_sizes(mask):
     assert form_of(decoder(mask), [(2, 30)], dims={"B": 2, "S": 30}) == (False, True)
 
 
-@pytest.mark.parametrize("name", [name for name in CAUSAL if name != "a table"])
+@pytest.mark.parametrize("name", [name for name in CAUSAL if name not in ("a table", "filled")])
 def test_nor_with_a_cache_which_the_operator_extends(name):
     model = decoder(CAUSAL[name], **CACHED)
     assert form_of(model, WITH_A_CACHE) == (False, True)
@@ -158,8 +158,40 @@ def test_a_mask_that_hides_nothing_goes():
 )
 def test_beside_a_bias_a_gpu_skips_the_future_if_no_row_sees_it(mask, is_causal, softmax):
     half, full = (decoder(mask, softmax=softmax, type=type) for type in ("float16", "float"))
-    assert form_of(half) == form_of(full, target="cuda") == (True, is_causal)
+    assert form_of(half) == (True, is_causal)
     assert form_of(full) == form_of(half, target="cpu") == (True, False)
+    # In float32, no length is padded to the multiple of 16 that the kernel for a bias needs.
+    assert form_of(full, target="cuda") == (True, False)
+    for length in (24, 32):
+        form = form_of(full, [(3, length)], target="cuda", dims={"S": length})
+        assert form == (True, is_causal and length == 32)
+
+
+def spelled(depth, fill):
+    return parse(f"""(float[B,2,S,{depth}] q, float[B,2,S,{depth}] k, float[B,2,S,{depth}] v)
+        => (float[?,2,?,{depth}] y) <int64 one = {{1}}, float fill = {{{fill}}}> {{
+        n = Shape<start = 2, end = 3>(q) both = Concat<axis = 0>(n, n) full = Expand(fill, both)
+        bias = Trilu(full, one) kt = Transpose<perm = [0, 1, 3, 2]>(k) scores = MatMul(q, kt)
+        logits = Add(scores, bias) p = Softmax(logits) y = MatMul(p, v) }}""")
+
+
+@pytest.mark.parametrize("target", ["all", "cuda", "cpu"])
+@pytest.mark.parametrize("depth", [12, 16, 1032])
+def test_cuda_is_told_of_the_future_only_for_heads_that_take_one_launch(depth, target):
+    """Its other kernels fail on a long causal block."""
+    model = spelled(depth, "-inf")
+    result = graphopt.optimize(model, target=target, fuse="never", verify=False).model
+    assert ("unidirectional" in str(result.graph)) == (depth == 16 or target == "cpu")
+    assert_same(run(result, draw(model, S=5)), run(model, draw(model, S=5)), 1e-4)
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, -1e30])
+def test_a_mark_in_a_key_comes_through_a_mild_mask_as_it_did(fill):
+    model = spelled(8, fill)
+    given = draw(model, S=5)
+    given["k"][:, :, -1] = 1e20
+    result = graphopt.optimize(model, fuse="never", verify=False).model
+    assert_same(run(result, given), run(model, given))
 
 
 @pytest.mark.parametrize(("columns", "is_causal"), [("q", True), ("k", False)])

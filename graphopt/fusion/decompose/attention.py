@@ -200,12 +200,16 @@ def _standard(site: Site) -> Sequence[Formula]:
     before, after = (node.attribute(f"{side}_window_size", -1) for side in ("left", "right"))
     after = 0 if node.attribute("is_causal") else after
     # onnxruntime's own kernel, which serves the older opsets, takes the lowest number for -inf.
-    hiding = -query.dtype.largest if node.op.version < _WINDOWS_OPSET else -math.inf
+    is_older = node.op.version < _WINDOWS_OPSET
+    hiding = -query.dtype.largest if is_older else -math.inf
+    # It also shows every key to a lone query that follows a past.
+    sees_all = sc.eq(query.shape[2], 1) & (past > 0) if is_older else sc.FALSE
 
     def score(scaled: Expr, index: Index) -> Expr:
         ahead = index[3] - index[2] - past
+        reach = sc.where(sees_all, keys, after)
         is_seen = sc.and_(
-            ahead >= -before if before >= 0 else None, ahead <= after if after >= 0 else None
+            ahead >= -before if before >= 0 else None, ahead <= reach if after >= 0 else None
         )
         if mask is not None and mask.dtype is BOOL:
             is_seen &= mask.at(index, sc.TRUE)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, replace
 from functools import reduce
 
 from graphopt.ir import dtypes
 from graphopt.ir.node import Value
 from graphopt.ir.operators import axis_of, known
+from graphopt.ir.scalar import Expr
 from graphopt.passes.attention.groups import materialised
 from graphopt.passes.attention.matching import AttentionBlock, Factor, repeated_heads
 from graphopt.passes.attention.refusals import require
@@ -15,12 +17,13 @@ from graphopt.passes.attention.sizes import (
     is_unstretched,
     likely_shape,
     size_along,
-    trusted_shape,
 )
 from graphopt.passes.rewriter import Rewriter
 
 SWAP = (0, 2, 1, 3)  # heads and positions
 _ALIGNMENT = 8  # of a bias's rows, for the one CUDA kernel that takes a bias at any shape
+_CHECKED_ALIGNMENT = {dtypes.FLOAT16: 8, dtypes.FLOAT32: 16}  # without which it is not chosen
+_HEAD_ALIGNMENT, _LARGEST_HEAD = 8, 1024
 
 
 @dataclass(frozen=True)
@@ -71,17 +74,29 @@ class Operands:
         """If not, there may be so few queries that a copy of the keys costs as much as the rest."""
         return likely_shape(self.query)[2] is likely_shape(self.key)[2]
 
+    @property
+    def has_aligned_heads(self) -> bool:
+        """For CUDA's one-launch kernels. The others fail on a causal block of some 12,000 keys."""
+        sizes = (likely_shape(each)[3] for each in (self.query, self.value))
+        return all((n % _HEAD_ALIGNMENT).hi == 0 and n.hi <= _LARGEST_HEAD for n in sizes)
+
+    @property
+    def gets_aligned_lengths(self) -> bool:
+        """Whether such a kernel takes the bias too, after `spare_positions` are added."""
+        step, lengths = _CHECKED_ALIGNMENT[self.query.dtype], (self.query, self.key)
+        return self._is_padded or all((known(x.shape)[2] % step).hi == 0 for x in lengths)
+
+    @property
+    def _is_padded(self) -> bool:
+        return self.looks_square and self.query.dtype is dtypes.FLOAT16
+
     def with_one_batch(self, bias: Value | None, rw: Rewriter) -> Operands:
         """MatMul and Add broadcast a batch of 1. The attention operators do so only for a bias."""
         everything = [self.query, self.key, self.value, *filter(None, [bias])]
 
         def stretches(other: Value, operand: Value) -> bool:
-            # A kernel expands what it computes for free. What is stored would have to be copied.
-            is_stored = operand.node.is_leaf or operand.kind == "Concat"
-            is_dear = is_stored and not (other == bias and self.looks_square)
-            if is_dear and trusted_shape(operand)[0] is trusted_shape(other)[0]:
-                return False
-            return not is_unstretched(known(operand.shape)[0], known(other.shape)[0])
+            pairs = itertools.product(_batches(operand), _batches(other))
+            return not any(itertools.starmap(is_unstretched, pairs))
 
         def wider(a: Value, b: Value) -> Value:
             return rw.make("Where", rw.make("Equal", a, rw.literal([1])), b, a)
@@ -90,6 +105,12 @@ class Operands:
             others = {known(v.shape)[0]: v for v in everything if stretches(v, operand)}
             if not others:
                 return operand
+            # A kernel expands what it computes for free. What is stored would have to be copied.
+            is_stored = operand.node.is_leaf or operand.kind == "Concat"
+            require(
+                not is_stored or operand == self.query or self.looks_square,
+                "its keys or values may have to be broadcast, and are too long to copy",
+            )
             batch = reduce(wider, (size_along(other, 0, rw) for other in others.values()))
             return rw.make("Expand", operand, rw.make("Concat", batch, rw.literal([1] * 3), axis=0))
 
@@ -106,7 +127,7 @@ class Operands:
             return None, None
         step = rw.literal([_ALIGNMENT])
         queries, keys = size_along(self.query, 2, rw), size_along(self.key, 2, rw)
-        if self.looks_square and self.query.dtype is dtypes.FLOAT16:
+        if self._is_padded:
             spare = [rw.make("Mod", rw.make("Neg", count), step) for count in (queries, keys)]
             return spare[0], spare[1]
         if self.is_square:
@@ -117,6 +138,13 @@ class Operands:
         ragged = rw.make("Div", rw.make("Add", odd_keys, rw.literal([_ALIGNMENT - 1])), step)
         aligned = rw.make("Div", rw.make("Sub", step, odd_queries), step)
         return rw.make("Mul", ragged, aligned), None
+
+
+def _batches(value: Value) -> list[Expr]:
+    """Sizes that all equal its batch."""
+    is_joined = value.kind == "Concat" and axis_of(value.node) != 0
+    parts = (value, *(value.node.operands if is_joined else ()))
+    return [part.shape[0] for part in parts if part.shape]
 
 
 def by_position(value: Value, rw: Rewriter) -> Value:

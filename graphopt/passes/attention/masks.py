@@ -27,8 +27,9 @@ from graphopt.passes.attention.sizes import is_unstretched
 from graphopt.passes.rewriter import Rewriter
 
 # CUDA's kernels multiply by log2(e), which must not overflow.
-FLOORS = {dtypes.FLOAT16: -65504.0, dtypes.FLOAT32: -1e30}
+FLOORS = {dtypes.FLOAT16: -65504.0, dtypes.FLOAT32: -2e38}
 _HIDING = -1e4  # a score that is this far below another gets no weight beside it
+_HIDING_ANYTHING = {dtypes.FLOAT16: -65504.0, dtypes.FLOAT32: -1e30}  # such as a mark for no data
 _SWALLOWING_FILL = -1e9  # in float32, adding this is as good as filling with it
 _SWALLOWING_BIAS = 2.0**30  # from here on, a float32 rounds away any score under 64
 _SCORE = 3.0  # a float16 row whose largest bias swallows this much has lost its scores
@@ -41,6 +42,7 @@ class Prepared:
     bias: Value
     query_gain: Value
     has_keys: Value | None  # where it is false, the result is 0
+    has_readers: Value | None  # [batch, keys, heads, 1]: false for a key that fills hide from all
 
 
 def _bounds(value: Value) -> Span:
@@ -89,10 +91,12 @@ class Masking:
     bias: Value
     masks: Sequence[Mask]  # less those that are 0 everywhere
     zeroes_nan: bool
+    hiding: float  # from here down, a bias leaves a key no weight
     rw: Rewriter
 
     @staticmethod
-    def of(attention: AttentionBlock, rw: Rewriter) -> Masking | None:
+    def of(attention: AttentionBlock, has_own_keys: bool, rw: Rewriter) -> Masking | None:
+        """Keys that a model does not project itself may hold any number."""
         if not attention.masks:
             return None
         masks = [m for m in attention.masks if not isinstance(m, Bias) or any(_bounds(m.term))]
@@ -100,7 +104,8 @@ class Masking:
         rank = known(bias.type.rank)
         axes = [1] if rank == 3 and len(attention.lead) == 1 else range(4 - rank)
         bias = rw.with_axes("Unsqueeze", bias, axes) if axes else bias
-        return Masking(bias, masks, attention.zeroes_nan, rw)
+        hiding = _HIDING if has_own_keys else _HIDING_ANYTHING[bias.dtype]
+        return Masking(bias, masks, attention.zeroes_nan, hiding, rw)
 
     def is_void(self, operands: Operands) -> bool:
         """Whether the masks change neither a score nor the number of rows."""
@@ -114,7 +119,7 @@ class Masking:
     @cached_property
     def is_only_causal(self) -> bool:
         found = triangles(self.bias, cached=True)
-        return found is not None and found.past == NOUGHT and found.future.high <= _HIDING
+        return found is not None and found.past == NOUGHT and found.future.high <= self.hiding
 
     @cached_property
     def hides_the_future(self) -> bool:
@@ -123,7 +128,7 @@ class Masking:
             return False
         if found.future.high == -math.inf and not self._stays_finite:
             return True
-        return found.future.high - found.own.low <= _HIDING
+        return found.future.high - found.own.low <= self.hiding
 
     @cached_property
     def _stays_finite(self) -> bool:
@@ -134,6 +139,14 @@ class Masking:
         bounds = [bound * term.number for term in terms for bound in _bounds(term.term)]
         numbers = (*bounds, *(mask.number for mask in self.masks))
         return all(_fits(number, self.bias.dtype) for number in numbers)
+
+    def _has_readers(self) -> Value | None:
+        rw, fills = self.rw, [mask.number for mask in self.masks if isinstance(mask, Fill)]
+        if not fills:
+            return None
+        highest = rw.with_axes("ReduceMax", self.bias, [2], keepdims=1)
+        by_key = rw.make("Transpose", highest, perm=(0, 3, 1, 2))
+        return rw.make("Greater", by_key, rw.literal(max(fills), self.bias.dtype))
 
     @cached_property
     def prepared(self) -> Prepared:
@@ -156,10 +169,12 @@ class Masking:
         def by_query(value: Value) -> Value:
             return rw.make("Transpose", value, perm=SWAP)
 
-        gain = by_query(rw.make("Where", is_live, one, zero))
+        gain, has_readers = by_query(rw.make("Where", is_live, one, zero)), self._has_readers()
         if self._stays_finite:
-            return Prepared(safe, gain, None)
+            return Prepared(safe, gain, None, has_readers)
         zero_or_nan = rw.make("Mul", peak, zero)  # NaN where the original's softmax is
         if self.zeroes_nan:
-            return Prepared(safe, gain, by_query(rw.make("Equal", zero_or_nan, zero)))
-        return Prepared(safe, by_query(rw.make("Where", is_live, one, zero_or_nan)), None)
+            return Prepared(safe, gain, by_query(rw.make("Equal", zero_or_nan, zero)), has_readers)
+        return Prepared(
+            safe, by_query(rw.make("Where", is_live, one, zero_or_nan)), None, has_readers
+        )

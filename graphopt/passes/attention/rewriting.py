@@ -15,7 +15,7 @@ from graphopt.ir.operators import NotKnown, known
 from graphopt.passes.attention import groups
 from graphopt.passes.attention.layouts import SWAP, Operands, by_position, joined_heads, padded
 from graphopt.passes.attention.masks import FLOORS, Masking
-from graphopt.passes.attention.matching import AttentionBlock, recognise
+from graphopt.passes.attention.matching import AttentionBlock, Fill, recognise
 from graphopt.passes.attention.products import with_literal_views, with_matmuls
 from graphopt.passes.attention.refusals import NotAttention, require, softmaxes_between_products
 from graphopt.passes.attention.sizes import (
@@ -26,6 +26,7 @@ from graphopt.passes.attention.sizes import (
     size_along,
     trusted_shape,
 )
+from graphopt.passes.attention.sources import shares_rows
 from graphopt.passes.context import Context
 from graphopt.passes.rewriter import Replacement, Rewriter, need
 
@@ -56,6 +57,7 @@ class _Layers:
 
     def __init__(self, rw: Rewriter) -> None:
         self.rw, self.target = rw, rw.context.target
+        self._is_for_gpu = self.target in ("all", "cuda")
         self.caches: dict[Value, Value] = {}  # each Concat that an operator's output equals
         self._maskings: dict[Hashable, Masking | None] = {}
         self._biases: dict[Hashable, _FullBias] = {}
@@ -107,14 +109,25 @@ class _Layers:
         return self.rw.make("Slice", value, self.rw.literal([0]), count, self.rw.literal([1]))
 
     def _masking(self, attention: AttentionBlock, operands: Operands) -> Masking | None:
+        has_own_keys = shares_rows(operands.key, operands.value)
+        require(
+            has_own_keys or not any(isinstance(mask, Fill) for mask in attention.masks),
+            "its Where may hide a NaN in a key, which the operator would spread",
+        )
+        require(
+            not attention.zeroes_nan
+            or (has_own_keys and shares_rows(operands.query, operands.value)),
+            "it gives zeros for a NaN in a query or a key, which the operator would spread",
+        )
         identity = (
             attention.masks,
+            has_own_keys,
             attention.zeroes_nan,
             len(attention.lead),
             operands.query.dtype,
         )
         if identity not in self._maskings:
-            self._maskings[identity] = Masking.of(attention, self.rw)
+            self._maskings[identity] = Masking.of(attention, has_own_keys, self.rw)
         masking = self._maskings[identity]
         return None if masking is None or masking.is_void(operands) else masking
 
@@ -126,6 +139,8 @@ class _Layers:
         batch, _, queries, keys = known(masking.bias.shape)
         own = known(operands.query.shape)
         if not (is_unstretched(own[0], batch) and are_tied(queries, own[2])):
+            return False
+        if self._is_for_gpu and not operands.has_aligned_heads:
             return False
         if self.target == "onnx":
             return operands.is_square and are_tied(keys, own[2]) and masking.is_only_causal
@@ -145,22 +160,21 @@ class _Layers:
 
     def _full_bias(self, masking: Masking, operands: Operands) -> _FullBias:
         query, key = operands.query, operands.key
-        lengths = (trusted_shape(query)[2], trusted_shape(key)[2])
-        identity = (masking, lengths, operands.is_square)
+        lengths = (known(query.shape)[2], known(key.shape)[2])
+        identity = (masking, lengths, operands.has_aligned_heads)
         if identity not in self._biases:
             rw, bias = self.rw, masking.prepared.bias
-            pairs = zip(known(bias.shape)[2:], (query, key), strict=True)
-            is_full = all(are_tied(size, known(operand.shape)[2]) for size, operand in pairs)
+            sizes = known(bias.shape)[2:]
             # Beside a bias, it spares a GPU half of the work, and costs a CPU one more pass.
             pays = self.target == "cuda" or (self.target == "all" and bias.dtype is dtypes.FLOAT16)
-            # The operator refuses a bias that is not expanded if the names of its sizes lie.
-            fits = is_full or trusted_shape(bias)[2:] == lengths
-            is_causal = pays and fits and operands.is_square and masking.hides_the_future
-            if not (is_full or is_causal):
-                sizes = (size_along(operand, 2, rw) for operand in (query, key))
-                bias = rw.make("Expand", bias, rw.make("Concat", *sizes, axis=0))
-            for_gpu = self.target in ("all", "cuda")
-            queries, keys = operands.spare_positions(rw) if for_gpu else (None, None)
+            # What is proved of a bias's diagonal does not hold once it is stretched.
+            fits = operands.is_square and all(map(is_unstretched, sizes, lengths))
+            is_aligned = operands.has_aligned_heads and operands.gets_aligned_lengths
+            is_causal = pays and fits and is_aligned and masking.hides_the_future
+            if not (is_causal or all(map(are_tied, sizes, lengths))):
+                full = (size_along(operand, 2, rw) for operand in (query, key))
+                bias = rw.make("Expand", bias, rw.make("Concat", *full, axis=0))
+            queries, keys = operands.spare_positions(rw) if self._is_for_gpu else (None, None)
             bias = padded(bias, {2: queries, 3: keys}, rw, FLOORS[bias.dtype] if keys else 0)
             self._biases[identity] = _FullBias(bias, is_causal, queries, keys)
         return self._biases[identity]
@@ -169,7 +183,14 @@ class _Layers:
         rw, prepared = self.rw, masking.prepared
         operands = operands.with_one_batch(prepared.bias, rw)
         # Worked on by position, as it was projected, so that the Transposes cancel.
-        rows = rw.make("Mul", rw.make("Transpose", operands.query, perm=SWAP), prepared.query_gain)
+        rows, gain = rw.make("Transpose", operands.query, perm=SWAP), prepared.query_gain
+        if prepared.has_readers is None:
+            rows = rw.make("Mul", rows, gain)
+        else:  # a fill leaves no trace of a score, even of one that is not finite
+            zero, keys = rw.literal(0, rows.dtype), rw.make("Transpose", operands.key, perm=SWAP)
+            rows = rw.make("Where", rw.make("Greater", gain, zero), rows, gain)
+            keys = rw.make("Where", prepared.has_readers, keys, zero)
+            operands = replace(operands, key=rw.make("Transpose", keys, perm=SWAP))
         operands = Operands(
             rw.make("Transpose", padded(rows, {1: full.spare_queries}, rw), perm=SWAP),
             *(padded(each, {2: full.spare_keys}, rw) for each in (operands.key, operands.value)),
