@@ -26,7 +26,7 @@ _EXACT = {*ops.VIEWS, *ops.COMPARISONS} | set(
     Tile Transpose Trilu""".split()
 )
 # The standard leaves the sign of a zero result open, or onnxruntime loses it.
-_SELECTING = set("Clip GlobalMaxPool Max Min ReduceMax ReduceMin Relu Sign Where".split())
+_SELECTING = set("Clip GlobalMaxPool Max MaxPool Min ReduceMax ReduceMin Relu Sign Where".split())
 _CORRECTLY_ROUNDED = {"Add", "Div", "Mul", "Reciprocal", "Sqrt", "Sub"}
 # onnxruntime's error in these does not shrink with the result, as in 1 + erf(x).
 _ABSOLUTE_ERROR = set(
@@ -34,7 +34,8 @@ _ABSOLUTE_ERROR = set(
     Sigmoid Sin Softplus Swish Tanh""".split()
 )
 _CENTRING = {f"{name}Normalization" for name in "Batch Group Instance Layer MeanVariance".split()}
-_DROPS_NAN = {"GlobalMaxPool": 1, "ReduceMax": 1, "ReduceMin": -1}  # with the sign of what wins
+# With the sign of what wins.
+_DROPS_NAN = {"GlobalMaxPool": 1, "MaxPool": 1, "ReduceMax": 1, "ReduceMin": -1}
 _THROUGH_DOUBLES = {*ops.REDUCTIONS, "MatMul", "Mod", "Pow", "Shrink"} - set(_DROPS_NAN)
 
 
@@ -73,7 +74,7 @@ def is_undefined(node, operands, dtype=None):
             return True
         if kind == "LogSoftmax" and operands[0].itemsize == 8 and not (x < np.inf).all():
             return True
-        if kind == "GlobalMaxPool" and (x == -np.inf).any():
+        if kind in ("GlobalMaxPool", "MaxPool") and (x == -np.inf).any():
             return True
         if kind == "LayerNormalization" and len(node.output) > 1 and np.isinf(x).any():
             return True
@@ -145,6 +146,13 @@ def _may_leave_range(node, lists, values, opset):
     return (highest > limits.max) | (lowest < limits.tiny)
 
 
+def _as_by_winograd(random, result, node, lists, operands, opset):
+    """It errs in proportion to a window's terms, however they cancel."""
+    (sizes,) = step(node, lists, {name: abs(x) for name, x in operands.items()}, opset)
+    noise = np.nan_to_num(sizes, posinf=0) * random.uniform(-1, 1, sizes.shape)
+    return (result + noise * _EPSILON["float32"] * _SHAKE_ULPS).astype(result.dtype)
+
+
 def _shaken_step(random, node, lists, values, opset):
     kind = node.op_type
     if kind in _EXACT:
@@ -171,6 +179,8 @@ def _shaken_step(random, node, lists, values, opset):
     if kind == "ReduceProd" and is_float(results[0]) and random.random() < 0.5:
         open_ended = _may_leave_range(node, lists, values, opset)
         results[0] = np.where(open_ended, np.array(np.nan, results[0].dtype), results[0])
+    if kind == "Conv":
+        results[0] = _as_by_winograd(random, results[0], node, lists, given, opset)
     if kind in _CENTRING and results[0].size and random.random() < 0.5:
         results[0] = _normalised(random, ulps, node, values)
     return [
@@ -227,14 +237,14 @@ class Oracle:
     def _verdicts(self):
         return _Evidence(self.want, self._others())
 
-    def complaint(self, got):
+    def complaint(self, got, may_lose_nan=False):
         """What is wrong with these outputs, if anything."""
         for index, (a, b) in enumerate(zip(got, self.want, strict=True)):
             name = self.model.graph.output[index].name
             if (a.dtype, a.shape) != (b.dtype, b.shape):
                 return f"{name} is {a.dtype}{list(a.shape)}, not {b.dtype}{list(b.shape)}"
             with np.errstate(all="ignore"):
-                wrong = ~_same_bits(a, b)
+                wrong = ~_same_bits(a, b) & ((b == b) | (not may_lose_nan))
                 if wrong.any():
                     wrong = self._verdicts.unexplained(index, a, wrong)
                     self.excused += int((self._verdicts.open[index] & ~_same_bits(a, b)).sum())

@@ -370,7 +370,7 @@ def _attention(g):
     heads, depth = g.randint(1, 3), g.choice([2, 4, 8, 16])
 
     def operand(count, positions, is_plain=False):
-        """Values are plain, since a NaN in one that a kernel skips does not reach the result."""
+        """Values are plain, since one NaN among them would leave nothing to compare."""
         is_by_head = g.odds(0.5)
         middle = [g.fixed(count), positions][:: 1 if is_by_head else -1]
         x = g.input([batch, *middle, g.fixed(depth)], type, (-2, 2) if is_plain else None)

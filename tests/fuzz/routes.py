@@ -63,14 +63,14 @@ class Tally:
             self.seconds[stage] += spent() - start
 
 
-def _complaint(open_session, oracles):
+def _complaint(open_session, oracles, may_lose_nan):
     try:
         session = open_session()
     except RuntimeFailure as failure:
         return str(failure)
     for number, oracle in enumerate(oracles):
         try:
-            complaint = oracle.complaint(session.run(oracle.feeds))
+            complaint = oracle.complaint(session.run(oracle.feeds), may_lose_nan)
         except RuntimeFailure as failure:
             complaint = str(failure)
         if complaint:
@@ -94,6 +94,13 @@ def _within_limits(model, feeds):
     return not operators(model)["Attention"] or all(array.size for array in feeds.values())
 
 
+def _may_lose_nan(model):
+    """Attention need not pass on a NaN in a value to which it gives no weight."""
+    held = [Counter(node.op_type for node in function.node) for function in model.functions]
+    made, has_nest = sum(held, operators(model)), any(each["MatMul"] > 1 for each in held)
+    return bool(made["Attention"] or made["MultiHeadAttention"] or has_nest)
+
+
 def _compare(case, model, routes, tally):
     with tally.timing("drawing"):
         feeds = [each for each in case.feeds if _within_limits(model, each)]
@@ -103,7 +110,8 @@ def _compare(case, model, routes, tally):
     for route, open_session in routes.items():
         tally.counts[f"graphs: {route}"] += 1
         with tally.timing(f"comparing: {route}"):
-            complaint = _complaint(partial(open_session, model.SerializeToString()), oracles)
+            opening = partial(open_session, model.SerializeToString())
+            complaint = _complaint(opening, oracles, _may_lose_nan(model))
         if complaint:
             tally.faults.append(Fault(case, route, complaint))
         tally.counts["elements compared"] += sum(y.size for each in oracles for y in each.want)

@@ -62,8 +62,8 @@ def _keeps_heads(attention: Stage) -> bool:
     """Whether a reader's axes still end in some that move only the values, and a head's worth."""
     nest = refined(Nest(attention.axes[:-1], attention.reduced, (attention,)))
     score, value, query, key = nest.stages[0].values
-    last = nest.rows[-1]
-    return extent(last).is_const and last in value.free - score.free - query.free - key.free
+    own = value.free - score.free - query.free - key.free
+    return any(extent(last).is_const and last in own for last in nest.rows[-1:])
 
 
 def _piece(product: Stage, axes: Index, offset: Expr, number: int) -> Stage:
