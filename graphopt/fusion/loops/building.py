@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
 
 from graphopt.fusion.decompose.primitives import Buffer, Stage, extent, extents, unravel, volume
 from graphopt.fusion.loops.combining import Accumulator, combine_level
 from graphopt.fusion.loops.limits import Body, Known, Loops
 from graphopt.fusion.loops.precision import quickened
 from graphopt.fusion.loops.prefetch import with_loads_ahead
-from graphopt.fusion.loops.statements import Function, Prefetch, Statement, Store, When
+from graphopt.fusion.loops.statements import Function, Let, Prefetch, Statement, Store, When
 from graphopt.fusion.loops.storage import Storage
 from graphopt.fusion.loops.tiles import Tiles
 from graphopt.fusion.plan.factors import Term
@@ -26,6 +27,7 @@ from graphopt.ir import operators
 from graphopt.ir import scalar as sc
 from graphopt.ir.scalar import Expr
 
+Sums = Mapping[Expr, Accumulator]  # by the symbol of each reduction's result
 _THREADS = (Binding.THREAD_X, Binding.THREAD_Y, Binding.THREAD_Z)
 
 
@@ -157,15 +159,12 @@ class _LoopBuilder:
         body: list[Statement] = [line for each in sums for line in each.declare()]
         if self.schedule.tensorized is not None:
             return [*body, *self._product(self.schedule.tensorized, stages[0], at_hand, known)]
-        blocks = {
-            stage: self.accumulators[stage.target.symbol].of_block()
-            for stage in stages
-            if self.schedule.blocks and rounds_off(stage)
-        }
-        body += [line for each in blocks.values() for line in each.declare()]
-        resets = [each.reset() for each in (*sums, *blocks.values())]
-        body += self._looped(inner_rows, known, lambda _: resets)
-        sweep = self._in_blocks(blocks, known, self._point(stages, kept, at_hand, blocks))
+        body += self._looped(inner_rows, known, lambda _: [each.reset() for each in sums])
+        point = partial(self._point, stages, kept, at_hand)
+        if self.schedule.blocks:
+            sweep = self._in_blocks(self.schedule.blocks, filter(rounds_off, stages), known, point)
+        else:
+            sweep = self._looped(self.schedule.sweep, known, point(self.accumulators))
         body += with_loads_ahead(sweep, self.lane, self.streams, self.serial)
         levels, shared = self.schedule.chain if sums else (), self.storage.shared
         if joins := [
@@ -175,25 +174,35 @@ class _LoopBuilder:
         return body
 
     def _in_blocks(
-        self, blocks: Mapping[Stage, Accumulator], known: Known, point: Body
+        self, blocks: Axis, sums: Iterable[Stage], known: Known, point: Callable[[Sums], Body]
     ) -> Sequence[Statement]:
-        """The loops of a sweep. After each block, the accumulators take in its sums."""
-        schedule, sweep = self.schedule, self.schedule.sweep
-        if not blocks:
-            return self._looped(sweep, known, point)
-        count = sweep.index(operators.known(schedule.blocks)) + 1
-        open_ = frozenset(leaf.index for leaf in (*schedule.outer, *sweep[:count]))
+        """The loops of a sweep. After each block, the accumulators take in its own sums."""
+        sweep, rows = self.schedule.sweep, self.schedule.inner_rows
+        outer, inner = sweep[: sweep.index(blocks) + 1], sweep[sweep.index(blocks) + 1 :]
+        open_ = frozenset(leaf.index for leaf in (*self.schedule.outer, *outer))
+        own = {s.target.symbol: self.accumulators[s.target.symbol].of_block() for s in sums}
         joins = [
-            line
-            for stage, block in blocks.items()
-            for line in self.accumulators[stage.target.symbol].take_in(block)
+            line for key, block in own.items() for line in self.accumulators[key].take_in(block)
         ]
 
-        def one_block(sure: Known) -> list[Statement]:
-            terms = self.staging_loops.around(sweep[count:], sure, point, open_)
-            return [*terms, *self._looped(schedule.inner_rows, known, lambda _: joins)]
+        def by_row(lines: Sequence[Statement]) -> Sequence[Statement]:
+            return self._looped(rows, known, lambda _: lines) if lines else ()
 
-        return self._looped(sweep[:count], known, one_block)
+        def terms(sure: Known, totals: Sums) -> Sequence[Statement]:
+            return self.staging_loops.around(inner, sure, point(totals), open_)
+
+        def one_block(sure: Known) -> list[Statement]:
+            return [*terms(sure, self.accumulators | own), *by_row(joins)]
+
+        long: list[Statement] = [line for block in own.values() for line in block.declare()]
+        long += by_row([block.reset() for block in own.values()])
+        long += self._looped(outer, known, one_block)
+        is_short = sc.eq(blocks.extent, 1)
+        if len(outer) > 1 or is_short is sc.FALSE:
+            return long
+        # For a short row, that would cost as much as its terms.
+        short = [Let(blocks.index, sc.ZERO), *terms(known, self.accumulators)]
+        return [When(is_short, short), When(~is_short, long)]
 
     def _product(
         self, tile: Tensorized, stage: Stage, at_hand: Known, known: Known
@@ -216,7 +225,7 @@ class _LoopBuilder:
         stages: Sequence[Stage],
         kept: Sequence[Staged],
         at_hand: Known,
-        blocks: Mapping[Stage, Accumulator],
+        totals: Sums,
     ) -> Body:
         def placed(value: Expr) -> Expr:
             return self._placed(value, self.producer, at_hand)
@@ -238,8 +247,7 @@ class _LoopBuilder:
                 elements = tuple(map(given, values[stage]))
                 if stage.reducer is not None:
                     real = sc.TRUE if stage in self.unguarded else given(self.column_bounds)
-                    total = blocks.get(stage, self.accumulators[stage.target.symbol])
-                    lines.append(total.absorb(elements, real))
+                    lines.append(totals[stage.target.symbol].absorb(elements, real))
                 else:
                     guard = given(self.row_bounds & self.column_bounds)
                     lines.append(

@@ -167,10 +167,13 @@ class _Layers:
             sizes = known(bias.shape)[2:]
             # Beside a bias, it spares a GPU half of the work, and costs a CPU one more pass.
             pays = self.target == "cuda" or (self.target == "all" and bias.dtype is dtypes.FLOAT16)
-            # What is proved of a bias's diagonal does not hold once it is stretched.
-            fits = operands.is_square and all(map(is_unstretched, sizes, lengths))
-            is_aligned = operands.has_aligned_heads and operands.gets_aligned_lengths
-            is_causal = pays and fits and is_aligned and masking.hides_the_future
+            # A stretched bias has lost its diagonal. If names hide that, the operator refuses it.
+            fits = all(map(is_unstretched, sizes, lengths))
+            fits |= trusted_shape(bias)[2:] == (trusted_shape(query)[2], trusted_shape(key)[2])
+            suits = (
+                operands.is_square and operands.has_aligned_heads and operands.gets_aligned_lengths
+            )
+            is_causal = pays and fits and suits and masking.hides_the_future
             if not (is_causal or all(map(are_tied, sizes, lengths))):
                 full = (size_along(operand, 2, rw) for operand in (query, key))
                 bias = rw.make("Expand", bias, rw.make("Concat", *full, axis=0))
