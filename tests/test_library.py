@@ -278,6 +278,19 @@ def test_a_thread_with_a_small_stack_can_serve(compiled):
     assert_same(list(np.load(folder / "results.npz").values()), run(model, feeds))
 
 
+def test_a_fusion_is_cut_before_its_values_outgrow_the_stack(compiled, monkeypatch):
+    monkeypatch.setenv("CXX", "g++")  # whose frames are the larger
+    steps = (
+        f"l{i} = Pad(x{i}, left) r{i} = Pad(x{i}, right) x{i + 1} = Add(l{i}, r{i})"
+        for i in range(14)
+    )
+    model = parse(f"""(double[N,M] x0) => (double[?,?] x14)
+        <int64[4] left = {{1, 0, 0, 1}}, int64[4] right = {{0, 1, 1, 0}}>
+        {{ {" ".join(steps)} }}""")
+    (result,) = run_on("cpu", compiled(model, target="cpu"), [draw(model)])
+    assert_same(result, run(model, draw(model)))
+
+
 @pytest.mark.parametrize("compiler", ["", "g++"], ids=["default", "g++"])
 def test_a_large_frame_fails_the_build(compiler, tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", compiler)

@@ -108,7 +108,8 @@ class Compiler:
         if "-O0" in flags or any(word.startswith("-fsanitize") for word in self.command):
             return ["-w"]
         if self.identity.startswith("zig ") or "clang version" in self.identity:
-            return [f"-Wframe-larger-than={_MOST_FRAME_BYTES}", "-Werror=frame-larger-than"]
+            limit = f"-Wframe-larger-than={_MOST_FRAME_BYTES}"
+            return ["-Wno-everything", limit, "-Werror=frame-larger-than"]
         return [f"-Werror=frame-larger-than={_MOST_FRAME_BYTES}", "-Wno-psabi"]
 
     def compile(self, source: Path, target: Path, flags: Sequence[str] = ()) -> None:

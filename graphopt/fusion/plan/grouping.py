@@ -10,6 +10,7 @@ from graphopt.fusion.decompose import reducers
 from graphopt.fusion.decompose.primitives import (
     Index,
     Program,
+    Refusal,
     Stage,
     extents,
     linear,
@@ -23,12 +24,14 @@ from graphopt.fusion.plan.epilogues import with_epilogues
 from graphopt.fusion.plan.factors import with_stored_factors
 from graphopt.fusion.plan.nest import Nest, connected, refined
 from graphopt.ir import scalar as sc
+from graphopt.ir.dtypes import FLOAT64, INT64, UINT64
 from graphopt.ir.operators import known
 from graphopt.ir.scalar import Expr
 
 _MAX_PERMUTED = 5  # axes
 _MAX_PIECES = 8  # of a product, whose accumulators wait in the cache
 _MAX_REDUCTIONS = 6  # in a nest: each takes shared memory, of which some GPUs have only 99 KiB
+_MAX_WIDE_VALUES = 128  # in a nest: a CPU keeps each vector of 64-bit elements on its stack
 
 
 def plan_nests(program: Program) -> list[Nest]:
@@ -42,8 +45,14 @@ def plan_nests(program: Program) -> list[Nest]:
                 break
         else:
             nests.append(_begun(stage))
+    if any(_wide_values(nest) > _MAX_WIDE_VALUES for nest in nests):
+        raise Refusal("the kernel would need too much of a thread's stack")
     outputs = [stage for stage in program.stages if stage.target.symbol in program.outputs]
     return connected(with_caches([refined(nest) for nest in nests], outputs), "stored")
+
+
+def _wide_values(nest: Nest) -> int:
+    return sum(each.dtype in (FLOAT64, INT64, UINT64) for each in nest.expressions() if each.args)
 
 
 def _needed(program: Program) -> list[Stage]:
