@@ -76,6 +76,8 @@ def is_undefined(node, operands, dtype=None):
             return True
         if kind in ("GlobalMaxPool", "MaxPool") and (x == -np.inf).any():
             return True
+        if kind == "Shrink" and operands[0].itemsize == 8 and (x != np.float32(x))[x == x].any():
+            return True
         if kind == "LayerNormalization" and len(node.output) > 1 and np.isinf(x).any():
             return True
     if dtype is None or dtype.kind not in "iu" or not operands:
