@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import onnx
 
 import graphopt
@@ -17,7 +16,7 @@ from graphopt.io.runtime import CUDA, RuntimeFailure, Session
 from tests import emulator
 from tests.fuzz.batches import QUICK, Batch
 from tests.fuzz.graphs import Case
-from tests.fuzz.oracle import Oracle, is_float
+from tests.fuzz.oracle import Oracle
 from tests.fuzz.schedules import random_schedules
 from tests.helpers import operators
 
@@ -64,29 +63,15 @@ class Tally:
             self.seconds[stage] += spent() - start
 
 
-def _keeps_to_dim_names(model, feeds):
-    sizes = {}
-    return all(
-        sizes.setdefault(dim.dim_param, size) == size
-        for info in model.graph.input
-        for dim, size in zip(info.type.tensor_type.shape.dim, feeds[info.name].shape, strict=True)
-        if dim.dim_param
-    )
-
-
-def _complaint(open_session, oracles):
+def _complaint(open_session, oracles, may_lose_nan):
     try:
         session = open_session()
     except RuntimeFailure as failure:
         return str(failure)
     for number, oracle in enumerate(oracles):
         try:
-            complaint = oracle.complaint(session.run(oracle.feeds))
+            complaint = oracle.complaint(session.run(oracle.feeds), may_lose_nan)
         except RuntimeFailure as failure:
-            # onnxruntime plans its memory by dim names, as docs/limits.md says.
-            reused = "attempting to re-use buffer" in str(failure)
-            if reused and not _keeps_to_dim_names(oracle.model, oracle.feeds):
-                continue
             complaint = str(failure)
         if complaint:
             return f"feed {number}: {complaint}"
@@ -105,14 +90,15 @@ def _sessions(library, device_code, folder, setup, tally):
 
 
 def _within_limits(model, feeds):
-    """Attention moves NaNs about, and the standard operator refuses empty tensors."""
-    made = operators(model)
-    if made["Attention"] and not all(array.size for array in feeds.values()):
-        return False
-    finite = all(np.isfinite(array).all() for array in feeds.values() if is_float(array))
+    """The standard Attention refuses empty tensors."""
+    return not operators(model)["Attention"] or all(array.size for array in feeds.values())
+
+
+def _may_lose_nan(model):
+    """Attention need not pass on a NaN in a value to which it gives no weight."""
     held = [Counter(node.op_type for node in function.node) for function in model.functions]
-    made, has_nest = sum(held, made), any(each["MatMul"] > 1 for each in held)
-    return finite or not (made["Attention"] or made["MultiHeadAttention"] or has_nest)
+    made, has_nest = sum(held, operators(model)), any(each["MatMul"] > 1 for each in held)
+    return bool(made["Attention"] or made["MultiHeadAttention"] or has_nest)
 
 
 def _compare(case, model, routes, tally):
@@ -124,7 +110,8 @@ def _compare(case, model, routes, tally):
     for route, open_session in routes.items():
         tally.counts[f"graphs: {route}"] += 1
         with tally.timing(f"comparing: {route}"):
-            complaint = _complaint(partial(open_session, model.SerializeToString()), oracles)
+            opening = partial(open_session, model.SerializeToString())
+            complaint = _complaint(opening, oracles, _may_lose_nan(model))
         if complaint:
             tally.faults.append(Fault(case, route, complaint))
         tally.counts["elements compared"] += sum(y.size for each in oracles for y in each.want)

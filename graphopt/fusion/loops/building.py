@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
 
 from graphopt.fusion.decompose.primitives import Buffer, Stage, extent, extents, unravel, volume
 from graphopt.fusion.loops.combining import Accumulator, combine_level
 from graphopt.fusion.loops.limits import Body, Known, Loops
 from graphopt.fusion.loops.precision import quickened
 from graphopt.fusion.loops.prefetch import with_loads_ahead
-from graphopt.fusion.loops.statements import Function, Prefetch, Statement, Store, When
+from graphopt.fusion.loops.statements import Function, Let, Prefetch, Statement, Store, When
 from graphopt.fusion.loops.storage import Storage
 from graphopt.fusion.loops.tiles import Tiles
 from graphopt.fusion.plan.factors import Term
 from graphopt.fusion.plan.nest import ignoring_minus_infinity
 from graphopt.fusion.plan.strides import streams
+from graphopt.fusion.schedule.blocking import rounds_off
 from graphopt.fusion.schedule.domain import Axis, Binding, Domain
 from graphopt.fusion.schedule.schedule import Schedule
 from graphopt.fusion.schedule.splitting import shares_of
@@ -25,6 +27,7 @@ from graphopt.ir import operators
 from graphopt.ir import scalar as sc
 from graphopt.ir.scalar import Expr
 
+Sums = Mapping[Expr, Accumulator]  # by the symbol of each reduction's result
 _THREADS = (Binding.THREAD_X, Binding.THREAD_Y, Binding.THREAD_Z)
 
 
@@ -65,6 +68,8 @@ class _LoopBuilder:
     def function(self) -> Function:
         body = self.storage.fetch(None, frozenset())
         body += self._rows()
+        if self.schedule.wanted is not sc.TRUE:
+            body = [When(self.on_grid(self.schedule.wanted), body)]
         reads = {access.buffer for access in self.nest.accesses}
         reads -= {stage.target.symbol for stage in self.nest.stages}
         domain = self.schedule.domain
@@ -155,7 +160,11 @@ class _LoopBuilder:
         if self.schedule.tensorized is not None:
             return [*body, *self._product(self.schedule.tensorized, stages[0], at_hand, known)]
         body += self._looped(inner_rows, known, lambda _: [each.reset() for each in sums])
-        sweep = self._looped(self.schedule.sweep, known, self._point(stages, kept, at_hand))
+        point = partial(self._point, stages, kept, at_hand)
+        if self.schedule.blocks:
+            sweep = self._in_blocks(self.schedule.blocks, filter(rounds_off, stages), known, point)
+        else:
+            sweep = self._looped(self.schedule.sweep, known, point(self.accumulators))
         body += with_loads_ahead(sweep, self.lane, self.streams, self.serial)
         levels, shared = self.schedule.chain if sums else (), self.storage.shared
         if joins := [
@@ -163,6 +172,37 @@ class _LoopBuilder:
         ]:
             body += self._looped(inner_rows, known, lambda _: joins)
         return body
+
+    def _in_blocks(
+        self, blocks: Axis, sums: Iterable[Stage], known: Known, point: Callable[[Sums], Body]
+    ) -> Sequence[Statement]:
+        """The loops of a sweep. After each block, the accumulators take in its own sums."""
+        sweep, rows = self.schedule.sweep, self.schedule.inner_rows
+        outer, inner = sweep[: sweep.index(blocks) + 1], sweep[sweep.index(blocks) + 1 :]
+        open_ = frozenset(leaf.index for leaf in (*self.schedule.outer, *outer))
+        own = {s.target.symbol: self.accumulators[s.target.symbol].of_block() for s in sums}
+        joins = [
+            line for key, block in own.items() for line in self.accumulators[key].take_in(block)
+        ]
+
+        def by_row(lines: Sequence[Statement]) -> Sequence[Statement]:
+            return self._looped(rows, known, lambda _: lines) if lines else ()
+
+        def terms(sure: Known, totals: Sums) -> Sequence[Statement]:
+            return self.staging_loops.around(inner, sure, point(totals), open_)
+
+        def one_block(sure: Known) -> list[Statement]:
+            return [*terms(sure, self.accumulators | own), *by_row(joins)]
+
+        long: list[Statement] = [line for block in own.values() for line in block.declare()]
+        long += by_row([block.reset() for block in own.values()])
+        long += self._looped(outer, known, one_block)
+        is_short = sc.eq(blocks.extent, 1)
+        if len(outer) > 1 or is_short is sc.FALSE:
+            return long
+        # For a short row, that would cost as much as its terms.
+        short = [Let(blocks.index, sc.ZERO), *terms(known, self.accumulators)]
+        return [When(is_short, short), When(~is_short, long)]
 
     def _product(
         self, tile: Tensorized, stage: Stage, at_hand: Known, known: Known
@@ -180,7 +220,13 @@ class _LoopBuilder:
         needs_reset = volume(self.nest.columns) < 1 if term.scale is None else sc.TRUE
         return [*lines] if needs_reset is sc.FALSE else [When(needs_reset, resets), *lines]
 
-    def _point(self, stages: Sequence[Stage], kept: Sequence[Staged], at_hand: Known) -> Body:
+    def _point(
+        self,
+        stages: Sequence[Stage],
+        kept: Sequence[Staged],
+        at_hand: Known,
+        totals: Sums,
+    ) -> Body:
         def placed(value: Expr) -> Expr:
             return self._placed(value, self.producer, at_hand)
 
@@ -201,7 +247,7 @@ class _LoopBuilder:
                 elements = tuple(map(given, values[stage]))
                 if stage.reducer is not None:
                     real = sc.TRUE if stage in self.unguarded else given(self.column_bounds)
-                    lines.append(self.accumulators[stage.target.symbol].absorb(elements, real))
+                    lines.append(totals[stage.target.symbol].absorb(elements, real))
                 else:
                     guard = given(self.row_bounds & self.column_bounds)
                     lines.append(
