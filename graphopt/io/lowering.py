@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from graphopt.io.dim_names import DimNames, broadcasts_dims
 from graphopt.io.validity import graphs_of
 from graphopt.ir import dtypes
 from graphopt.ir.attributes import to_attribute
@@ -20,6 +21,7 @@ from graphopt.ir.infer.schemas import type_proto
 from graphopt.ir.model import Call, Model
 from graphopt.ir.node import ABSENT, Node, Value, constant
 from graphopt.ir.operators import is_understood
+from graphopt.ir.scalar import Expr
 from graphopt.ir.tensor import Tensor
 from graphopt.ir.types import Type
 
@@ -70,7 +72,7 @@ def _foreign_bodies(node: Node) -> Iterable[Graph]:
 
 def lower(model: Model) -> Lowered:
     foreign = (body for node in model.graph.operators() for body in _foreign_bodies(node))
-    context = _Context(model, _interface(model.graph).union(*map(_interface, foreign)))
+    context = _Context(model, model.graph, set[str]().union(*map(_interface, foreign)))
     proto = onnx.ModelProto()
     proto.CopyFrom(model.shell)
     context.main_graph(model.graph, proto.graph)
@@ -103,9 +105,12 @@ class _Names:
 class _Context:
     """Maps each value to one ONNX name. A constant lands in the main graph, or a foreign one."""
 
-    def __init__(self, model: Model, reserved: Iterable[str]) -> None:
+    def __init__(self, model: Model, graph: Graph | None, reserved: Iterable[str]) -> None:
+        """`graph` is the main graph. A function has none."""
         self.model = model
-        self.value_names, self.node_names = _Names(reserved), _Names()
+        self.interface = _interface(graph) if graph else set()
+        self.dim_names = DimNames(graph.inputs if graph else ())
+        self.value_names, self.node_names = _Names({*self.interface, *reserved}), _Names()
         self.constants: dict[Node, str] = {}
         self.weights: dict[str, Tensor] = {}
         self.nested_weights: set[str] = set()
@@ -204,8 +209,15 @@ class _Context:
             if value not in names and value.slot not in node.omitted:
                 names[value] = self.value_names.claim(value.name or node.op.name.lower())
         captured = self._captured(node, names, into) if node.bodies else []
+        aliases: dict[Value, str] = {}
+        exposed = [value for value in node.inputs if names.get(value) in self.interface]
+        if isinstance(node, Call) and not self.dim_names.admit(node, exposed):
+            for value in dict.fromkeys(exposed):
+                aliases[value] = self.value_names.claim(names[value])
+                self._copy(value, names, aliases[value], into)
+                self._declare(value, aliases[value], into)
         proto = into.node.add(
-            input=[self._name(value, names) for value in node.inputs],
+            input=[aliases.get(value) or self._name(value, names) for value in node.inputs],
             output=[names.get(value, "") for value in node.outputs],
         )
         self._describe(node, proto)
@@ -216,12 +228,17 @@ class _Context:
         for slot, type in node.declared.items():
             if Value(node, slot) not in graph.output_set:
                 into.value_info.add(name=names[Value(node, slot)], type=type)
-        if isinstance(node, Call):
-            if node.op.name not in self.functions:
-                self.functions[node.op.name] = self._function(node)
-            # Rank and static sizes only: onnxruntime's memory planner trusts a shared name.
-            inner = (value for value in node.outputs if value not in graph.output_set)
-            into.value_info.extend(_value_info(names[value], value.type) for value in inner)
+        if isinstance(node, Call) and node.op.name not in self.functions:
+            self.functions[node.op.name] = self._function(node)
+        needs_dim_names = bool(exposed) or broadcasts_dims(node)
+        for value in node.outputs:
+            if value in graph.output_set or value not in names or value.slot in node.declared:
+                continue
+            if isinstance(node, Call) or (needs_dim_names and self.dim_names.of(value)):
+                self._declare(value, names[value], into)
+
+    def _declare(self, value: Value, name: str, into: onnx.GraphProto) -> None:
+        into.value_info.append(_value_info(name, value.type, self.dim_names.of(value)))
 
     def _captured(self, node: Node, names: dict[Value, str], into: onnx.GraphProto) -> list[str]:
         """The names by which its graphs read outer values. One that they hide is copied."""
@@ -253,7 +270,7 @@ class _Context:
         proto.attribute.extend(to_attribute(*item) for item in node.attributes.items())
 
     def _function(self, call: Call) -> onnx.FunctionProto:
-        body, inner = onnx.GraphProto(), _Context(self.model, ())
+        body, inner = onnx.GraphProto(), _Context(self.model, None, ())
         inner._nested_graph(call.function, [], body)
         constants = [
             helper.make_node("Constant", [], [name], value=tensor.to_proto())
@@ -275,10 +292,10 @@ class _Context:
         )
 
 
-def _value_info(name: str, type: Type) -> onnx.ValueInfoProto:
+def _value_info(name: str, type: Type, dims: dict[Expr, str] | None = None) -> onnx.ValueInfoProto:
     if type.dtype is dtypes.UNKNOWN:
         return onnx.ValueInfoProto(name=name)
-    return helper.make_value_info(name, type_proto(type, {}))
+    return helper.make_value_info(name, type_proto(type, dims or {}))
 
 
 def graph_of(inputs: Iterable[Value], outputs: Iterable[Value], name: str = "graph") -> Graph:
