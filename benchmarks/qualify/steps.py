@@ -15,22 +15,22 @@ _LONGEST_COMPLAINT = 400
 
 
 @dataclass(frozen=True)
-class PassStep:
+class Step:
     rows: Callable  # of the setting and a scratch folder: yields (a name, what measures that row)
     weight: int  # about its seconds with an H100 and 16 cores
 
 
 STEPS = {
-    "optimize": PassStep(checks.main_job, 50),
-    "tests": PassStep(checks.gpu_tests, 100),
-    "cuda-graph": PassStep(checks.cuda_graph, 25),
-    "sanitizer": PassStep(sanitizer.sanitized, 60),
-    "kernels": PassStep(races.kernels, 90),
-    "models": PassStep(races.models, 30),
-    "convolutions": PassStep(races.convolutions, 50),
-    "decoding": PassStep(races.decoding, 50),
-    "lengths": PassStep(races.varying_lengths, 50),
-    "constants": PassStep(constants.sweep, 100),
+    "optimize": Step(checks.main_job, 50),
+    "tests": Step(checks.gpu_tests, 100),
+    "cuda-graph": Step(checks.cuda_graph, 25),
+    "sanitizer": Step(sanitizer.sanitized, 60),
+    "kernels": Step(races.kernels, 90),
+    "models": Step(races.models, 30),
+    "convolutions": Step(races.convolutions, 50),
+    "decoding": Step(races.decoding, 50),
+    "lengths": Step(races.varying_lengths, 50),
+    "constants": Step(constants.sweep, 100),
 }
 
 

@@ -86,7 +86,7 @@ def show_record(found: Mapping[str, Any]) -> None:
         )
         for last, now in zip([passes[0], *passes], passes, strict=False)
     )
-    show(table((">PassStep", "Pass", ">Nodes", ">Change", ">Rewrites", ">ms"), rows))
+    show(table((">Step", "Pass", ">Nodes", ">Change", ">Rewrites", ">ms"), rows))
     if found["kernels"]:
         show("", _kernels(found["kernels"]))
     if reasons := Counter(refusal["reason"] for refusal in found["refusals"]).most_common():

@@ -6,7 +6,6 @@ from collections import ChainMap
 
 from graphopt.fusion.decompose import (
     attention,
-    depthwise,
     images,
     movement,
     pointwise,
@@ -14,6 +13,7 @@ from graphopt.fusion.decompose import (
     quantised,
     random,
     reductions,
+    sliding,
 )
 from graphopt.fusion.decompose.primitives import Formula, Program, Refusal
 from graphopt.fusion.decompose.registry import (
@@ -35,7 +35,6 @@ __all__ = [
     "SHAPE_OPERANDS",
     "attention",
     "decompose",
-    "depthwise",
     "images",
     "movement",
     "pointwise",
@@ -43,6 +42,7 @@ __all__ = [
     "quantised",
     "random",
     "reductions",
+    "sliding",
 ]
 
 _TYPED_CONSTANTS = 9  # the opset from which a Constant node holds any type

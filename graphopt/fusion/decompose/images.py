@@ -5,7 +5,6 @@ A convolution is a product whose left factor is the padded image, read through a
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
@@ -13,6 +12,17 @@ from functools import partial, reduce
 from graphopt.fusion.decompose import reducers, winograd
 from graphopt.fusion.decompose.primitives import Formula, Index, Refusal
 from graphopt.fusion.decompose.registry import CPU_DECOMPOSITIONS, Site
+from graphopt.fusion.decompose.sliding import (
+    MOST_TAPS,
+    convolution_windows,
+    depthwise,
+    each_tap,
+    element_or,
+    fixed_windows,
+    is_within,
+    under_tap,
+    with_bias,
+)
 from graphopt.ir import scalar as sc
 from graphopt.ir.dtypes import BOOL, FLOAT32, INT64
 from graphopt.ir.node import Node
@@ -24,7 +34,6 @@ from graphopt.ir.windows import Window, windows
 
 rule = CPU_DECOMPOSITIONS.on
 MOST_DOTTED_CHANNELS = 4  # of a result: up to here, a panel would be mostly padding
-_MOST_TAPS = 64  # that are spelled out, for a window that stays in its own channel
 _LEAST_WINOGRAD_CHANNELS, _LEAST_WINOGRAD_WIDTH = 16, 12
 _MOST_SPELLED_WEIGHTS = 9  # of a depthwise window, with no padded copy of its image
 _CROWDING_CHANNELS = 128
@@ -50,50 +59,15 @@ def _in_memory(image: Formula) -> Formula:
     return _channels_first(_channels_last(image).stored("image"))
 
 
-def _is_within(image: Formula, place: Sequence[Expr]) -> Expr:
-    pairs = zip(place, image.shape[2:], strict=True)
-    return sc.and_(*((at >= 0) & (at < size) for at, size in pairs))
-
-
-def _or_else(image: Formula, fill: float, index: Index, guard: Expr) -> Expr:
-    """An element, at an index that may lie beyond the image's edge."""
-    within = _is_within(image, index[2:])
-    return sc.where(within, image.at(index, guard & within), fill)
-
-
 def _padded(image: Formula, margins: Sequence[tuple[Expr, Expr]]) -> Formula:
     pairs = list(zip(image.shape[2:], margins, strict=True))
     shape = (*image.shape[:2], *(size + before + after for size, (before, after) in pairs))
 
     def element(index: Index, guard: Expr) -> Expr:
         inner = (at - before for at, (before, _) in zip(index[2:], margins, strict=True))
-        return _or_else(image, 0, (*index[:2], *inner), guard)
+        return element_or(image, 0, (*index[:2], *inner), guard)
 
     return Formula(image.program, image.dtype, shape, element)
-
-
-def _windows(site: Site) -> list[Window]:
-    found = windows(site.node)
-    if site[0].dtype.computed_as is not FLOAT32:
-        raise Refusal(f"kernels have no {site.node.kind} of {site[0].dtype}")
-    if not all(w.taps.is_const and min(w.before.hi, w.after.hi) >= 0 for w in found):
-        raise Refusal("its window is not fixed, or its padding is negative")
-    return found
-
-
-def _under(frame: Sequence[Window], place: Index, tap: Sequence[Expr | int]) -> Iterator[Expr]:
-    """Where a tap falls, in the padded image."""
-    for window, at, step in zip(frame, place, tap, strict=True):
-        yield at * window.stride + step * window.dilation
-
-
-def _taps(frame: Sequence[Window], place: Index) -> Iterator[tuple[Index, Index]]:
-    """Each tap of a window, and where it falls in the image itself."""
-    if math.prod(int(window.taps) for window in frame) > _MOST_TAPS:
-        raise Refusal(f"its window has more than {_MOST_TAPS} taps")
-    for tap in itertools.product(*(map(sc.const, range(int(w.taps))) for w in frame)):
-        padded = zip(_under(frame, place, tap), frame, strict=True)
-        yield tap, tuple(at - window.before for at, window in padded)
 
 
 def _summed(
@@ -106,27 +80,6 @@ def _summed(
     )
     reducer = reducers.MMA if site.shape[1].hi > MOST_DOTTED_CHANNELS else reducers.SUM
     return terms.reduce(reducer, range(rank, rank + len(depth))).view(shape)
-
-
-def _with_bias(site: Site, result: Formula) -> Formula:
-    if (bias := site.optional(2)) is None:
-        return result
-    by_channel = bias.view((result.shape[1], *[sc.ONE] * (len(result.shape) - 2)))
-    return site.program.pointwise(sc.add, result, by_channel)
-
-
-def _depthwise(site: Site, frame: Sequence[Window]) -> Formula:
-    image, weight = _in_memory(site[0]), site[1]
-
-    def element(index: Index, guard: Expr) -> Expr:
-        total = sc.const(0, FLOAT32)
-        for tap, under in _taps(frame, index[2:]):
-            value = _or_else(image, 0, (*index[:2], *under), guard)
-            factor = weight.at((index[1], sc.ZERO, *tap), guard)
-            total = sc.call("multiply_add", value, factor, total)
-        return total
-
-    return Formula(site.program, image.dtype, site.shape, element)
 
 
 def _depthwise_product(site: Site, frame: Sequence[Window]) -> Formula:
@@ -145,7 +98,7 @@ def _depthwise_product(site: Site, frame: Sequence[Window]) -> Formula:
 
     def term(index: Index, tap: Index, guard: Expr) -> Expr:
         number, *place, channel = index
-        pixel = image.at((number, *_under(frame, (*place,), tap), channel), guard)
+        pixel = image.at((number, *under_tap(frame, (*place,), tap), channel), guard)
         return pixel * weight.at((channel, sc.ZERO, *tap), guard)
 
     return _channels_first(_summed(site, (batch, *sizes, channels), weight.shape[2:], term))
@@ -162,7 +115,7 @@ def uses_winograd(node: Node) -> bool:
         is_plain
         and is_large
         and last.taps.static in winograd.TAPS
-        and sc.product(weight[2:]).hi <= _MOST_TAPS
+        and sc.product(weight[2:]).hi <= MOST_TAPS
         and last.room.hi + 1 >= _LEAST_WINOGRAD_WIDTH
     )
 
@@ -172,8 +125,8 @@ def _window_energies(site: Site, frame: Sequence[Window]) -> Formula:
     pixels = site[0].map(lambda x: x * x, FLOAT32).reduce(reducers.SUM, [1])
 
     def element(index: Index, guard: Expr) -> Expr:
-        places = ((index[0], sc.ZERO, *at) for _, at in _taps(frame, index[1:]))
-        return reduce(sc.add, (_or_else(pixels, 0, place, guard) for place in places))
+        places = ((index[0], sc.ZERO, *at) for _, at in each_tap(frame, index[1:]))
+        return reduce(sc.add, (element_or(pixels, 0, place, guard) for place in places))
 
     shape = (site.shape[0], *site.shape[2:])
     return Formula(site.program, FLOAT32, shape, element).stored("energies")
@@ -207,8 +160,8 @@ def _directly(site: Site, padded: Formula, frame: Sequence[Window], wanted: Form
 
     def term(index: Index, guard: Expr) -> Expr:
         (number, *place, tile, own, channel), (*tap, source) = index[:rank], index[rank:]
-        under = _under(frame, (*place, tile * winograd.RESULTS + own), tap)
-        pixel = _or_else(padded, 0, (number, source, *under), guard)
+        under = under_tap(frame, (*place, tile * winograd.RESULTS + own), tap)
+        pixel = element_or(padded, 0, (number, source, *under), guard)
         return pixel * weight.at((channel, source, *tap), guard)
 
     terms = Formula(site.program, FLOAT32, (*shape, *weight.shape[2:], weight.shape[1]), term)
@@ -231,7 +184,7 @@ def _by_winograd(site: Site, padded: Formula, frame: Sequence[Window]) -> Formul
     def image_at(index: Index, guard: Expr) -> Expr:
         number, *place, tile, point, channel = index
         wide = ((number, channel, *place, tile * step + at) for at in range(int(points)))
-        pixels = (_or_else(padded, 0, each, guard) for each in wide)
+        pixels = (element_or(padded, 0, each, guard) for each in wide)
         return winograd.combination(matrices.image[int(point)], pixels)
 
     def factor_at(index: Index, _: Expr) -> Expr:
@@ -245,7 +198,7 @@ def _by_winograd(site: Site, padded: Formula, frame: Sequence[Window]) -> Formul
     def term(index: Index, steps: Index, guard: Expr) -> Expr:
         (number, *place, at, point, channel), (*tap, source) = index, steps
         pixel = image.at(
-            (number, *_under(frame[:-1], (*place,), tap), at // step, point, source), guard
+            (number, *under_tap(frame[:-1], (*place,), tap), at // step, point, source), guard
         )
         total = sc.const(0, FLOAT32)
         for last in map(sc.const, range(int(last_taps))):
@@ -279,20 +232,15 @@ def _skips_padding(frame: Sequence[Window], width: Expr, depth: Expr) -> bool:
 
 @rule("Conv")
 def _convolution(site: Site) -> Formula:
-    frame, weight, groups = _windows(site), site[1], site.node.attribute("group", 1)
+    frame, weight, groups = convolution_windows(site), site[1], site.node.attribute("group", 1)
     (batch, width, *sizes), (_, depth, *taps) = site.shape, weight.shape
-    fits = sc.eq(site[0].shape[1], depth * groups) & sc.eq(width % groups, 0)
-    site.program.require(fits, "the channels of a Conv do not fit its weights")
-    site.program.require(
-        sc.and_(*((w.room >= 0) & sc.eq(w.taps, t) for w, t in zip(frame, taps, strict=True))),
-        "the window of a Conv does not fit its image",
-    )
     if depth is sc.ONE and width is sc.const(groups):
-        is_large = sc.product(taps).lo > _MOST_SPELLED_WEIGHTS
-        return _with_bias(site, (_depthwise_product if is_large else _depthwise)(site, frame))
+        if sc.product(taps).lo > _MOST_SPELLED_WEIGHTS:
+            return with_bias(site, _depthwise_product(site, frame))
+        return with_bias(site, depthwise(site, _in_memory(site[0]), frame))
     margins = [(w.before, w.after) for w in frame]
     if uses_winograd(site.node):
-        return _with_bias(site, _by_winograd(site, _padded(site[0], margins), frame))
+        return with_bias(site, _by_winograd(site, _padded(site[0], margins), frame))
     if skips := _skips_padding(frame, width, depth):
         margins = [(sc.ONE, sc.ONE)] * len(frame)  # one pixel of zeros stands for all beyond it
     image, each = _in_memory(_padded(site[0], margins)), width // groups
@@ -301,23 +249,23 @@ def _convolution(site: Site) -> Formula:
 
     def term(index: Index, step: Index, guard: Expr) -> Expr:
         (number, *place, group, own), (*tap, source) = index, step
-        under, live = list(_under(frame, (*place,), tap)), sc.TRUE
+        under, live = list(under_tap(frame, (*place,), tap)), sc.TRUE
         if skips:
             inner = [at - window.before for at, window in zip(under, frame, strict=True)]
             under = [sc.clamp(at, -1, w.size) + 1 for at, w in zip(inner, frame, strict=True)]
-            live = _is_within(site[0], inner)
+            live = is_within(site[0], inner)
         value = image.at((number, group * depth + source, *under), guard)
         product = value * weight.at((group * each + own, source, *tap), guard)
         return product if live is sc.TRUE else sc.call("zero_unless", product, live)
 
     sums = _summed(site, (batch, *sizes, sc.const(groups), each), (*taps, depth), term)
-    return _with_bias(site, _channels_first(sums.view((batch, *sizes, width))))
+    return with_bias(site, _channels_first(sums.view((batch, *sizes, width))))
 
 
 @rule("ConvTranspose")
 def _transposed_convolution(site: Site) -> Formula:
     """Each phase of the stride is a plain convolution, by every stride'th tap."""
-    frame, weight, (batch, width, *sizes) = _windows(site), site[1], site.shape
+    frame, weight, (batch, width, *sizes) = fixed_windows(site), site[1], site.shape
     if site.node.attribute("group", 1) > 1 or "output_shape" in site.node.attributes:
         raise Refusal("kernels have no ConvTranspose with groups or with an output_shape")
     if any(w.dilation > 1 or int(w.taps) % w.stride for w in frame):
@@ -356,7 +304,7 @@ def _transposed_convolution(site: Site) -> Formula:
     whole = sums.moved((batch, width, *map(sc.mul, rounds, phases)), by_phase)
     if whole.shape != site.shape:
         whole = _in_memory(whole).moved(site.shape, lambda index: index)
-    return _with_bias(site, whole)
+    return with_bias(site, whole)
 
 
 def _swapped(index: Index) -> Index:
@@ -366,7 +314,7 @@ def _swapped(index: Index) -> Index:
 @rule("AveragePool", "MaxPool")
 def _pooling(site: Site) -> Formula:
     site.refuse_outputs(1)
-    frame, image, is_max = _windows(site), _in_memory(site[0]), site.node.kind == "MaxPool"
+    frame, image, is_max = fixed_windows(site), _in_memory(site[0]), site.node.kind == "MaxPool"
     if any(w.dilation > 1 or max(w.before.hi, w.after.hi) >= int(w.taps) for w in frame):
         raise Refusal("a window of it may hold nothing but padding")
     site.program.require(sc.and_(*(w.size > 0 for w in frame)), "an image to be pooled is empty")
@@ -386,7 +334,8 @@ def _pooling(site: Site) -> Formula:
     def element(index: Index, guard: Expr) -> Expr:
         fill = -math.inf if is_max else 0
         taps = (
-            _or_else(image, fill, (*index[:2], *at), guard) for _, at in _taps(frame, index[2:])
+            element_or(image, fill, (*index[:2], *at), guard)
+            for _, at in each_tap(frame, index[2:])
         )
         if is_max:
             return reduce(sc.maximum, taps)

@@ -1,1 +1,1 @@
-"""PassStep 5: the loop IR, and building it from a schedule."""
+"""Step 5: the loop IR, and building it from a schedule."""

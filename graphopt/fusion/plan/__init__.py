@@ -1,1 +1,1 @@
-"""PassStep 3: a program's stages, shared out among loop nests."""
+"""Step 3: a program's stages, shared out among loop nests."""
