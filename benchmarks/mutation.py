@@ -212,7 +212,7 @@ def verdicts(folder, count, seed):
 def wrong_kernels(kernel, model):
     """Each has the kernel's name, and one operator swapped."""
     for node, description, results in operators(replace(model, graph=kernel.body), None):
-        wrong = Kernel(with_results(kernel.body, node, results), kernel.likely)
+        wrong = Kernel(with_results(kernel.body, node, results), kernel.likely, kernel.device)
         wrong.name, wrong.key = kernel.name, digest(wrong.key, kernel.name)[:16]
         yield f"{node}: {description}", wrong
 

@@ -95,7 +95,7 @@ def test_a_failed_check_exits_1_and_writes_no_model(graphopt, tmp_path):
     ("words", "cause"),
     [
         (["--skip", "nothing"], "there is no pass 'nothing'"),
-        (["--arch", "sm_7"], "has no sm_7"),
+        (["--arch", "sm_7"], "no kernels for sm_7"),
         (["--input-shape", "in:0:a,b"], "is not like"),
         (["--input-shape", "1,64"], "say which input"),
         (["--dim", "B"], "is not like"),
@@ -124,7 +124,7 @@ def test_a_crash_exits_2_and_says_how_to_get_past_it(graphopt, monkeypatch):
 
 def test_passes_are_listed_in_order():
     names = [line.split()[0] for line in CliRunner().invoke(main, ["passes"]).stdout.splitlines()]
-    assert (names[0], *names[-2:]) == ("pool-constants", "fuse", "fuse-products")
+    assert (names[0], *names[-3:]) == ("pool-constants", "fuse", "fuse-products", "fuse-cuda")
 
 
 def test_onnxruntime_keeps_no_record_of_a_run(tmp_path):

@@ -135,6 +135,10 @@ def test_the_driver_describes_each_gpu(two_gpus):
     assert (nvrtc.architectures([]), nvrtc.architectures(["sm_80"])) == ((86, 120), (80,))
 
 
+def test_a_gpu_that_is_newer_than_the_compiler_gets_code_that_it_runs():
+    assert nvrtc.architectures(["sm_103", "sm_121"]) in ((100, 120), (103, 121))  # by NVRTC's age
+
+
 def test_a_driver_that_does_not_start_has_no_gpus(two_gpus):
     two_gpus.cuInit = lambda flags: 100  # no device
     assert (gpus(), nvrtc.architectures([])) == ((), nvrtc.DEFAULT_ARCHITECTURES)

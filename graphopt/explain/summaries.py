@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from graphopt.io.fused import import_with_calls
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
 from graphopt.io.runtime import blaming_invalid
+from graphopt.io.validity import graphs_of
 from graphopt.ir.composites import NOTES
 from graphopt.ir.model import Device, Model
 from graphopt.ir.text import listing, quoted
@@ -42,10 +43,16 @@ def _weights(model: Model) -> dict[str, Any]:
     return {"count": len(tensors), "bytes": dict(by_type), "largest": largest}
 
 
-def _cpu_kernels(proto: onnx.ModelProto, model: Model) -> list[dict[str, Any]]:
-    """All the other figures see through these, to the products and weights inside."""
-    uses = Counter(node.op_type for node in proto.graph.node if node.domain == model.call_domain)
+def _own_kernels(proto: onnx.ModelProto, model: Model, device: Device) -> list[dict[str, Any]]:
+    """All the other figures see through one device's kernels, to the nodes and weights inside."""
     functions = {f.name: f for f in proto.functions if f.domain == model.call_domain}
+
+    def calls(nodes: Iterable[onnx.NodeProto]) -> Iterator[str]:
+        for node in nodes:
+            if node.domain == model.call_domain and node.op_type in functions:
+                yield from (node.op_type, *calls(functions[node.op_type].node))
+            for graph in graphs_of(node):
+                yield from calls(graph.node)
 
     def operators(name: str) -> Iterator[str]:
         for node in functions[name].node:
@@ -54,10 +61,11 @@ def _cpu_kernels(proto: onnx.ModelProto, model: Model) -> list[dict[str, Any]]:
             elif node.op_type != "Constant" and node.doc_string not in NOTES.values():
                 yield node.op_type
 
+    uses = Counter(calls(proto.graph.node))
     return [
         {"name": name, "operators": list(operators(name)), "uses": uses[name]}
         for name in functions
-        if Device.of(name) is Device.CPU
+        if Device.of(name) is device
     ]
 
 
@@ -94,7 +102,8 @@ def of_model(path: Path) -> dict[str, Any]:
         "optimised": any(entry.key == FORMAT_KEY for entry in model.shell.metadata_props),
         "library": read_library(library, model.call_domain)[0] if model.library_id else None,
         "kernels": kernels,
-        "cpu_kernels": _cpu_kernels(source.proto, model),
+        "cpu_kernels": _own_kernels(source.proto, model, Device.CPU),
+        "gpu_kernels": _own_kernels(source.proto, model, Device.GPU),
     }
 
 

@@ -25,11 +25,13 @@ from graphopt.explain.wording import (
 )
 from graphopt.io.reading import Source
 from graphopt.io.runtime import CPU, CPU_ONLY_KEY, CUDA
+from graphopt.ir.model import Device
 from graphopt.ir.text import printable, quoted
 from graphopt.platforms import host
 from graphopt.serving import cuda_options
 
 _COLOURS = {"passed": "green", "failed": "red", "inconclusive": "yellow", "skipped": "yellow"}
+_DEVICE_LABELS = {Device.ALL: "", Device.CPU: "CPU: ", Device.GPU: "GPU: "}
 _SHOWN_KERNELS = 12
 _SHOWN_OUTPUTS = 8
 _PIPED_WIDTH = 100_000  # a pipe has no edge, and a folded name cannot be searched for
@@ -126,16 +128,12 @@ def _show_outputs(outputs: Sequence[Mapping[str, Any]]) -> None:
 
 def _kernel_table(kernels: list[dict[str, Any]]) -> Table:
     """A row for each structure: kernels that differ only in their sizes go together."""
-    families: dict[str, list[dict[str, Any]]] = {}
+    families: dict[tuple[Device, str], list[dict[str, Any]]] = {}
     for kernel in kernels:
-        families.setdefault(kernel["structure"], []).append(kernel)
+        families.setdefault((Device.of(kernel["name"]), kernel["structure"]), []).append(kernel)
     rows = [
-        (
-            sum(k["uses"] for k in f),
-            len(f),
-            "CPU: " * f[0]["cpu_only"] + " ".join(f[0]["operators"]),
-        )
-        for f in families.values()
+        (sum(k["uses"] for k in f), len(f), _DEVICE_LABELS[device] + " ".join(f[0]["operators"]))
+        for (device, _), f in families.items()
     ]
     shown: list[Sequence[object]] = [*sorted(rows, key=lambda row: -row[0])[:_SHOWN_KERNELS]]
     if len(rows) > _SHOWN_KERNELS:

@@ -58,7 +58,7 @@ def show_model(found: Mapping[str, Any]) -> None:
     show(facts(rows), "", table(("", "Name", "Type"), ends))
     if largest := [(decimal(w["bytes"]), w["type"], quoted(w["name"])) for w in weights["largest"]]:
         show("", table((">Size", "Type", "Largest constants"), largest))
-    if kernels := found["kernels"] + found["cpu_kernels"]:
+    if kernels := found["kernels"] + found["cpu_kernels"] + found["gpu_kernels"]:
         show("", _kernels(kernels))
     if found["plan"] is not None:
         show("\nWhat `graphopt optimize` would do:\n")

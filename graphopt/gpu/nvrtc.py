@@ -25,6 +25,8 @@ _OPTIONS = (
     "--ptxas-options=-v",
     "--diag-suppress=177",
 )
+# GPUs that are newer than NVRTC 12.8, and the earlier architecture whose code each of them runs.
+_SERVED_BY = {88: 86, 103: 100, 110: 100, 121: 120}
 
 
 @dataclass(frozen=True)
@@ -66,11 +68,12 @@ def architectures(requested: Sequence[str]) -> tuple[int, ...]:
     _call("GetNumSupportedArchs", ctypes.byref(count := ctypes.c_int()))
     _call("GetSupportedArchs", supported := (ctypes.c_int * count.value)())
     names = {f"sm_{number}": number for number in supported if number >= DEFAULT_ARCHITECTURES[0]}
+    names = {f"sm_{n}": earlier for n, earlier in _SERVED_BY.items()} | names
     if unknown := [name for name in requested if name not in names]:
-        known = ", ".join(names)
+        known = ", ".join(sorted(names, key=lambda name: (len(name), name)))
         raise InputError(f"NVRTC {version()} builds no kernels for {unknown[0]}; it has {known}")
-    chosen = {names[name] for name in requested} or {gpu.architecture for gpu in gpus()}
-    return tuple(sorted(chosen.intersection(names.values()))) or DEFAULT_ARCHITECTURES
+    wanted = requested or [f"sm_{gpu.architecture}" for gpu in gpus()]
+    return tuple(sorted({names[name] for name in wanted if name in names})) or DEFAULT_ARCHITECTURES
 
 
 def compile_cuda(source: str, name: str, architecture: int, includes: Sequence[Path]) -> Compiled:

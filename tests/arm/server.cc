@@ -84,7 +84,7 @@ int main(int, char** arguments) {
   check(ort::RegisterCustomOpsLibrary(api, options, arguments[3], &library));
   check(ort::CreateSession(api, environment, arguments[2], options, &session));
   size_t outputs;
-  char *input_names[kMost], *output_names[kMost];
+  static char *input_names[kMost], *output_names[kMost];
   check(ort::SessionGetOutputCount(api, session, &outputs));
   for (size_t i = 0; i < outputs; ++i)
     check(ort::SessionGetOutputName(api, session, i, allocator, output_names + i));

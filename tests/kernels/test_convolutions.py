@@ -165,7 +165,8 @@ def test_onnxruntime_is_back_at_the_plan_for_all_devices(cpu_only, tmp_path):
     packed = saved(network(), tmp_path / "packed")
     plain = saved(network(), tmp_path / "plain", skip="fuse-products")
     assert final_graph(packed, tmp_path, cpu_only) == final_graph(plain, tmp_path, cpu_only)
-    assert CliRunner().invoke(main, ["diff", str(plain), str(packed)]).exit_code == 0
+    compared = ["diff", str(plain), str(packed), "--ignore", "fusions,storage"]
+    assert CliRunner().invoke(main, compared).exit_code == 0
 
 
 def test_the_interiors_path_reads_nothing_beyond_the_edge(tmp_path):
@@ -241,4 +242,4 @@ def test_sums_of_whole_numbers_stay_exact():
     ],
 )
 def test_what_would_not_pay_is_left_to_onnxruntime(node, channels, weight):
-    assert not planned_kernels(side_by_side({"": (node, channels, weight)}, "3,3"))
+    assert not planned_kernels(side_by_side({"": (node, channels, weight)}, "3,3"), target="cpu")

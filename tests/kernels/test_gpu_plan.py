@@ -1,5 +1,6 @@
 """The kernels for the GPU alone: what follows a Conv, depthwise convolutions, and decoding."""
 
+import json
 import re
 from collections import Counter
 
@@ -97,6 +98,17 @@ def test_what_the_cpu_would_do_lane_by_lane_is_fused_for_the_gpu():
     assert [kernel.name[:11] for kernel in gpu_kernels(model)] == ["GpuAbsAtan_"]
 
 
+def test_the_commands_show_which_kernels_are_the_gpus(tmp_path):
+    onnx.save(small_mobilenet(), original := tmp_path / "model.onnx")
+    made = CliRunner().invoke(main, ["optimize", str(original), "--arch", "sm_80", "--no-verify"])
+    assert "GPU: Conv Clip" in made.output and "CPU: Conv Clip" in made.output
+    shown = CliRunner().invoke(main, ["inspect", str(tmp_path / "model.opt.onnx"), "--json"])
+    depthwise = (k for k in json.loads(shown.output)["gpu_kernels"] if k["operators"][0] == "Conv")
+    convolutions = (node for node in small_mobilenet().graph.node if node.op_type == "Conv")
+    grouped = [n for n in convolutions if any(a.name == "group" and a.i > 1 for a in n.attribute)]
+    assert sum(kernel["uses"] for kernel in depthwise) == len(grouped) > 0
+
+
 def test_optimising_again_finds_each_conv_with_its_bias(compiled, tmp_path):
     onnx.save(small_mobilenet(), original := tmp_path / "original.onnx")
     path = compiled(original, fuse="auto")
@@ -123,14 +135,14 @@ STEPS = {
 @pytest.mark.parametrize("device", CUDA_DEVICES)
 @pytest.mark.parametrize(("key_heads", "dtype"), [(1, "float32"), (1, "float16"), (2, "float32")])
 def test_decoding_is_right_with_few_queries_and_with_many(key_heads, dtype, device, compiled):
-    # With MultiHeadAttention, a lone layer's cache would be fused with the making of its mask.
+    # The first MultiHeadAttention stays onnxruntime's, as its query is made beside the mask.
     size = Size(layers=key_heads, heads=2, key_heads=key_heads, hidden=64)
     model = decoder(size, dtype, cached=True)
     path, feeds = compiled(model, fuse="auto"), [step(size, dtype, *each) for each in STEPS]
     if device == "emulator":
         results, launches = zip(*emulate(path, feeds, gpu=Gpu(86)), strict=True)
         for kernels, wanted in zip(launches, STEPS.values(), strict=True):
-            assert Counter(wanted.split() * size.layers) <= launched(kernels)
+            assert Counter(wanted.split()) <= launched(kernels)
     else:
         results = run_on(device, path, feeds)
     for each, result in zip(feeds, results, strict=True):

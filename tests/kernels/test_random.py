@@ -16,6 +16,7 @@ from graphopt.io.fused import import_with_calls
 from graphopt.io.lowering import lower
 from graphopt.io.reading import Source
 from graphopt.io.runtime import CUDA, Session
+from graphopt.ir.model import Device
 from graphopt.ir.operators import is_pure
 from graphopt.library import sources
 from graphopt.verify.pair import verify_files
@@ -185,7 +186,7 @@ def test_a_kernel_key_tells_one_draw_from_two():
         text = f"""(float[N] x) => (float[N] y) {{ a = RandomNormalLike(x) b = RandomNormalLike(x)
             s = Add(a, b) y = Mul(s, {last}) }}"""
         graph = import_with_calls(Source(parse(text))).graph
-        return cut_out(list(graph.operators()), graph.outputs)[0].key
+        return cut_out(list(graph.operators()), graph.outputs, Device.ALL)[0].key
 
     assert key("a") != key("b")
 
