@@ -141,6 +141,13 @@ def taken(decisions, sizes):
             yield from each.taken(sizes)
 
 
+def tables(plan):
+    """The inputs that are read at loaded indices, and so only in part."""
+    accesses = (access for nest in plan.nests for access in nest.accesses)
+    gathered = {a.buffer for a in accesses if any(e.op == "load" for e in sc.walk([a.offset]))}
+    return gathered & {buffer.symbol for buffer in plan.program.inputs}
+
+
 def launches(kernel, dims):
     """What a kernel launches at these sizes of the model's dims, and its operands' bytes."""
     sizes = limits(H100) | kernel_sizes(kernel, dims)
@@ -151,8 +158,10 @@ def launches(kernel, dims):
     ]
     buffers = [*plan.program.inputs, *(b for each in functions for b in each.function.writes)]
     tensor_bytes = {b.symbol: sc.evaluate(b.size, sizes) * b.symbol.dtype.size for b in buffers}
-    found = [estimated(printed, sizes, tensor_bytes) for printed in functions]
     results = {s.target for s in plan.program.stages if s.target.symbol in plan.program.outputs}
+    largest = max(tensor_bytes[buffer.symbol] for buffer in results)
+    tensor_bytes |= {table: min(tensor_bytes[table], largest) for table in tables(plan)}
+    found = [estimated(printed, sizes, tensor_bytes) for printed in functions]
     return found, sum(tensor_bytes[buffer.symbol] for buffer in (*plan.program.inputs, *results))
 
 

@@ -65,7 +65,8 @@ def disassemble(cubin):
     with tempfile.NamedTemporaryFile() as image:
         image.write(cubin)
         image.flush()
-        text = subprocess.check_output([tool, "--print-code", image.name], text=True)
+        command = [tool, "--print-code", image.name]  # it warns of an older compiler's format
+        text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     labels, lines = {}, []
     for label, guard, opcode, operands in re.findall(
         r"(?m)^(\S+):$|^\s+/\*\w+\*/\s+(?:@(\S+) )?([\w.]+) ?([^;]*);", text
