@@ -18,6 +18,8 @@ from graphopt.ir.scalar import Expr
 
 _MAX_THREADS = 512
 _WORD_BYTES = 4
+# Unless it is told how few blocks will do, ptxas saves registers by moving loads behind shuffles.
+_SHUFFLING_BLOCKS = 3
 
 
 def emit(
@@ -33,6 +35,7 @@ def shared_starts(function: Function) -> list[Expr]:
 
 class _CudaPrinter(Printer):
     unroll = "#pragma unroll"
+    sums_across_warps = False
 
     def __init__(
         self, name: str, function: Function, inputs: Sequence[Buffer], usual: bool
@@ -75,6 +78,7 @@ class _CudaPrinter(Printer):
             return f"to_halves({self.vector(expr.args[0])})"
         if expr.op == "warp_sum":
             term, is_real = expr.args
+            self.sums_across_warps = True
             return f"warp_sum({self.vector(sc.where(is_real, term, 0))})"
         is_sine = expr.op in ("quick_sin", "quick_cos")
         return f"{expr.op}({self.vector(expr.args[0])})" if is_sine else None
@@ -99,5 +103,6 @@ class _CudaPrinter(Printer):
 
     def frame(self, parameters: list[str]) -> tuple[list[str], list[str]]:
         threads = min(volume(self.function.threads).hi, _MAX_THREADS)
-        head = f'extern "C" __global__ void __launch_bounds__({threads}) {self.name}('
+        bounds = f"{threads}, {_SHUFFLING_BLOCKS}" if self.sums_across_warps else threads
+        head = f'extern "C" __global__ void __launch_bounds__({bounds}) {self.name}('
         return [head, f"    {', '.join(parameters)}) {{"], [f"using Index = {self.index_type};"]

@@ -65,7 +65,7 @@ def device_sources(model):
 
 
 def compile_device_code(source, level, path):
-    kernels = re.findall(r"__launch_bounds__\((\d+)\) (\w+)\(", source)
+    kernels = re.findall(r"__launch_bounds__\((\d+)[, \d]*\) (\w+)\(", source)
     text = source + "".join(f"EMULATE({name}, {threads});\n" for threads, name in kernels)
     flags = [level, "-ffp-contract=off", "-fno-strict-aliasing", "-fwrapv", "-fsanitize=thread"]
     flags += ["--param=tsan-instrument-func-entry-exit=0", "-fvisibility-inlines-hidden", "-pipe"]

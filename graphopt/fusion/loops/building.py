@@ -16,7 +16,7 @@ from graphopt.fusion.loops.storage import Storage
 from graphopt.fusion.loops.tiles import Tiles
 from graphopt.fusion.plan.factors import Term
 from graphopt.fusion.plan.nest import ignoring_minus_infinity
-from graphopt.fusion.plan.strides import streams
+from graphopt.fusion.plan.strides import swept_streams
 from graphopt.fusion.schedule.blocking import rounds_off
 from graphopt.fusion.schedule.domain import Axis, Binding, Domain
 from graphopt.fusion.schedule.schedule import Schedule
@@ -61,7 +61,7 @@ class _LoopBuilder:
         padded = {staged.value for staged in schedule.staged if staged.padding is not None}
         softmaxes = ignoring_minus_infinity(self.nest) if padded else {}
         self.unguarded = {stage for stage, value in softmaxes.items() if value in padded}
-        self.streams = {access.buffer for access in streams(self.nest)}
+        self.streams = {access.buffer for access in swept_streams(self.nest)}
         self.serial = itertools.count()
         self.writes: dict[Expr, Buffer] = {}
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from graphopt.fusion.decompose.primitives import Index, extent
 from graphopt.fusion.plan.nest import Access, Nest
 from graphopt.ir import scalar as sc
@@ -44,11 +46,16 @@ def is_unit(stride: Expr | None) -> bool:
     return stride is not None and stride.lo >= 0 and stride.hi == 1
 
 
-def streams(nest: Nest) -> list[Access]:
+def streams(nest: Nest, among: Sequence[Access] | None = None) -> list[Access]:
     """The accesses that vary along the most axes, and so move the most bytes."""
-    axes = {*nest.rows, *nest.columns}
-    most = max((len(access.offset.free & axes) for access in nest.accesses), default=0)
-    return [access for access in nest.accesses if len(access.offset.free & axes) == most]
+    axes, accesses = {*nest.rows, *nest.columns}, among or nest.accesses
+    most = max((len(access.offset.free & axes) for access in accesses), default=0)
+    return [access for access in accesses if len(access.offset.free & axes) == most]
+
+
+def swept_streams(nest: Nest) -> list[Access]:
+    """Those of a sweep. Grouped heads give a query more axes than the keys that it sweeps."""
+    return streams(nest, [a for a in nest.accesses if not a.offset.free.isdisjoint(nest.columns)])
 
 
 def contiguous_along(nest: Nest, axis: Expr) -> list[Access]:
