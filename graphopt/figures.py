@@ -54,9 +54,10 @@ class History:
         nodes, seconds = node_count(step.graph), round(step.seconds, 4)
         self.passes.append({"name": step.name, "nodes": nodes, "seconds": seconds})
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self, alias_count: int) -> dict[str, Any]:
         unfused = [step["nodes"] for step in self.passes if not step["name"].startswith(_LATE)]
-        nodes = {"before": unfused[0], "simplified": unfused[-1], "after": self.passes[-1]["nodes"]}
+        after = self.passes[-1]["nodes"] + alias_count
+        nodes = {"before": unfused[0], "simplified": unfused[-1], "after": after}
         return {"nodes": nodes, "passes": self.passes}
 
 

@@ -308,7 +308,7 @@ class Optimization:
             "graphopt": VERSION,
             "target": self.options.target,
             "bytes": {"before": self.source.size, "after": size_of(self.lowered)},
-            **self.history.stats(),
+            **self.history.stats(self.lowered.alias_count),
             **figures.fusion_stats(self.optimised, self.kernels, self.build),
             **self._tuned,
             **({"precision": self._narrowed.stats} if self._narrowed else {}),

@@ -40,6 +40,7 @@ class Lowered:
     proto: onnx.ModelProto
     weights: Mapping[str, Tensor]
     nested: frozenset[str]
+    alias_count: int  # the Identity nodes that keep dims of one name apart, which the IR lacks
 
     def with_initializers(self, initializers: Iterable[onnx.TensorProto]) -> onnx.ModelProto:
         model = onnx.ModelProto()
@@ -84,7 +85,8 @@ def lower(model: Model) -> Lowered:
             proto.opset_import.append(helper.make_opsetid(domain, version))
     needed = _IR_WITH_FUNCTIONS if proto.functions else _IR_WITH_PLAIN_INITIALIZERS
     proto.ir_version = max(proto.ir_version, needed)
-    return Lowered(proto, {**model.defaults, **context.weights}, frozenset(context.nested_weights))
+    weights = {**model.defaults, **context.weights}
+    return Lowered(proto, weights, frozenset(context.nested_weights), context.alias_count)
 
 
 class _Names:
@@ -116,6 +118,7 @@ class _Context:
         self.nested_weights: set[str] = set()
         self.functions: dict[str, onnx.FunctionProto] = {}
         self.domains: set[str] = set()
+        self.alias_count = 0
 
     def main_graph(self, graph: Graph, proto: onnx.GraphProto) -> None:
         for value, info in zip(graph.outputs, graph.shell.output, strict=True):
@@ -191,31 +194,38 @@ class _Context:
         return self.constants[value.node]
 
     def _nodes(self, graph: Graph, names: dict[Value, str], into: onnx.GraphProto) -> None:
+        aliases: dict[Value, str] = {}
         for node in graph.nodes:
             if node.kind in NOTES:
                 steps = spelled_out(node)
                 if node.out in names:
                     names[steps[-1].out] = names[node.out]
                 for step in steps:
-                    self._node(step, graph, names, into)
+                    self._node(step, graph, names, aliases, into)
                 names[node.out] = names[steps[-1].out]
             elif not node.is_leaf:
-                self._node(node, graph, names, into)
+                self._node(node, graph, names, aliases, into)
 
     def _node(
-        self, node: Node, graph: Graph, names: dict[Value, str], into: onnx.GraphProto
+        self,
+        node: Node,
+        graph: Graph,
+        names: dict[Value, str],
+        aliases: dict[Value, str],
+        into: onnx.GraphProto,
     ) -> None:
+        """`aliases` are the copies of inputs and outputs that have dim names of their own."""
         for value in node.outputs:
             if value not in names and value.slot not in node.omitted:
                 names[value] = self.value_names.claim(value.name or node.op.name.lower())
         captured = self._captured(node, names, into) if node.bodies else []
-        aliases: dict[Value, str] = {}
-        exposed = [value for value in node.inputs if names.get(value) in self.interface]
+        exposed = [v for v in node.inputs if names.get(v) in self.interface and v not in aliases]
         if isinstance(node, Call) and not self.dim_names.admit(node, exposed):
             for value in dict.fromkeys(exposed):
                 aliases[value] = self.value_names.claim(names[value])
                 self._copy(value, names, aliases[value], into)
                 self._declare(value, aliases[value], into)
+                self.alias_count += 1
         proto = into.node.add(
             input=[aliases.get(value) or self._name(value, names) for value in node.inputs],
             output=[names.get(value, "") for value in node.outputs],

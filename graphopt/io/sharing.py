@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
@@ -26,7 +27,7 @@ class SharedWeights:
                 earlier[-1].name = name
             else:
                 new[name] = tensor
-        rest = Lowered(lowered.with_initializers(earlier), new, lowered.nested)
+        rest = replace(lowered, proto=lowered.with_initializers(earlier), weights=new)
         write_model(rest, path, external=True)
         for written in initializers_in(onnx.load(path, load_external_data=False).graph):
             if written.name in new and written.external_data:

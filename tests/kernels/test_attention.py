@@ -56,7 +56,7 @@ def test_each_form_is_right_on_each_target_and_without_the_library(built, subtes
     for name, case in TAKEN.items():
         with subtests.test(name):
             left = {node.op_type for node in built.models[name].graph.node}
-            (kernel,) = left - {"Shape", "Gather", "Cast", "Mul", "Concat", "Reshape"}
+            (kernel,) = left - {"Shape", "Gather", "Cast", "Mul", "Concat", "Reshape", "Identity"}
             assert kernel.startswith("Cpu")
             original = Session(case.model.SerializeToString())
             sessions = [built.session(name, isa) for isa in runnable_instruction_sets()]

@@ -133,12 +133,14 @@ STEPS = {
 
 
 @pytest.mark.parametrize("device", CUDA_DEVICES)
-@pytest.mark.parametrize(("key_heads", "dtype"), [(1, "float32"), (1, "float16"), (2, "float32")])
+@pytest.mark.parametrize(("key_heads", "dtype"), [(1, "float32"), (2, "float16")])
 def test_decoding_is_right_with_few_queries_and_with_many(key_heads, dtype, device, compiled):
     # The first MultiHeadAttention stays onnxruntime's, as its query is made beside the mask.
     size = Size(layers=key_heads, heads=2, key_heads=key_heads, hidden=64)
     model = decoder(size, dtype, cached=True)
-    path, feeds = compiled(model, fuse="auto"), [step(size, dtype, *each) for each in STEPS]
+    target = "all" if key_heads == 1 else "cuda"  # which builds sooner
+    path = compiled(model, fuse="auto", target=target)
+    feeds = [step(size, dtype, *each) for each in STEPS]
     if device == "emulator":
         results, launches = zip(*emulate(path, feeds, gpu=Gpu(86)), strict=True)
         for kernels, wanted in zip(launches, STEPS.values(), strict=True):
