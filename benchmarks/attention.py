@@ -97,7 +97,9 @@ def measure(case, options):
     shapes |= {f"{name}_past": [batch, key_heads, past, depth] for name in "kv" if past}
     random, type = np.random.default_rng(0), {"float32": "float"}.get(options.dtype, options.dtype)
     feeds = {k: random.normal(0, 0.3, shape).astype(options.dtype) for k, shape in shapes.items()}
-    feeds["bias"][:] = np.triu(np.full(shapes["bias"][2:], -1e4), past + 1)
+    # Keys that are inputs may be large enough to outweigh -10,000, so that mask is not causal.
+    hidden = np.finfo(options.dtype).min if options.causal else -1e4
+    feeds["bias"][:] = np.triu(np.full(shapes["bias"][2:], hidden), past + 1)
     constants = [numpy_helper.from_array(feeds.pop("bias")[:1], "bias")] if options.causal else []
     inputs = ", ".join(f"{type}{shapes[name]} {name}" for name in feeds)
     outputs = f"{type}[?,?,?] y" + f", {type}[?,?,?,?] k_all, {type}[?,?,?,?] v_all" * bool(past)
