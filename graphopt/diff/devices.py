@@ -8,10 +8,10 @@ from typing import NamedTuple
 import onnx
 
 from graphopt.io.validity import as_text, check_expansion, nodes_in
-from graphopt.ir.model import CALL_DOMAIN
+from graphopt.ir.model import CALL_DOMAIN, Device
 from graphopt.ir.node import Node
 
-DEVICES = ("cpu", "gpu")  # the name of such a function starts with "Cpu" or "Gpu"
+DEVICES = tuple(device.name.lower() for device in Device if device is not Device.ALL)
 _MARKED_DOMAIN = f"{CALL_DOMAIN}.marked"
 _MARK = f"{CALL_DOMAIN}.launch"
 
@@ -33,11 +33,10 @@ def mark_launches(model: onnx.ModelProto) -> None:
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
     check_expansion(model.graph, functions)
     devices = {
-        key: device
+        key: device.name.lower()
         for key, function in functions.items()
-        for device in DEVICES
         if as_text(function.domain).startswith(f"{CALL_DOMAIN}.")
-        and as_text(function.name).startswith(device.title())
+        and (device := Device.of(as_text(function.name))) is not Device.ALL
     }
 
     def mark(nodes: Iterable[onnx.NodeProto]) -> None:

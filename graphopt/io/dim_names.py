@@ -59,7 +59,8 @@ class DimNames:
         inner = _values_inside(call)
         shapes = {value.shape for value in inner if value.shape and _is_named(value, symbols)}
         own = ((a, b) for a, b in combinations(shapes, 2) if _as_named(a) == _as_named(b))
-        if not all(_are_broadcast(a, b, _dims(inner)) for a, b in own):
+        inner_dims = set(_dims(inner))
+        if not all(_are_broadcast(a, b, inner_dims) for a, b in own):
             return False
         if any(self._inner_shapes.get(_as_named(shape), shapes) - shapes for shape in shapes):
             return False
