@@ -11,7 +11,8 @@ from graphopt.fusion.emit.values import LaneSpan
 from graphopt.fusion.loops.building import build_loops
 from graphopt.fusion.loops.pipelines import build_pipeline
 from graphopt.fusion.loops.statements import Function, written
-from graphopt.fusion.schedule.pipeline import Launch, Pipeline
+from graphopt.fusion.schedule.pipeline import Pipeline
+from graphopt.fusion.schedule.schedule import Schedule
 from graphopt.ir import scalar as sc
 from graphopt.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32
 from graphopt.ir.scalar import Expr
@@ -28,9 +29,11 @@ _VECTOR_CASTS = {
 }
 
 
-def emit(name: str, launch: Launch, quick: frozenset[str]) -> Printed:
+def emit(name: str, schedule: Schedule, quick: frozenset[str]) -> Printed:
     build = partial(build_loops, peel=True, quick=quick & _QUICK_OPERATIONS)
-    function = build_pipeline(launch, build) if isinstance(launch, Pipeline) else build(launch)
+    function = (
+        build_pipeline(schedule, build) if isinstance(schedule, Pipeline) else build(schedule)
+    )
     return _CpuPrinter(name, function).printed()
 
 

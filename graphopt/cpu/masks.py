@@ -6,75 +6,74 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from graphopt.cpu.schedules import inner_reduction
 from graphopt.cpu.targets import LANES
 from graphopt.fusion.decompose import reducers
-from graphopt.fusion.decompose.primitives import (
-    Buffer,
-    Index,
-    Stage,
-    extent,
-    extents,
-    linear,
-    load,
-    volume,
-)
-from graphopt.fusion.plan.attention import DOT
-from graphopt.fusion.plan.nest import Nest
+from graphopt.fusion.decompose.attending import DOT
+from graphopt.fusion.decompose.primitives import extent
+from graphopt.fusion.plan.attention import AttentionNest
+from graphopt.fusion.plan.nest import Nest, NestBuilder
+from graphopt.fusion.schedule.pipeline import Pipeline, Size
 from graphopt.ir import scalar as sc
-from graphopt.ir.dtypes import FLOAT32
+from graphopt.ir.dtypes import FLOAT32, INT64
 from graphopt.ir.scalar import Expr
+from graphopt.ir.scalar.expr import MAX_DIM
 
 _HIDING = -1e20  # an ordinary key that its mask puts this far below another gets no weight
 _MOST_ENERGY = 1e20  # of a head's keys, if they are ordinary: the sum of their squares
+_MOST_KEYS = 1 << 28  # whose vectors a float32 can number
 _GENTLE = frozenset("add cast div max min mul neg sub symbol tanh where".split())
 
 
 @dataclass(frozen=True)
 class Visible:
-    """`nests` find each query's `first` and `last` vector of keys, which these two then load."""
+    """`nests` find each query's `first` and `last` vector of keys, which these two then load.
+
+    A block of queries goes over `count` of the `keys`, from the vector `start`.
+    """
 
     nests: Sequence[Nest]
     first: Expr
     last: Expr
+    keys: Expr
+
+    start = sc.symbol("first_vector", lo=0, hi=MAX_DIM - 1)
+    count = sc.symbol("seen_keys", lo=0, hi=MAX_DIM - 1)
+
+    def bound(self, pipeline: Pipeline, query: Expr) -> None:
+        """Give `start` and `count` their values for the block in hand."""
+        nest, ends = NestBuilder((), (query,)), []
+        for reducer, value in ((reducers.MIN, self.first), (reducers.MAX, self.last)):
+            end = pipeline.tile(f"{reducer.name}_vector", sc.ZERO)
+            nest.store(
+                *pipeline.place_of(end), nest.reduce(reducer.name, reducer, pipeline.placed(value))
+            )
+            ends.append(sc.wrap_index(sc.cast(sc.minimum(end, _MOST_KEYS), INT64), self.keys))
+        pipeline.compute("visible keys", inner_reduction(nest.built()))
+        (first, last), is_countable = ends, self.keys < _MOST_KEYS
+        stop = sc.where(is_countable, sc.minimum((last + 1) * LANES, self.keys), self.keys)
+        pipeline.parts.append(Size(self.start, sc.where(is_countable, first, 0)))
+        pipeline.parts.append(Size(self.count, sc.maximum(stop - self.start * LANES, 0)))
 
 
-def _are_ordinary(keys: Expr, heads: Index, within: Index) -> tuple[Nest, Expr]:
-    """A NaN or a huge number may come through a mask that is added, so that nothing is hidden."""
-    offset = linear(heads, extents(heads))
-    total, stored = (Buffer(sc.symbol(n, FLOAT32), volume(heads)) for n in ("squares", "energy"))
-    stages = (
-        Stage(total, offset, (keys * keys,), (*heads, *within), reducers.SUM, within),
-        Stage(stored, offset, (load(total.symbol, offset),), heads),
-    )
-    return Nest(heads, within, stages), load(stored.symbol, offset) < _MOST_ENERGY
-
-
-def visible_keys(score: Expr, keys: Expr, depth: Expr, attention: Nest) -> Visible | None:
+def visible_keys(attention: AttentionNest, keys: Expr) -> Visible | None:
     """It goes by the masks' values, so causal masks, windows and padding are all one to it."""
-    (key,), varying = attention.columns, (e for e in sc.walk([score]) if DOT in e.free)
+    score, key, rows = attention.factors.score, attention.key_axis, attention.nest.rows
     mask = sc.substitute(score, {DOT: sc.const(0, FLOAT32)})
-    if key not in mask.free or not all(expr.op in _GENTLE for expr in varying):
+    is_gentle = all(each.op in _GENTLE for each in sc.walk([score]) if DOT in each.free)
+    # If each head has a mask of its own, a second look at it costs what it may save.
+    is_shared = not score.free.issuperset((*attention.batch, *attention.tall))
+    if key not in mask.free or not (is_gentle and is_shared):
         return None
-    rows = tuple(axis for axis in attention.rows if axis in mask.free)
-    offset, stages = linear(rows, extents(rows)), list[Stage]()
-
-    def reduced(name: str, reducer: reducers.Reducer, value: Expr) -> Expr:
-        target = Buffer(sc.symbol(name, FLOAT32), volume(rows))
-        stages.append(Stage(target, offset, (value,), (*rows, key), reducer, (key,)))
-        return load(target.symbol, offset)
-
-    def stored(name: str, value: Expr) -> Expr:
-        target = Buffer(sc.symbol(name, FLOAT32), volume(rows))
-        stages.append(Stage(target, offset, (value,), rows))
-        return load(target.symbol, offset)
-
-    is_hidden = mask - reduced("mask_peak", reducers.MAX, mask) < _HIDING
+    masks = NestBuilder([axis for axis in rows if axis in mask.free], (key,))
+    is_hidden = mask - masks.reduce("mask_peak", reducers.MAX, mask) < _HIDING
     vector = sc.cast(key // LANES, FLOAT32)
-    first = reduced("earliest", reducers.MIN, sc.where(is_hidden, math.inf, vector))
-    last = reduced("latest", reducers.MAX, sc.where(is_hidden, 0, vector))
-    first, last = stored("first_seen", first), stored("last_seen", last)
-    heads = tuple(axis for axis in attention.rows if axis in keys.free)
-    checking, may_skip = _are_ordinary(keys, heads, (depth, key))
-    end = sc.cast((extent(key) - 1) // LANES, FLOAT32)
+    first = masks.reduce("earliest", reducers.MIN, sc.where(is_hidden, math.inf, vector))
+    last = masks.reduce("latest", reducers.MAX, sc.where(is_hidden, 0, vector))
+    first, last = masks.by_row("first_seen", first), masks.by_row("last_seen", last)
+    # A NaN or a huge number may come through a mask that is added, so that nothing is hidden.
+    heads = NestBuilder([axis for axis in rows if axis in keys.free], (attention.depth, key))
+    energy = heads.by_row("energy", heads.reduce("squares", reducers.SUM, keys * keys))
+    may_skip, end = energy < _MOST_ENERGY, sc.cast((extent(key) - 1) // LANES, FLOAT32)
     first, last = sc.where(may_skip, first, 0), sc.where(may_skip, last, end)
-    return Visible((Nest(rows, (key,), tuple(stages)), checking), first, last)
+    return Visible((masks.built(), heads.built()), first, last, extent(key))

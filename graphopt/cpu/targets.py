@@ -6,8 +6,8 @@ import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from graphopt.fusion.decompose.attending import is_attention
 from graphopt.fusion.kernel import Kernel
-from graphopt.fusion.plan.attention import is_attention
 from graphopt.fusion.schedule.tensorizing import Instruction
 from graphopt.ir.composites import RELAYOUT
 from graphopt.ir.dtypes import FLOAT32, INT32, DType

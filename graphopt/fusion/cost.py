@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from graphopt.fusion.decompose import reducers
+from graphopt.fusion.decompose.attending import Factors
 from graphopt.fusion.decompose.primitives import Program, volume
-from graphopt.fusion.plan.attention import Factors
 from graphopt.fusion.plan.factors import Term
 from graphopt.fusion.plan.nest import Nest
 from graphopt.fusion.plan.strides import vector_axis

@@ -71,7 +71,8 @@ class Kernel:
 
     @property
     def has_products(self) -> bool:
-        return any(stage.reducer is reducers.MMA for stage in self.general.program.stages)
+        sums = (reducers.MMA, *reducers.ATTENTIONS)
+        return any(stage.reducer in sums for stage in self.general.program.stages)
 
     @property
     def factor_type(self) -> DType:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from graphopt.fusion.decompose import reducers
+from graphopt.fusion.decompose.attending import DOT
 from graphopt.fusion.decompose.primitives import (
     Buffer,
     Index,
@@ -20,8 +21,8 @@ from graphopt.fusion.decompose.primitives import (
     load,
     volume,
 )
-from graphopt.fusion.plan.attention import DOT, AttentionNest
-from graphopt.fusion.plan.nest import Nest, refined
+from graphopt.fusion.plan.attention import AttentionNest
+from graphopt.fusion.plan.nest import Nest, NestBuilder, refined
 from graphopt.fusion.schedule.choice import Choice
 from graphopt.fusion.schedule.domain import Binding, Domain
 from graphopt.fusion.schedule.schedule import Schedule
@@ -192,17 +193,11 @@ class _ThroughMemory:
 
     def _softmax(self, score: Expr, weights: Buffer, offset: Expr) -> Nest:
         """The attention's own reducer says what a row without a finite score gives."""
-        attention, stages = self._attention, list[Stage]()
-        rows, columns = (*attention.batch, *attention.tall), (attention.key_axis,)
-        row = linear(rows, extents(rows))
-
-        def reduced(reducer: reducers.Reducer, value: Expr) -> Expr:
-            target = Buffer(sc.symbol(f"row_{reducer.name}", FLOAT32), volume(rows))
-            stages.append(Stage(target, row, (value,), (*rows, *columns), reducer, columns))
-            return load(target.symbol, row)
-
-        peak = sc.maximum(reduced(reducers.MAX, score), -FLOAT32.largest)
+        attention = self._attention
+        nest = NestBuilder((*attention.batch, *attention.tall), (attention.key_axis,))
+        peak = sc.maximum(nest.reduce("row_max", reducers.MAX, score), -FLOAT32.largest)
         power = reducers.softmax_exp(score - peak)
-        weight = known(attention.stage.reducer).finish((peak, reduced(reducers.SUM, power), power))
-        stages.append(Stage(weights, offset, (sc.cast(weight, self._type),), (*rows, *columns)))
-        return Nest(rows, columns, tuple(stages))
+        state = (peak, nest.reduce("row_sum", reducers.SUM, power), power)
+        weight = known(attention.stage.reducer).finish(state)
+        nest.store(weights, offset, sc.cast(weight, self._type))
+        return nest.built()

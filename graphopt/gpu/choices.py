@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+from graphopt.fusion.decompose.attending import is_attention
 from graphopt.fusion.decompose.primitives import extent, volume
 from graphopt.fusion.loops.building import build_loops
-from graphopt.fusion.plan.attention import is_attention
 from graphopt.fusion.plan.nest import Nest, in_fewer_sweeps
 from graphopt.fusion.plan.strides import inner_run, reduces_outer_axis, transposed_axis
 from graphopt.fusion.schedule.choice import Choice, Tuning

@@ -10,7 +10,7 @@ import onnx
 
 from graphopt.ir.composites import LAYOUTS, NOTES, spelled_out
 from graphopt.ir.graph import Graph
-from graphopt.ir.node import NOWHERE, Node, Op, Origin, Value
+from graphopt.ir.node import NOWHERE, Node, Op, Origin, Value, upstream
 from graphopt.ir.operators import is_random, operator
 from graphopt.ir.tensor import Tensor
 
@@ -69,15 +69,32 @@ class Call(Node):
         return Device.of(self.op.name)
 
 
+def _opened(_: Node, node: Node) -> Sequence[Value] | None:
+    if isinstance(node, Call):
+        return flattened(node.function).apply(node.operands)
+    return spelled_out(node)[-1].outputs if node.kind in NOTES else None
+
+
 def flattened(function: Graph) -> Graph:
     """In ONNX's own operators, with no call and no composite."""
+    return function.transform(_opened, equivalent=False)
 
-    def visit(_: Node, node: Node) -> Sequence[Value] | None:
-        if isinstance(node, Call):
-            return flattened(node.function).apply(node.operands)
-        return spelled_out(node)[-1].outputs if node.kind in NOTES else None
 
-    return function.transform(visit, equivalent=False)
+class Opened:
+    """A graph with its calls and composites opened, and the way between the two."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.inner: dict[Value, Value] = {}  # for each of the graph's own values
+        self.owner: dict[Node, Node] = {}  # of each operator in the opened graph
+
+        def visit(old: Node, node: Node) -> Sequence[Value]:
+            results = _opened(old, node) or node.outputs
+            made = upstream([v.node for v in results], lambda each: each not in self.owner)
+            self.owner.update(dict.fromkeys(list(made), old))
+            self.inner.update(zip(old.outputs, results, strict=True))
+            return results
+
+        self.graph = graph.transform(visit, equivalent=False)
 
 
 def calls_in(graph: Graph) -> Iterator[Call]:

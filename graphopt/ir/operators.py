@@ -10,7 +10,7 @@ import onnx
 
 from graphopt.ir import scalar as sc
 from graphopt.ir.attributes import from_attribute
-from graphopt.ir.node import Node, Op
+from graphopt.ir.node import Node, Op, Value
 from graphopt.ir.scalar import Expr
 from graphopt.ir.tensor import Array
 from graphopt.ir.types import Shape, shape_of
@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 OLDEST_OPSET = 7  # before it, broadcasting meant something else
 NEWEST_OPSET = 29  # an operator that changed after it is carried through untouched
+_MAX_SCANNED_ELEMENTS = 1 << 16
 
 
 def _names(text: str) -> frozenset[str]:
@@ -119,6 +120,21 @@ def integer_divisor(node: Node) -> Array | None:
     """The constant by which an integer Div or Mod divides."""
     tensor = node.operand(1).tensor if node.kind in ("Div", "Mod") else None
     return tensor.array() if tensor is not None and tensor.dtype.is_integer else None
+
+
+def uniform(value: Value) -> sc.Number | None:
+    """The number that every element of `value` is, to the bit."""
+    while value.kind == "Expand" or value.kind in VIEWS:
+        value = value.node.operand(0)
+    tensor = value.tensor
+    if value.kind == "ConstantOfShape" and (tensor := value.node.attribute("value")) is None:
+        return 0.0
+    if tensor is None or not tensor.dtype.is_plain or not 0 < tensor.size <= _MAX_SCANNED_ELEMENTS:
+        return None
+    if tensor.read() != tensor.elements(0, 1) * tensor.size:
+        return None
+    first = tensor.array().flat[0]
+    return float(first) if tensor.dtype.is_float else int(first)
 
 
 class NotKnown(Exception):

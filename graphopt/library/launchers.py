@@ -12,15 +12,14 @@ from graphopt.cpu import schedules as cpu_schedules
 from graphopt.cpu.operands import Product
 from graphopt.cpu.targets import Target
 from graphopt.fusion.cost import work_of
+from graphopt.fusion.decompose.attending import is_attention
 from graphopt.fusion.decompose.primitives import Buffer, extent
 from graphopt.fusion.emit.printer import Printed
 from graphopt.fusion.emit.scopes import indented
 from graphopt.fusion.emit.syntax import c_type, on_host, tight
 from graphopt.fusion.kernel import Kernel, Plan
 from graphopt.fusion.loops.precision import contraction, quick_operations
-from graphopt.fusion.plan.attention import is_attention
 from graphopt.fusion.schedule.choice import Choice
-from graphopt.fusion.schedule.pipeline import Launch
 from graphopt.fusion.schedule.schedule import Schedule
 from graphopt.gpu import emitter as gpu_emitter
 from graphopt.gpu.attention import Fork, Matrices, RuntimeProduct
@@ -101,7 +100,7 @@ class Launcher(abc.ABC):
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.quick = kernel, quick_operations(kernel.general.program)
         self.functions: list[Printed] = []
-        self.schedules: dict[str, Launch] = {}  # by function
+        self.schedules: dict[str, Schedule] = {}  # by function
         cases = []
         if (condition := self.usual_condition()) is not None:
             cases.append((condition, self._plan(kernel.usual, usual=True)))
@@ -117,7 +116,7 @@ class Launcher(abc.ABC):
     def choices(self, plan: Plan, usual: bool) -> Iterable[Decision]: ...
 
     @abc.abstractmethod
-    def start(self, name: str, schedule: Launch, plan: Plan, usual: bool) -> list[str]:
+    def start(self, name: str, schedule: Schedule, plan: Plan, usual: bool) -> list[str]:
         """Add the schedule's function, and return the lines that start it."""
 
     def _plan(self, plan: Plan, usual: bool) -> list[str]:
@@ -135,7 +134,7 @@ class Launcher(abc.ABC):
         return _branches(list(cases))
 
     def _steps(
-        self, schedules: Sequence[Launch], plan: Plan, usual: bool, existing: set[Expr]
+        self, schedules: Sequence[Schedule], plan: Plan, usual: bool, existing: set[Expr]
     ) -> list[str]:
         lines: list[str] = []
         for schedule in schedules:
@@ -165,7 +164,7 @@ class CpuLauncher(Launcher):
             else:
                 yield cpu_schedules.choose(nest, usual, self.kernel.tuning.on("cpu"))
 
-    def start(self, name: str, schedule: Launch, plan: Plan, usual: bool) -> list[str]:
+    def start(self, name: str, schedule: Schedule, plan: Plan, usual: bool) -> list[str]:
         printed = cpu_emitter.emit(name, schedule, self.quick)
         self.functions.append(printed)
         tasks = printed.host(extent(printed.function.task))
@@ -217,8 +216,7 @@ class CudaLauncher(Launcher):
             cases.append(("", [*map(_scratch, choice.scratch), *steps]))
         return _branches(cases)
 
-    def start(self, name: str, schedule: Launch, plan: Plan, usual: bool) -> list[str]:
-        assert isinstance(schedule, Schedule)
+    def start(self, name: str, schedule: Schedule, plan: Plan, usual: bool) -> list[str]:
         printed = gpu_emitter.emit(name, schedule, plan.program.inputs, usual, self.quick)
         function = printed.function
         shape = map(extent, (function.task, function.peer, *function.threads))

@@ -1,4 +1,4 @@
-"""Finding attention among the nodes, and growing its group while that stays one quick nest."""
+"""The group of nodes around a block of attention, which grows while that stays one quick nest."""
 
 from __future__ import annotations
 
@@ -6,25 +6,24 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from graphopt.fusion.decompose import CPU_DECOMPOSITIONS
+from graphopt.fusion.decompose.attending import is_attention
 from graphopt.fusion.kernel import Kernel
-from graphopt.fusion.plan.attention import AttentionNest, is_attention
+from graphopt.fusion.plan.attention import AttentionNest
 from graphopt.ir import scalar as sc
+from graphopt.ir.attention import OPERATORS, blocks_in
 from graphopt.ir.graph import Graph
-from graphopt.ir.model import Call, members
+from graphopt.ir.model import Opened, members
 from graphopt.ir.node import Node, Value
 from graphopt.partition.members import (
     MOST_STEPS,
     is_fusable,
-    is_shape_arithmetic,
     normalises,
     readers,
 )
 from graphopt.partition.partitioner import Partition
 
-OPERATORS = ("Attention", "com.microsoft::GroupQueryAttention", "com.microsoft::MultiHeadAttention")
 
-
-class Block(NamedTuple):
+class AttentionGroup(NamedTuple):
     """An attention operator, or the nodes from one product to another; and what they multiply."""
 
     nodes: Sequence[Node]
@@ -43,53 +42,27 @@ def _chain(value: Value, graph: Graph) -> Iterator[Node]:
         value = node.out
 
 
-def _made_from(operand: Value, node: Node) -> Sequence[Value]:
-    """Not all of a fusion's results: the first layer's may also give the later ones their mask."""
-    if not isinstance(node, Call):
-        return node.outputs
-    body = node.function
-    reached = {body.inputs[node.operands.index(operand)].node}
-    for inner in body.nodes:
-        if any(value.node in reached for value in inner.operands):
-            reached.add(inner)
-    return [value for value in node.outputs if body.outputs[value.slot].node in reached]
+def groups_in(graph: Graph) -> dict[Node, AttentionGroup]:
+    """By their first nodes. Those of a block may be in fusions by now."""
+    found = {n: AttentionGroup([n], n.operands[:3]) for n in graph.nodes if n.kind in OPERATORS}
+    if any(node.kind == "Softmax" for node in members(graph)):
+        opened = Opened(graph)
+        for block in blocks_in(opened.graph):
+            first, *_, last = nodes = [opened.owner[node] for node in block.nodes]
+            if first.kind == last.kind == "MatMul":
+                operands = [*first.operands, last.operand(1)]
+                found[first] = AttentionGroup(list(dict.fromkeys(nodes)), operands)
+    return found
 
 
-def _core(node: Node, graph: Graph) -> Block | None:
-    if node.kind in OPERATORS:
-        return Block([node], node.operands[:3])
-    between: list[Node] = []
-    pending = [node.out] if node.kind == "MatMul" else []
-    while pending and len(between) <= MOST_STEPS:
-        scores = pending.pop()
-        for step in (n for n in graph.users.get(scores, ()) if not is_shape_arithmetic(n)):
-            between += [] if step in between else [step]
-            pending += _made_from(scores, step) if is_fusable(step) else []
-    ends = [step for step in between if not is_fusable(step)]
-    inner = (
-        n
-        for step in between
-        for n in (members(step.function) if isinstance(step, Call) else [step])
-    )
-    if (
-        pending
-        or [end.kind for end in ends] != ["MatMul"]
-        or all(n.kind != "Softmax" for n in inner)
-    ):
-        return None
-    return Block([node, *between], [*node.operands, ends[0].operand(1)])
-
-
-def starting_at(node: Node, partition: Partition) -> Block | None:
-    if (core := _core(node, partition.graph)) is None:
-        return None
+def screened(core: AttentionGroup, partition: Partition) -> AttentionGroup:
     for each in core.nodes:
         partition.screen(each)
-    return Block(partition.closed(core.nodes), core.operands)
+    return core._replace(nodes=partition.closed(core.nodes))
 
 
 def with_surroundings(
-    block: Block, partition: Partition, is_quick: Callable[[Kernel], bool]
+    block: AttentionGroup, partition: Partition, is_quick: Callable[[Kernel], bool]
 ) -> Sequence[Node]:
     """With the layouts, rotary embeddings and caches around it."""
     graph, (group, operands) = partition.graph, block

@@ -8,12 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from graphopt.fusion.decompose import DECOMPOSITIONS
+from graphopt.fusion.decompose.attending import is_attention
 from graphopt.fusion.decompose.primitives import Refusal
 from graphopt.fusion.kernel import Kernel
-from graphopt.fusion.plan.attention import AttentionNest, is_attention
+from graphopt.fusion.plan.attention import AttentionNest
 from graphopt.ir import scalar as sc
+from graphopt.ir.attention import OPERATORS
 from graphopt.ir.composites import CONV_BIAS, UNPACK, composite, with_own_bias
 from graphopt.ir.dtypes import FLOAT32
 from graphopt.ir.graph import Graph
@@ -40,7 +43,7 @@ class GpuPolicy(MergingPolicy):
         )
 
     def choose(self, partition: Partition) -> None:
-        partition.claim_each(_attention_with_cache)
+        partition.claim_each(partial(_attention_with_cache, attention.groups_in(partition.graph)))
         super().choose(partition)
 
     def explains(self, node: Node) -> bool:
@@ -122,14 +125,18 @@ def _stays_on_device(kernel: Kernel) -> bool:
     return not gives_sizes and attention.is_one_nest(kernel)
 
 
-def _attention_with_cache(node: Node, partition: Partition) -> Sequence[Node]:
+def _attention_with_cache(
+    groups: Mapping[Node, attention.AttentionGroup], node: Node, partition: Partition
+) -> Sequence[Node]:
     """An operator without a bias stays: onnxruntime has kernels for it that store no scores."""
-    if node.kind in attention.OPERATORS and not (
+    if node.kind in OPERATORS and not (
         node.op.name == "MultiHeadAttention" and node.operand(_ATTENTION_BIAS).present
     ):
         return []
-    block = attention.starting_at(node, partition)
-    if block is None or not _stays_on_device(partition.kernel(block.nodes)):
+    if node not in groups:
+        return []
+    block = attention.screened(groups[node], partition)
+    if not _stays_on_device(partition.kernel(block.nodes)):
         return []
     nodes = attention.with_surroundings(block, partition, _stays_on_device)
     plan = partition.kernel(nodes).usual

@@ -10,14 +10,13 @@ from graphopt.ir import dtypes
 from graphopt.ir import operators as ops
 from graphopt.ir.dtypes import DType
 from graphopt.ir.node import Node, Value
-from graphopt.ir.operators import known
+from graphopt.ir.operators import known, uniform
 from graphopt.ir.scalar import Number
 from graphopt.passes.context import Pass
 from graphopt.passes.rewriter import Replacement, Rewriter, Rules, either_way, keeps_shape, need
 
 RULES = Rules()
 rule = RULES.on
-_MAX_SCANNED_ELEMENTS = 1 << 16
 _SIGNIFICAND_BITS = {"float16": 11, "bfloat16": 8, "float32": 24, "float64": 53}
 _BROADCASTING = (ops.BROADCASTING | ops.COMPARISONS | {"Where"}) - {
     "Pow",
@@ -25,21 +24,6 @@ _BROADCASTING = (ops.BROADCASTING | ops.COMPARISONS | {"Where"}) - {
     "SwiGLU",
     "GeGLU",
 }
-
-
-def uniform(value: Value) -> Number | None:
-    """The number that every element of `value` is, to the bit."""
-    while value.kind == "Expand" or value.kind in ops.VIEWS:
-        value = value.node.operand(0)
-    tensor = value.tensor
-    if value.kind == "ConstantOfShape" and (tensor := value.node.attribute("value")) is None:
-        return 0.0
-    if tensor is None or not tensor.dtype.is_plain or not 0 < tensor.size <= _MAX_SCANNED_ELEMENTS:
-        return None
-    if tensor.read() != tensor.elements(0, 1) * tensor.size:
-        return None
-    first = tensor.array().flat[0]
-    return float(first) if tensor.dtype.is_float else int(first)
 
 
 def _is(value: Value, number: Number) -> bool:

@@ -5,10 +5,9 @@ from __future__ import annotations
 from graphopt.ir import operators as ops
 from graphopt.ir import scalar as sc
 from graphopt.ir.node import Node, Value
-from graphopt.ir.operators import dims, known
+from graphopt.ir.operators import dims, known, uniform
 from graphopt.ir.quantisation import DEQUANTISE
 from graphopt.ir.types import Shape, broadcast_shapes, static
-from graphopt.passes.algebra import uniform
 from graphopt.passes.context import Pass
 from graphopt.passes.reshape_targets import inferred_axis, viewed
 from graphopt.passes.rewriter import Replacement, Rewriter, Rules, need

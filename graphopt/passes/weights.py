@@ -13,10 +13,9 @@ from graphopt.ir import dtypes
 from graphopt.ir import operators as ops
 from graphopt.ir import scalar as sc
 from graphopt.ir.node import Node, Value
-from graphopt.ir.operators import dims, known
+from graphopt.ir.operators import dims, known, uniform
 from graphopt.ir.tensor import Array
 from graphopt.ir.types import broadcast_shapes, static
-from graphopt.passes.algebra import uniform
 from graphopt.passes.context import Pass
 from graphopt.passes.reshape_targets import viewed
 from graphopt.passes.rewriter import Replacement, Rewriter, Rules, either_way, need

@@ -8,6 +8,7 @@ import pytest
 
 from benchmarks.planning import kernel_sizes, planned_kernels
 from graphopt.cpu.targets import targets
+from graphopt.fusion.schedule.domain import Binding, Domain
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
 from graphopt.io.runtime import CPU, RuntimeFailure, Session, open_session
@@ -144,6 +145,24 @@ def test_a_cache_may_have_room_beyond_the_rotary_tables(built):
     feeds = TAKEN[ROOMY].feed(2, 1, 70)
     feeds |= {name: feeds[name][:71] for name in ("cos", "sin")}
     assert_same(built.session(ROOMY).run(feeds), run(TAKEN[ROOMY].model, feeds))
+
+
+def test_decoding_rests_on_rfactors_replay(tmp_path, monkeypatch):
+    """The shares of the keys are joined by the consumer that the replay derives."""
+    replay = Domain._replayed_on
+
+    def forgetful(domain, root):
+        """It loses the batch, so that all samples' shares land in one place."""
+        return replay(domain, root[1:] if domain.bound_to(Binding.TILE) else root)
+
+    monkeypatch.setattr(Domain, "_replayed_on", forgetful)
+    monkeypatch.setenv("GRAPHOPT_MAX_ISA", "any")
+    batch, case = Batch(tmp_path), TAKEN[CROSS]
+    model = batch.optimize(case).SerializeToString()
+    session = Session(model, batch.library(runnable_instruction_sets()[-1]))
+    prompt, step = case.feed(2, 40, 300), case.feed(2, 1, 300)
+    assert_close(session.run(prompt), run(case.model, prompt))
+    assert not np.allclose(session.run(step)[0], run(case.model, step)[0], atol=1e-2)
 
 
 def test_the_sizes_reach_each_variant():

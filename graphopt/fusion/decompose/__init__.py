@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections import ChainMap
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 from graphopt.fusion.decompose import (
+    attending,
     attention,
     images,
     movement,
@@ -24,9 +27,10 @@ from graphopt.fusion.decompose.registry import (
     Site,
 )
 from graphopt.ir import scalar as sc
+from graphopt.ir.attention import blocks_in
 from graphopt.ir.graph import Graph
 from graphopt.ir.model import Device, flattened
-from graphopt.ir.node import Value
+from graphopt.ir.node import Node, Value
 from graphopt.ir.operators import VIEWS, NotKnown, known
 
 __all__ = [
@@ -50,7 +54,17 @@ _TYPED_CONSTANTS = 9  # the opset from which a Constant node holds any type
 
 def decompose(body: Graph, device: Device) -> Program:
     """The program of a fusion. Its inputs are x0, x1, ... and its outputs y0, y1, ..."""
-    body, program, tensors = flattened(body), Program(), dict[Value, Formula]()
+    body = flattened(body)
+    if blocks := [block for block in blocks_in(body) if not block.shown(body)]:
+        with suppress(attending.Untiled):
+            return _program(body, device, ChainMap(*map(attending.rules_for, blocks)))
+    return _program(body, device, {})
+
+
+def _program(
+    body: Graph, device: Device, own_rules: Mapping[Node, Callable[[Site], Formula]]
+) -> Program:
+    program, tensors = Program(), dict[Value, Formula]()
     rules = ChainMap(
         GPU_DECOMPOSITIONS if device is Device.GPU else {}, DECOMPOSITIONS, CPU_DECOMPOSITIONS
     )
@@ -78,7 +92,7 @@ def decompose(body: Graph, device: Device) -> Program:
         ):
             raise Refusal(f"before opset {_TYPED_CONSTANTS}, a function's constants are floats")
         try:
-            made = rules[node.kind](Site(node, program, tensor))
+            made = (own_rules.get(node) or rules[node.kind])(Site(node, program, tensor))
             results = [made] if isinstance(made, Formula) else made
             for value, result in zip(node.outputs, results, strict=False):
                 if value.slot in node.omitted:

@@ -1,4 +1,4 @@
-"""The operators that are all of attention, or its rotary embedding, as products and a softmax.
+"""The operators that are all of attention, or its rotary embedding, in terms of its one stage.
 
 Their operands are brought to [batch, heads, length, depth] first.
 """
@@ -8,9 +8,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+from graphopt.fusion.decompose import reducers
+from graphopt.fusion.decompose.attending import attend, dots
 from graphopt.fusion.decompose.primitives import Formula, Index, Refusal, check
-from graphopt.fusion.decompose.products import product, transposed
-from graphopt.fusion.decompose.reductions import softmax
+from graphopt.fusion.decompose.products import transposed
 from graphopt.fusion.decompose.registry import CPU_DECOMPOSITIONS, Site
 from graphopt.ir import scalar as sc
 from graphopt.ir.dtypes import BOOL, FLOAT32, INT64
@@ -91,10 +92,6 @@ def _extended(
     )
 
 
-def unless_hidden(weight: Expr, score: Expr) -> Expr:
-    return sc.where(sc.eq(score, -math.inf), 0, weight)
-
-
 def _attend(
     site: Site, query: Formula, key: Formula, value: Formula, score: Score, spares: bool = False
 ) -> Formula:
@@ -107,19 +104,17 @@ def _attend(
         x, copies = _shaped(x, (batch, shared, keys, size)), heads // shared
         return x.moved((batch, heads, keys, size), lambda i: (i[0], i[1] // copies, *i[2:]))
 
-    dots = product(query, transposed(repeated(key, depth)))
+    products = dots(query, transposed(repeated(key, depth)))
     scale = site.node.attribute("scale") or 1 / math.sqrt(int(depth))
     cap = site.node.attribute("softcap", 0.0)
 
     def element(index: Index, guard: Expr) -> Expr:
-        scaled = dots.at(index, guard) * scale
+        scaled = products.at(index, guard) * scale
         return score(sc.call("tanh", scaled / cap) * cap if cap > 0 else scaled, index)
 
-    scores = Formula(site.program, query.dtype, dots.shape, element)
-    weights = softmax(scores, [3])
-    if spares:
-        weights = site.program.pointwise(unless_hidden, weights, scores)
-    return product(weights, repeated(value, value.shape[3]))
+    scores = Formula(site.program, query.dtype, products.shape, element)
+    reducer = reducers.SPARING_ATTENTION if spares else reducers.ATTENTION
+    return attend(scores, repeated(value, value.shape[3]), reducer)
 
 
 def _bias(given: Formula | None, query: Formula, keys: Expr) -> Callable[[Index], Expr]:

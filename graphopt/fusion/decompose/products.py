@@ -19,8 +19,8 @@ def transposed(matrix: Formula) -> Formula:
     return matrix.moved((*batch, columns, rows), lambda i: (*i[:-2], i[-1], i[-2]))
 
 
-def product(left: Formula, right: Formula) -> Formula:
-    """Of [..., rows, depth] and [..., depth, columns], whose leading axes broadcast."""
+def terms(left: Formula, right: Formula) -> Formula:
+    """[..., rows, columns, depth], of [..., rows, depth] and [..., depth, columns]."""
     if not left.dtype.is_float:
         raise Refusal("kernels multiply matrices of floats only")
     program, (rows, own), (depth, columns) = left.program, left.shape[-2:], right.shape[-2:]
@@ -34,8 +34,13 @@ def product(left: Formula, right: Formula) -> Formula:
         *outer, row, column, step = index
         return left.at((*outer, row, step), guard) * right.at((*outer, step, column), guard)
 
-    terms = Formula(program, left.dtype, (*batch, rows, columns, depth), term)
-    return terms.reduce(reducers.MMA, [len(batch) + 2]).view((*batch, rows, columns))
+    return Formula(program, left.dtype, (*batch, rows, columns, depth), term)
+
+
+def product(left: Formula, right: Formula) -> Formula:
+    """Their leading axes broadcast."""
+    products = terms(left, right)
+    return products.reduce(reducers.MMA, [len(products.shape) - 1]).view(products.shape[:-1])
 
 
 @rule("MatMul")

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from graphopt.fusion.decompose.primitives import extent
 from graphopt.fusion.emit.scopes import indented
 from graphopt.fusion.loops import statements
-from graphopt.fusion.schedule.pipeline import Launch, Pipeline
+from graphopt.fusion.schedule.pipeline import Pipeline
+from graphopt.fusion.schedule.schedule import Schedule
 from graphopt.ir import scalar as sc
 from graphopt.ir.dtypes import INDEX
 from graphopt.ir.scalar import Expr
@@ -16,20 +17,19 @@ from graphopt.ir.scalar import Expr
 _INLINE_SIZE = 12  # a larger value gets a name: printed as a tree, a DAG can be exponential
 
 
-def domain_lines(schedule: Launch) -> list[str]:
+def domain_lines(schedule: Schedule) -> list[str]:
     """The domain as it was scheduled, and then each level that rfactor makes of it."""
-    if isinstance(schedule, Pipeline):
-        parts = ((f"{part.name}:", *indented(domain_lines(part))) for part in schedule.schedules)
-        return [line for part in parts for line in part]
     staged = (f"stage    {each}" for each in schedule.staged)
     lines = ["before rfactor:", *indented([*str(schedule.domain).splitlines(), *staged])]
     if len(schedule.chain) == 1:
-        return ["no rfactor:", *lines[1:]]
-    for number, level in enumerate(schedule.chain, 1):
+        lines[0] = "no rfactor:"
+    for number, level in enumerate(schedule.chain if len(schedule.chain) > 1 else (), 1):
         role = "the last consumer" if level.rfactor_domain is None else f"producer {number}"
         shown = (x for x in str(level).splitlines() if x.startswith(("root", "rfactor", "leaves")))
         reduced = ", ".join(leaf.name for leaf in level.reduced)
         lines += [f"after rfactor, {role} reduces {reduced}:", *indented(list(shown))]
+    for part in schedule.schedules if isinstance(schedule, Pipeline) else ():
+        lines += [f"{part.name}:", *indented(domain_lines(part))]
     return lines
 
 

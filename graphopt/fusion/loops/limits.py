@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from graphopt.fusion.decompose.primitives import extent
 from graphopt.fusion.loops.statements import Loop, Statement
-from graphopt.fusion.schedule.domain import Axis, Binding, Domain
+from graphopt.fusion.schedule.domain import Axis, Binding, Domain, trips_within
 from graphopt.ir import scalar as sc
 from graphopt.ir.scalar import Expr
 
@@ -74,11 +74,4 @@ class Loops:
         return step is not None and step.lo > 0 and by_lane
 
     def _trips(self, bounds: Sequence[Expr], index: Expr, lane: Expr) -> Expr:
-        trips = extent(index)
-        for bound in bounds:
-            step = sc.coefficient_of(bound.args[0], index)
-            assert step is not None
-            at = {index: sc.ZERO} | ({} if self._lane is sc.ZERO else {self._lane: lane})
-            room = sc.maximum(-sc.substitute(bound.args[0], at), 0)
-            trips = sc.minimum(trips, sc.ceil_div(room, step))
-        return trips
+        return trips_within(bounds, index, {} if self._lane is sc.ZERO else {self._lane: lane})

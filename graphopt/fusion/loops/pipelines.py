@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from graphopt.fusion.decompose.primitives import Buffer, extent
+from graphopt.fusion.decompose.primitives import extent
 from graphopt.fusion.loops.statements import Function, Let, Loop, Note, Statement, When
 from graphopt.fusion.schedule.pipeline import Part, Pipeline, Repeat, Size
 from graphopt.fusion.schedule.schedule import Schedule
 from graphopt.ir import scalar as sc
 from graphopt.ir.scalar import Expr
+
+
+def _repeated(index: Expr, count: Expr, body: Sequence[Statement]) -> Statement:
+    return When(count > 0, body) if index is sc.ZERO else Loop(index, sc.ZERO, count, body)
 
 
 def build_pipeline(pipeline: Pipeline, build: Callable[[Schedule], Function]) -> Function:
@@ -21,26 +25,22 @@ def build_pipeline(pipeline: Pipeline, build: Callable[[Schedule], Function]) ->
             if isinstance(part, Size):
                 lines.append(Let(part.symbol, part.value))
             elif isinstance(part, Repeat):
-                lines.append(Loop(part.index, sc.ZERO, part.count, statements(part.parts)))
+                lines.append(_repeated(part.index, part.count, statements(part.parts)))
             else:
                 functions.append(inner := build(part))
-                tasks = Loop(inner.task, sc.ZERO, extent(inner.task), inner.body)
-                lines += [
-                    Note(part.name),
-                    When(sc.TRUE, inner.body) if inner.task is sc.ZERO else tasks,
-                ]
+                lines += [Note(part.name), _repeated(inner.task, extent(inner.task), inner.body)]
         return lines
 
     body = statements(pipeline.parts)
     # One schedule has finished with its own buffers before the next starts, so they can be shared.
-    shared: dict[Expr, Buffer] = {buffer.symbol: buffer for buffer in pipeline.buffers}
+    shared = dict(pipeline.buffers)
     for buffer in sorted((b for each in functions for b in each.shared), key=lambda b: b.size.hi):
         shared[buffer.symbol] = buffer
     writes = {b.symbol: b for each in functions for b in each.writes if b.symbol not in shared}
     reads = {symbol for each in functions for symbol in each.reads} - shared.keys() - writes.keys()
     return Function(
         pipeline.name,
-        ", then ".join(schedule.name for schedule in pipeline.schedules),
+        f"{pipeline}\nplaced   {', '.join(schedule.name for schedule in pipeline.schedules)}",
         body,
         pipeline.task,
         sc.ZERO,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from graphopt.fusion.decompose.attending import Factors, is_attention
 from graphopt.fusion.decompose.primitives import (
     Buffer,
     Index,
@@ -14,7 +15,6 @@ from graphopt.fusion.decompose.primitives import (
     load,
     volume,
 )
-from graphopt.fusion.plan.attention import Factors, is_attention
 from graphopt.fusion.plan.nest import Nest
 from graphopt.ir import scalar as sc
 from graphopt.ir.scalar import Expr

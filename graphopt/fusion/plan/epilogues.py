@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from graphopt.fusion.decompose import reducers
+from graphopt.fusion.decompose.attending import is_attention
 from graphopt.fusion.decompose.primitives import (
     Buffer,
     Index,
@@ -18,7 +19,6 @@ from graphopt.fusion.decompose.primitives import (
     unravel,
     volume,
 )
-from graphopt.fusion.plan.attention import is_attention
 from graphopt.fusion.plan.nest import Nest, refined
 from graphopt.ir import scalar as sc
 from graphopt.ir.scalar import Expr

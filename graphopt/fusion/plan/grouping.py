@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import permutations, product
 
 from graphopt.fusion.decompose import reducers
+from graphopt.fusion.decompose.attending import is_attention
 from graphopt.fusion.decompose.primitives import (
     Index,
     Program,
@@ -18,7 +19,6 @@ from graphopt.fusion.decompose.primitives import (
     unravel,
     volume,
 )
-from graphopt.fusion.plan.attention import is_attention, with_attention
 from graphopt.fusion.plan.caches import with_caches
 from graphopt.fusion.plan.epilogues import with_epilogues
 from graphopt.fusion.plan.factors import with_stored_factors
@@ -36,7 +36,7 @@ _MAX_WIDE_VALUES = 128  # in a nest: a CPU keeps each vector of 64-bit elements 
 
 def plan_nests(program: Program) -> list[Nest]:
     nests: list[Nest] = []
-    for stage in with_epilogues(with_stored_factors(with_attention(_needed(program)))):
+    for stage in with_epilogues(with_stored_factors(_needed(program))):
         stage = replace(stage, axes=tuple(axis for axis in stage.axes if axis is not sc.ZERO))
         feeding = [i for i, n in enumerate(nests) if any(stage.reads(s.target) for s in n.stages)]
         for index in reversed(range(max(feeding, default=0), len(nests))):

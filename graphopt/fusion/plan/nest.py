@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from graphopt.fusion.decompose import reducers
-from graphopt.fusion.decompose.primitives import Buffer, Index, Stage, extent, load, volume
+from graphopt.fusion.decompose.primitives import (
+    Buffer,
+    Index,
+    Stage,
+    extent,
+    extents,
+    linear,
+    load,
+    volume,
+)
 from graphopt.ir import scalar as sc
+from graphopt.ir.dtypes import DType
 from graphopt.ir.scalar import Expr
 
 
@@ -77,6 +87,35 @@ class Nest:
 
     def rewritten(self, rewrite: Callable[[Expr], Expr]) -> Nest:
         return replace(self, stages=tuple(stage.rewritten(rewrite) for stage in self.stages))
+
+
+class NestBuilder:
+    """A nest that a scheduler needs for its own work, made a stage at a time."""
+
+    def __init__(self, rows: Iterable[Expr], columns: Index = ()) -> None:
+        self._rows, self._columns = tuple(axis for axis in rows if axis is not sc.ZERO), columns
+        self._row = linear(self._rows, extents(self._rows))
+        self._stages: list[Stage] = []
+
+    def _for_each_row(self, name: str, dtype: DType) -> Buffer:
+        return Buffer(sc.symbol(name, dtype), volume(self._rows))
+
+    def reduce(self, name: str, reducer: reducers.Reducer, value: Expr) -> Expr:
+        target, axes = self._for_each_row(name, value.dtype), (*self._rows, *self._columns)
+        self._stages.append(Stage(target, self._row, (value,), axes, reducer, self._columns))
+        return load(target.symbol, self._row)
+
+    def store(self, target: Buffer, offset: Expr, value: Expr) -> None:
+        columns = () if offset.free.isdisjoint(self._columns) else self._columns
+        self._stages.append(Stage(target, offset, (value,), (*self._rows, *columns)))
+
+    def by_row(self, name: str, value: Expr) -> Expr:
+        """Store a value of each row. Returns what loads it."""
+        self.store(target := self._for_each_row(name, value.dtype), self._row, value)
+        return load(target.symbol, self._row)
+
+    def built(self) -> Nest:
+        return Nest(self._rows, self._columns, tuple(self._stages))
 
 
 def refined(nest: Nest) -> Nest:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from graphopt.fusion.schedule.pipeline import Launch
+from graphopt.fusion.schedule.schedule import Schedule
 from graphopt.ir import scalar as sc
 from graphopt.ir.scalar import Expr
 
@@ -26,7 +26,7 @@ class Tuning:
         return int(size * 2.0**self.grain)
 
 
-Scheduler: TypeAlias = Callable[[], Launch | Sequence[Launch]]
+Scheduler: TypeAlias = Callable[[], Schedule | Sequence[Schedule]]
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Choice:
     """Ways to run one nest. The launcher takes the first whose condition holds."""
 
     avoided: str = ""
-    options: list[tuple[Expr, Sequence[Launch]]] = field(default_factory=list)
+    options: list[tuple[Expr, Sequence[Schedule]]] = field(default_factory=list)
     optional: list[tuple[Expr, str]] = field(default_factory=list)  # those that can be avoided
 
     @property
@@ -54,9 +54,9 @@ class Choice:
             self.options.append((sc.TRUE, _listed(build())))
         return self
 
-    def taken(self, sizes: Mapping[Expr, int]) -> Sequence[Launch]:
+    def taken(self, sizes: Mapping[Expr, int]) -> Sequence[Schedule]:
         return next(found for condition, found in self.options if sc.evaluate(condition, sizes))
 
 
-def _listed(built: Launch | Sequence[Launch]) -> Sequence[Launch]:
-    return [built] if isinstance(built, Launch) else built
+def _listed(built: Schedule | Sequence[Schedule]) -> Sequence[Schedule]:
+    return [built] if isinstance(built, Schedule) else built

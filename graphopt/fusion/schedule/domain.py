@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 import enum
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from graphopt.fusion.decompose.primitives import GUARDED, extent
@@ -26,6 +26,7 @@ class Binding(enum.Enum):
     SERIAL = "serial"
     UNROLLED = "unrolled"
     MMA = "mma"  # the depth of a product, along which a matrix instruction is repeated
+    TILE = "tile"  # left to the schedules of the stages that are placed around it
     REPEAT = "repeat"  # rows that share their reductions, and differ only in what they store
     VECTOR = "vector"
     THREAD_X = "thread.x"
@@ -151,6 +152,12 @@ class Domain:
         self._apply(Transform("shift", (axis,), (moved,), (index,), bound))
         return moved
 
+    def narrow(self, axis: Axis, start: Expr, count: Expr) -> Axis:
+        """Only a stretch that each task works out for itself. The rest must not matter."""
+        stretch = self._new("stretch", count, self.kinds[axis])
+        self._apply(Transform("narrow", (axis,), (stretch,), (start + stretch.index,)))
+        return stretch
+
     def reorder(self, *order: Axis) -> None:
         """Put these leaves last, in this order."""
         self.leaves = [leaf for leaf in self.leaves if leaf not in order] + list(order)
@@ -230,6 +237,17 @@ class Domain:
         if self.rfactor_domain is not None:
             lines.append(f"rfactor  {self._show(self.rfactor_domain)}")
         return "\n".join([*lines, f"leaves   {self._show(self.leaves)}"])
+
+
+def trips_within(bounds: Iterable[Expr], index: Expr, others: Mapping[Expr, Expr]) -> Expr:
+    """How many of an index's first values keep some bounds, with the `others` at those values."""
+    trips = extent(index)
+    for bound in bounds:
+        step = sc.coefficient_of(bound.args[0], index)
+        assert step is not None
+        room = sc.maximum(-sc.substitute(bound.args[0], {**others, index: sc.ZERO}), 0)
+        trips = sc.minimum(trips, sc.ceil_div(room, step))
+    return trips
 
 
 def _replayed(transform: Transform, expr: Expr) -> Expr:

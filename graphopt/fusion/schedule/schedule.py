@@ -14,7 +14,7 @@ from graphopt.ir.scalar import Expr
 
 # A reduction is factored by where its leaves run, from the cheapest meeting place to the dearest.
 _LEVELS = (
-    (Binding.MMA,),
+    (Binding.MMA, Binding.TILE),
     (Binding.SERIAL, Binding.UNROLLED),
     (Binding.VECTOR,),
     (Binding.THREAD_X,),

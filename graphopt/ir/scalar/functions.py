@@ -80,6 +80,8 @@ FUNCTIONS = {
     "pair_of": Signature("float32 same".split(), Speed.CHEAP, INT32),
     **_alike("pair_in", "int32 index same same", Speed.CHEAP),
     **_alike("pair_product", "int32 same", Speed.CHEAP),
+    # The sum of its operand along the depth of a head, until attention's stage takes it in.
+    **_alike("dot", "float32", Speed.FREE),
     # Its first operand, which is known to be zero where the second is false.
     **_alike("zero_unless", "float32 bool", Speed.FREE),
     # Its first operand, which nothing reads where the second is false.

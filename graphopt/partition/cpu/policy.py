@@ -7,12 +7,14 @@ of layout, and is back at the shared plan.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from graphopt.cpu.products import FEW_ROWS
 from graphopt.cpu.targets import targets
 from graphopt.fusion.decompose import CPU_DECOMPOSITIONS
 from graphopt.fusion.decompose.primitives import Refusal
 from graphopt.ir import scalar as sc
+from graphopt.ir.attention import OPERATORS
 from graphopt.ir.caches import caches
 from graphopt.ir.composites import inverse, to_channels_last
 from graphopt.ir.graph import Graph
@@ -53,7 +55,7 @@ class CpuPolicy(Policy):
         partition.claim_each(self._layouts.around_convolution)
         partition.claim_each(self._layouts.between_convolutions)
         partition.claim_each(self._packed_product)
-        partition.claim_each(_attention)
+        partition.claim_each(partial(_attention, attention.groups_in(partition.graph)))
         partition.claim_each(self._alone)
 
     def function(
@@ -100,7 +102,7 @@ class CpuPolicy(Policy):
         if self._weights.unpacking(node):
             return [node]
         # The scores of attention would go through memory here, and an image across the vectors.
-        if node.kind in attention.OPERATORS or node.kind in IMAGE_OPERATORS:
+        if node.kind in OPERATORS or node.kind in IMAGE_OPERATORS:
             return []
         if node.kind in CONVERSIONS:  # onnxruntime finds its quantised operators by them
             return []
@@ -112,9 +114,12 @@ class CpuPolicy(Policy):
         return products.with_epilogue([node], partition) if is_product else [node]
 
 
-def _attention(node: Node, partition: Partition) -> Sequence[Node]:
-    if (block := attention.starting_at(node, partition)) is None:
+def _attention(
+    groups: Mapping[Node, attention.AttentionGroup], node: Node, partition: Partition
+) -> Sequence[Node]:
+    if node not in groups:
         return []
+    block = attention.screened(groups[node], partition)
     if attention.is_one_nest(partition.kernel(block.nodes)):
         return attention.with_surroundings(block, partition, attention.is_one_nest)
     if partition.always and node.kind in CPU_DECOMPOSITIONS:

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from graphopt.ir import dtypes
+from graphopt.ir.attention import require
 from graphopt.ir.node import Value
 from graphopt.ir.operators import axis_of, known
 from graphopt.ir.scalar import Expr
 from graphopt.passes.attention.groups import materialised
-from graphopt.passes.attention.matching import AttentionBlock, Factor, repeated_heads
-from graphopt.passes.attention.refusals import require
+from graphopt.passes.attention.matching import Factor, MaskedAttention, repeated_heads
 from graphopt.passes.attention.sizes import (
     is_unstretched,
     likely_shape,
@@ -35,7 +35,7 @@ class Operands:
     value: Value
 
     @staticmethod
-    def of(attention: AttentionBlock, rw: Rewriter) -> Operands:
+    def of(attention: MaskedAttention, rw: Rewriter) -> Operands:
         def by_head(factor: Factor) -> Value:
             value = materialised(factor, rw)
             return value if value.type.rank == 4 else rw.with_axes("Unsqueeze", value, [1])

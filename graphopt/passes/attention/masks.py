@@ -15,14 +15,14 @@ from functools import cached_property
 import numpy as np
 
 from graphopt.ir import dtypes
+from graphopt.ir.attention import require
 from graphopt.ir.dtypes import DType
 from graphopt.ir.node import Value, upstream
 from graphopt.ir.operators import known
 from graphopt.passes.attention.causality import triangles
 from graphopt.passes.attention.elements import NOUGHT, Elements, Span, span_of
 from graphopt.passes.attention.layouts import SWAP, Operands
-from graphopt.passes.attention.matching import AttentionBlock, Bias, Fill, Mask
-from graphopt.passes.attention.refusals import require
+from graphopt.passes.attention.matching import Bias, Fill, Mask, MaskedAttention
 from graphopt.passes.attention.sizes import is_unstretched
 from graphopt.passes.rewriter import Rewriter
 
@@ -95,7 +95,7 @@ class Masking:
     rw: Rewriter
 
     @staticmethod
-    def of(attention: AttentionBlock, has_own_keys: bool, rw: Rewriter) -> Masking | None:
+    def of(attention: MaskedAttention, has_own_keys: bool, rw: Rewriter) -> Masking | None:
         """Keys that a model does not project itself may hold any number."""
         if not attention.masks:
             return None

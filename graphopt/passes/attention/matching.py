@@ -1,4 +1,4 @@
-"""Recognising softmax(q @ k' * scale + masks) @ v by its structure.
+"""Reading a block of attention as softmax(q @ k' * scale + masks) @ v, as operators take it.
 
 Exporters tie dims together through Reshapes that prove nothing, so shapes are compared as they
 would be if input dims of one name agreed. The rewriting deals with those that do not.
@@ -12,11 +12,11 @@ from dataclasses import dataclass, replace
 from graphopt.ir import dtypes
 from graphopt.ir import operators as ops
 from graphopt.ir import scalar as sc
+from graphopt.ir.attention import MAX_STEPS, AttentionBlock, NotAttention, block_ending_in, require
 from graphopt.ir.node import Node, Value
-from graphopt.ir.operators import NotKnown, known
+from graphopt.ir.operators import NotKnown, known, uniform
 from graphopt.ir.types import Shape
-from graphopt.passes.algebra import uniform
-from graphopt.passes.attention.refusals import MAX_STEPS, NotAttention, products_before, require
+from graphopt.passes.attention.neighbours import products_before
 from graphopt.passes.attention.sizes import likely_shape, trusted_shape
 from graphopt.passes.rewriter import Rewriter, either_way
 
@@ -61,7 +61,7 @@ Mask = Bias | Fill | Floor
 
 
 @dataclass(frozen=True)
-class AttentionBlock:
+class MaskedAttention:
     """The three operands have the leading dims `lead`: batch and heads, or the two as one."""
 
     query: Factor
@@ -133,30 +133,11 @@ def _passes_through(value: Value) -> bool:
     return is_cast or _regroups_lead(value)
 
 
-def _softmax_behind(value: Value, rw: Rewriter) -> tuple[Node, bool]:
-    """The Softmax, and whether its NaNs are replaced by 0, as PyTorch's exporters have it."""
-    zeroes_nan, readers = False, 1
-    for _ in range(MAX_STEPS):
-        require(rw.uses(value) == readers, "something else reads its weights")
-        node, readers = value.node, 1
-        if node.kind == "Softmax":
-            is_last = ops.softmax_axes(node) == (len(ops.dims(node)) - 1,)
-            require(is_last, "the Softmax is not along the last axis alone")
-            return node, zeroes_nan
-        if _zeroes_nan(node, rw):
-            value, zeroes_nan, readers = node.operand(2), True, 2
-        else:
-            require(_passes_through(value), f"its weights reach the product through {node.op.name}")
-            value = node.operand(0)
-    raise NotAttention("too many nodes lie between the Softmax and the second product")
-
-
-def _zeroes_nan(node: Node, rw: Rewriter) -> bool:
-    if node.kind != "Where":
-        return False
-    test, other, weights = node.operands
-    is_test = test.kind == "IsNaN" and test.node.operand(0) == weights and rw.uses(test) == 1
-    return is_test and uniform(other) == 0 and node.out.shape == weights.shape
+def _need_plain_weights(block: AttentionBlock, rw: Rewriter) -> None:
+    for node in reversed(block.weighing):
+        require(rw.uses(node.out) == block.reads[node.out], "something else reads its weights")
+        is_plain = node.kind in ("IsNaN", "Softmax", "Where") or _passes_through(node.out)
+        require(is_plain, f"its weights reach the product through {node.op.name}")
 
 
 def _masked(node: Node, scale: float) -> Iterator[tuple[Value, Mask]]:
@@ -173,35 +154,22 @@ def _masked(node: Node, scale: float) -> Iterator[tuple[Value, Mask]]:
                 yield x, Fill(node.operand(0), kept, number * scale)
 
 
-def _is_less_its_maximum(value: Value, rw: Rewriter) -> bool:
-    """Softmax does that itself."""
-    if value.kind != "Sub" or value.node.operand(1).kind != "ReduceMax":
-        return False
-    scores, peak = value.node.operands
-    rows = ops.reduced_axes(peak.node) == (known(scores.type.rank) - 1,)
-    kept = peak.node.operand(0) == scores and peak.node.attribute("keepdims", 1)
-    return bool(rows and kept and rw.uses(peak) == 1)
-
-
 def _scores_behind(
-    value: Value, rw: Rewriter, scale: float = 1.0, steps: int = 0, readers: int = 1
+    value: Value, scale: float = 1.0, steps: int = 0
 ) -> tuple[Node, float, list[tuple[Value, Mask]]]:
     """The product, its scale, and each mask with the scores that it is applied to."""
-    require(rw.uses(value) == readers, "something else reads its scores")
     require(steps < MAX_STEPS, "too many nodes lie between the first product and the Softmax")
-    if not steps and _is_less_its_maximum(value, rw):
-        return _scores_behind(value.node.operand(0), rw, scale, 1, readers=2)
     if value.kind == "MatMul":
         return value.node, scale, []
     if (scaled := _unscaled(value)) is not None:
-        return _scores_behind(scaled[0], rw, scale * scaled[1], steps + 1)
+        return _scores_behind(scaled[0], scale * scaled[1], steps + 1)
     if _passes_through(value):
-        return _scores_behind(value.node.operand(0), rw, scale, steps + 1)
+        return _scores_behind(value.node.operand(0), scale, steps + 1)
     refusal: NotKnown = NotAttention(f"its scores reach the Softmax through {value.node.op.name}")
     for scores, mask in _masked(value.node, scale):
         try:
             require(_fits(value, scores), "a mask is larger than the scores")
-            product, total, masks = _scores_behind(scores, rw, scale, steps + 1)
+            product, total, masks = _scores_behind(scores, scale, steps + 1)
         except NotKnown as failure:
             refusal = failure if products_before(scores.node) else refusal
             continue
@@ -216,12 +184,16 @@ def _fits(masked: Value, scores: Value) -> bool:
     return len(before) == len(after) and all(a is b or a is not sc.ONE for a, b in pairs)
 
 
-def recognise(mixing: Node, rw: Rewriter) -> AttentionBlock:
-    """The attention that ends in this MatMul; raises NotKnown if there is none."""
+def as_masked(mixing: Node, rw: Rewriter) -> MaskedAttention:
+    """The block that ends in this MatMul; raises NotKnown if there is none of this form."""
     dtype = mixing.out.dtype
     require(dtype in FLOATS, f"it is in {dtype}, not float32 or float16")
-    softmax, zeroes_nan = _softmax_behind(mixing.operand(0), rw)
-    product, scale, masked = _scores_behind(softmax.operand(0), rw)
+    block = block_ending_in(mixing)
+    _need_plain_weights(block, rw)
+    product, scale, masked = _scores_behind(block.scores)
+    require(product is block.product, "a bias comes from a matrix product")
+    scores = (node.out for node in (product, *block.scoring))
+    require(all(rw.uses(v) == block.reads[v] for v in scores), "something else reads its scores")
     sites = (product.out, *(site for site, _ in masked))
     require(all(site.dtype is dtype for site in sites), "its scores and values differ in type")
     operands = (*product.operands, mixing.operand(1))
@@ -245,4 +217,4 @@ def recognise(mixing: Node, rw: Rewriter) -> AttentionBlock:
     scale *= query.scale * key.scale
     query, key = replace(query, scale=1.0), replace(key, scale=1.0)
     masks = tuple(mask for _, mask in masked)
-    return AttentionBlock(query, key, value, lead, scale, masks, zeroes_nan)
+    return MaskedAttention(query, key, value, lead, scale, masks, block.zeroes_nan)

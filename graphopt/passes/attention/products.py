@@ -6,7 +6,7 @@ from graphopt.ir import scalar as sc
 from graphopt.ir.graph import Graph
 from graphopt.ir.node import Node, Value
 from graphopt.ir.operators import known
-from graphopt.passes.attention.refusals import (
+from graphopt.passes.attention.neighbours import (
     nodes_between,
     products_before,
     softmaxes_between_products,

@@ -9,15 +9,16 @@ from typing import Any
 
 from graphopt.ir import dtypes
 from graphopt.ir import operators as ops
+from graphopt.ir.attention import NotAttention, require
 from graphopt.ir.graph import Graph
 from graphopt.ir.node import ABSENT, Node, Value, upstream
 from graphopt.ir.operators import NotKnown, known
 from graphopt.passes.attention import groups
 from graphopt.passes.attention.layouts import SWAP, Operands, by_position, joined_heads, padded
 from graphopt.passes.attention.masks import FLOORS, Masking
-from graphopt.passes.attention.matching import AttentionBlock, Fill, recognise
+from graphopt.passes.attention.matching import Fill, MaskedAttention, as_masked
+from graphopt.passes.attention.neighbours import softmaxes_between_products
 from graphopt.passes.attention.products import with_literal_views, with_matmuls
-from graphopt.passes.attention.refusals import NotAttention, require, softmaxes_between_products
 from graphopt.passes.attention.sizes import (
     are_equal,
     are_tied,
@@ -64,7 +65,7 @@ class _Layers:
         self._overlong: dict[Value, _Overlong] = {}
 
     def rewritten(self, mixing: Node) -> Value:
-        rw, attention = self.rw, recognise(mixing, self.rw)
+        rw, attention = self.rw, as_masked(mixing, self.rw)
         opset = _STANDARD_OPSET if self.target == "onnx" else _OLDEST_OPSET
         require(rw.opset >= opset, f"the operator for this target needs opset {opset}")
         require(0 < attention.scale < 2**32, "its scale is negative or huge")
@@ -108,7 +109,7 @@ class _Layers:
     def _first_rows(self, value: Value, count: Value) -> Value:
         return self.rw.make("Slice", value, self.rw.literal([0]), count, self.rw.literal([1]))
 
-    def _masking(self, attention: AttentionBlock, operands: Operands) -> Masking | None:
+    def _masking(self, attention: MaskedAttention, operands: Operands) -> Masking | None:
         has_own_keys = shares_rows(operands.key, operands.value)
         require(
             has_own_keys or not any(isinstance(mask, Fill) for mask in attention.masks),

@@ -1,26 +1,16 @@
-"""Why a Softmax between two products is not taken as attention."""
+"""The products of any kind on either side of a Softmax, whether or not they are attention."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 
+from graphopt.ir.attention import MAX_STEPS
 from graphopt.ir.graph import Graph
 from graphopt.ir.node import Node, upstream
-from graphopt.ir.operators import NotKnown
 
-MAX_STEPS = 16  # between two of attention's landmarks
 _PRODUCTS = frozenset(
     "Einsum FusedMatMul Gemm MatMul MatMulInteger MatMulIntegerToFloat QLinearMatMul".split()
 )
-
-
-class NotAttention(NotKnown):
-    """Its message completes "it is not taken as attention, because"."""
-
-
-def require(condition: object, otherwise: str) -> None:
-    if not condition:
-        raise NotAttention(otherwise)
 
 
 def _nearest_products(start: Node, beside: Callable[[Node], Iterable[Node]]) -> list[Node]:
