@@ -19,6 +19,7 @@ from graphopt.io.runtime import blaming_invalid
 from graphopt.io.writing import size_of
 from graphopt.job import Request, optimize_model
 from graphopt.optimization import Fuse, Options, Progress
+from graphopt.padding.outputs import PaddingOption, Reading
 from graphopt.passes.context import TargetOption
 from graphopt.precision.choices import Precision
 from graphopt.result import Result
@@ -46,6 +47,8 @@ def optimize(
     dynamic: Mapping[str, Mapping[int, str]] | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     dims: Mapping[str, int] | None = None,
+    padding: PaddingOption = "keep",
+    last_token: str | Sequence[str] = (),
     verify: bool = True,
     inputs: FeedSource | Sequence[FeedSource] | None = None,
     rtol: float | None = None,
@@ -83,6 +86,7 @@ def optimize(
         input_shapes=input_shapes or {},
         dims=dims or {},
         dynamic=dynamic or {},
+        reading=Reading(padding, (last_token,) if isinstance(last_token, str) else (*last_token,)),
         verify=verify,
         strict=strict,
         inputs=inputs,

@@ -14,7 +14,7 @@ from graphopt.library.build import Build
 from graphopt.passes.manager import PassStep
 from graphopt.platforms import host
 
-_LATE = ("fuse", "narrow")  # the passes that follow the simplifying
+_LATE = ("fuse", "narrow", "skip-padding")  # the passes that follow the simplifying
 
 
 def node_count(graph: Graph) -> int:

@@ -16,6 +16,7 @@ from graphopt.io.reading import Source
 from graphopt.io.runtime import blaming_invalid
 from graphopt.job import Job, Request
 from graphopt.optimization import compile_together
+from graphopt.padding.outputs import Reading
 from graphopt.result import Result
 from graphopt.verify.rounding import Finding, worst
 
@@ -81,6 +82,7 @@ def _names_in(request: Request) -> set[tuple[str, str]]:
     return {
         *(("input", name) for name in (*request.input_shapes, *request.dynamic)),
         *(("dim", name) for name in request.dims),
+        *(("output", name) for name in request.reading.last_token),
         *(("output", limit.output) for limit in request.options.limits),
     }
 
@@ -90,12 +92,14 @@ def _narrowed(request: Request, folder: Path, name: Path) -> Request:
     inputs, outputs = ({"", *(info.name for info in ends)} for ends in (graph.input, graph.output))
     dims = {dim.dim_param for info in graph.input for dim in info.type.tensor_type.shape.dim}
     limits = tuple(limit for limit in request.options.limits if limit.output in outputs)
+    last = tuple(name for name in request.reading.last_token if name in outputs)
     return replace(
         request,
         options=replace(request.options, limits=limits),
         input_shapes={key: own for key, own in request.input_shapes.items() if key in inputs},
         dynamic={key: own for key, own in request.dynamic.items() if key in inputs},
         dims={key: size for key, size in request.dims.items() if key in dims},
+        reading=Reading(request.reading.padding, last, is_optional=True),
         dump_dir=request.dump_dir and request.dump_dir / stem,
         report=report and report.with_stem(".".join((report.stem, *stem.parts))),
         progress=lambda stage, fraction: request.progress(f"{stage} {name}", fraction),

@@ -17,6 +17,7 @@ from graphopt.io.reading import Source
 from graphopt.io.shapes import with_fixed_shapes
 from graphopt.ir.model import Model
 from graphopt.optimization import Optimization, Options, Progress
+from graphopt.padding.outputs import Reading
 from graphopt.result import Result
 from graphopt.verify import feeds, measures
 from graphopt.verify.batches import freed_and_checked
@@ -33,6 +34,7 @@ class Request:
     input_shapes: Mapping[str, Sequence[int]]
     dims: Mapping[str, int]
     dynamic: Mapping[str, Mapping[int, str]]
+    reading: Reading
     verify: bool
     strict: bool
     inputs: FeedSource | Sequence[FeedSource] | None
@@ -60,6 +62,7 @@ class Job:
         source = Source(model)
         original = with_fixed_shapes(import_model(source), request.input_shapes, request.dims)
         original = self._freed(original) if request.dynamic else original
+        original = request.reading.applied(original)
         given, options = feeds.samples(original, request.inputs), request.options
         measures.limits_by_output(options.limits, [i.name for i in original.graph.shell.output])
         self.run = Optimization(source, original, options, given, request.progress, started)

@@ -21,9 +21,13 @@ from graphopt.io.reading import Source
 from graphopt.io.runtime import installation_warnings
 from graphopt.io.writing import size_of
 from graphopt.ir.graph import Graph
+from graphopt.ir.making import Maker
 from graphopt.ir.model import Device, Model
 from graphopt.ir.node import Node
 from graphopt.library.build import Build, build_library, library_id
+from graphopt.padding.outputs import suggestions
+from graphopt.padding.skipping import RowSkipping
+from graphopt.padding.wide_masks import with_narrow_masks
 from graphopt.partition.cpu.policy import CpuPolicy
 from graphopt.partition.gpu import fuse_for_gpu
 from graphopt.partition.partitioner import Partitioner
@@ -47,6 +51,7 @@ Progress = Callable[[str, float | None], None]
 FORMAT_KEY = "graphopt.format"
 OPSET_STEP = "opset"
 FUSING_PASSES = {Device.ALL: "fuse", Device.CPU: "fuse-products", Device.GPU: "fuse-cuda"}
+SKIPPING_PASS = "skip-padding"
 _DEVICES: dict[TargetOption, tuple[Device, ...]] = {
     "all": tuple(Device),
     "cpu": (Device.ALL, Device.CPU),
@@ -68,12 +73,16 @@ def _narrowing(run: Callable[[Graph, Context], Graph]) -> Pass:
     return Pass("narrow", "with --precision: use fewer bits wherever the budget allows", run)
 
 
+def _skipping(run: Callable[[Graph, Context], Graph]) -> Pass:
+    return Pass(SKIPPING_PASS, "have the CPU's kernels skip the rows that nothing reads", run)
+
+
 def all_passes() -> list[Pass]:
     def unchanged(graph: Graph, _: Context) -> Graph:
         return graph
 
-    fusing = (_fusing(device, unchanged) for device in Device)
-    return [*REPEATED, *FINAL, _narrowing(unchanged), *fusing]
+    shared, cpu, gpu = (_fusing(device, unchanged) for device in Device)
+    return [*REPEATED, *FINAL, _narrowing(unchanged), shared, cpu, _skipping(unchanged), gpu]
 
 
 @dataclass(frozen=True)
@@ -125,6 +134,7 @@ class Options:
         is_fused = "fuse" in wanted and "fuse" not in self.skip and self.fuse != "never"
         devices = _DEVICES[self.target] if is_fused else ()
         ruled_out = [name for device, name in FUSING_PASSES.items() if device not in devices]
+        ruled_out += [SKIPPING_PASS] * (Device.CPU not in devices)
         return set(wanted).difference(self.skip, ruled_out, ["narrow"] * (not self.precision))
 
     def flags(self) -> list[str]:
@@ -170,6 +180,7 @@ class Optimization:
         self._manager = PassManager(
             first, options.target, options.enabled, self._record, options.keep
         )
+        self._row_skipping = RowSkipping(self._partitioner, Maker(first))
         self._tuned: dict[str, Any] = {}
         self._narrowed: Narrowing | None = None
         self.observers: list[Callable[[PassStep], None]] = []
@@ -191,6 +202,7 @@ class Optimization:
             self._manager.run(_fusing(Device.ALL, self._fuse))
             self._manager.run(_fusing(Device.CPU, self._fuse_for_cpu))
             self._manager.run_on_whole(_narrowing(lambda *_: stored_narrow(self._manager.model)))
+            self._manager.run(_skipping(self._skip_padding))
             self._manager.run(_fusing(Device.GPU, self._fuse_for_gpu))
         finally:
             self.optimised = _stamped(self.model_of(self._manager.graph))
@@ -225,7 +237,11 @@ class Optimization:
         return CpuPolicy(self._manager.model, self._partitioner, nested)
 
     def _fuse_for_cpu(self, graph: Graph, _: Context) -> Graph:
-        return self._partitioner.run(graph, self._cpu_policy)
+        graph = self._partitioner.run(graph, self._cpu_policy)
+        return with_narrow_masks(graph, self._partitioner, Maker(self._manager.model))
+
+    def _skip_padding(self, graph: Graph, _: Context) -> Graph:
+        return self._row_skipping.run(graph)
 
     def _fuse_for_gpu(self, graph: Graph, _: Context) -> Graph:
         return fuse_for_gpu(graph, self._partitioner)
@@ -263,7 +279,7 @@ class Optimization:
     @cached_property
     def _original_side(self) -> Side:
         given = self.source.path or self.source.proto.SerializeToString()
-        return Side(self.original, None if self.original.has_new_inputs else given)
+        return Side(self.original, None if self.original.is_edited else given)
 
     @cached_property
     def subject(self) -> Subject:
@@ -302,6 +318,11 @@ class Optimization:
     def lowered(self) -> Lowered:
         return lower(self.optimised)
 
+    @cached_property
+    def _suggestions(self) -> list[dict[str, str]]:
+        can_skip = {SKIPPING_PASS, FUSING_PASSES[Device.CPU]} <= self.options.enabled
+        return list(suggestions(self._manager.model, self._manager.plain, can_skip))
+
     def stats(self) -> dict[str, Any]:
         return {
             "format": FORMAT_VERSION,
@@ -310,6 +331,8 @@ class Optimization:
             "bytes": {"before": self.source.size, "after": size_of(self.lowered)},
             **self.history.stats(self.lowered.alias_count),
             **figures.fusion_stats(self.optimised, self.kernels, self.build),
+            "padding": list(map(asdict, self._row_skipping.findings)),
+            "suggestions": self._suggestions,
             **self._tuned,
             **({"precision": self._narrowed.stats} if self._narrowed else {}),
             "verification": asdict(self.verdict),

@@ -7,7 +7,7 @@ from pathlib import Path
 import graphopt
 
 LAYERS = """errors version files | ledger platforms | ir | io | passes fusion editing
-    | cpu gpu | partition library
+    | cpu gpu | partition library | padding
     | serving | verify figures result | precision timing folder_result | optimization | explain
     | diff job
     | folder | api

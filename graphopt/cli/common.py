@@ -80,6 +80,23 @@ class Command(click.Command):
             signal.signal(signal.SIGTERM, earlier)
 
 
+def reading_options(command: Function) -> Function:
+    """Those by which a user says what they read of the outputs."""
+    command = click.option(
+        "--last-token",
+        multiple=True,
+        metavar="OUTPUT",
+        help="This output keeps its last position alone. Repeatable.",
+    )(command)
+    return click.option(
+        "--padding",
+        type=click.Choice(["keep", "zero"]),
+        default="keep",
+        show_default=True,
+        help="zero: outputs are zeros at the positions that the attention mask hides.",
+    )(command)
+
+
 def check_options(command: Function) -> Function:
     """Those of a numeric comparison."""
     limits = {

@@ -16,6 +16,7 @@ from graphopt.cli.common import (
     check_options,
     echo_json,
     parse_axes,
+    reading_options,
     size_options,
     warn,
 )
@@ -81,6 +82,7 @@ from graphopt.platforms import PLATFORMS
     metavar="[INPUT:]0=batch...",
     help="Free a batch that is fixed, in this input or in all of them.",
 )
+@reading_options
 @size_options("Fix an input's shape.", "Fix a named dim.")
 @click.option(
     "--tune", is_flag=True, help="Time each kernel's schedules on this machine; keep the fastest."

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 
 from graphopt.cpu import products, schedules
-from graphopt.cpu.masks import visible_keys
+from graphopt.cpu.masks import Visible, visible_keys
 from graphopt.cpu.operands import Product
 from graphopt.cpu.targets import LANES, Target
 from graphopt.fusion.decompose import reducers
@@ -35,7 +35,7 @@ from graphopt.fusion.schedule.pipeline import Pipeline
 from graphopt.fusion.schedule.schedule import Schedule
 from graphopt.fusion.schedule.splitting import consumer_of, shares_of
 from graphopt.ir import scalar as sc
-from graphopt.ir.dtypes import FLOAT32
+from graphopt.ir.dtypes import FLOAT32, INT64
 from graphopt.ir.operators import known
 from graphopt.ir.scalar import Expr
 
@@ -66,9 +66,7 @@ def by_queries(attention: AttentionNest, target: Target) -> list[Schedule]:
         launches += map(schedules.inner_reduction, visible.nests)
         keys = domain.narrow(keys, visible.start * LANES, visible.count)
     flash = _Flash("attention", attention, domain, keys, target)
-    if visible:
-        visible.bound(flash.pipeline, flash.row)
-    return [*launches, flash.finished(panels)]
+    return [*launches, flash.finished(panels, visible)]
 
 
 def by_keys(attention: AttentionNest, target: Target) -> list[Schedule]:
@@ -79,11 +77,12 @@ def by_keys(attention: AttentionNest, target: Target) -> list[Schedule]:
     domain, keys = _in_blocks(attention, _FEW_QUERIES)
     wanted = sc.ceil_div(_ENOUGH_TASKS, sc.maximum(volume(attention.batch), 1))
     length = sc.ceil_div(sc.ceil_div(keys.extent, sc.maximum(wanted, 1)), LANES) * LANES
-    share, own = domain.split(keys, sc.maximum(length, _LEAST_SHARE_KEYS), "share own")
-    domain.bind(Binding.GRID, share)
+    if attention.factors.weight is sc.ZERO:  # to store the weights, a task needs the whole sum
+        share, keys = domain.split(keys, sc.maximum(length, _LEAST_SHARE_KEYS), "share own")
+        domain.bind(Binding.GRID, share)
     is_own = all(set(attention.batch) <= set(store.axes) for store in attention.caches)
-    flash = _Flash("attention split by keys", attention, domain, own, target)
-    producer = flash.finished(None, attention.caches if is_own else ())
+    flash = _Flash("attention split by keys", attention, domain, keys, target)
+    producer = flash.finished(caches=attention.caches if is_own else ())
     consumers = [schedules.outer_reduction(consumer_of(producer))] if producer.spans_grid else []
     return [*(() if is_own else _caches_first(attention)), producer, *consumers]
 
@@ -123,42 +122,92 @@ class _Flash:
         self, name: str, attention: AttentionNest, domain: Domain, keys: Axis, target: Target
     ) -> None:
         self.attention, self.target = attention, target
-        query, head = domain.bound_to(Binding.TILE)
+        self.query_leaf, head = domain.bound_to(Binding.TILE)
         self.slices, self.key_leaf = domain.split(keys, _SLICE_KEYS, "key_slice key")
         domain.bind(Binding.TILE, self.key_leaf)
         nest = replace(attention.nest, stages=(attention.stage, *attention.epilogue))
         self.pipeline = Pipeline(name, nest, domain)
-        self.row, self.wide = self.pipeline.span(query), self.pipeline.span(head)
+        self.row, self.wide = self.pipeline.span(self.query_leaf), self.pipeline.span(head)
 
-    def finished(self, panels: Expr | None, caches: Sequence[Stage] = ()) -> Pipeline:
+    def finished(
+        self,
+        panels: Expr | None = None,
+        visible: Visible | None = None,
+        caches: Sequence[Stage] = (),
+    ) -> Pipeline:
         """The keys may lie in `panels`. A slice of the `caches` is written just before its use."""
+        pipeline = self.pipeline
+        if self.attention.live is sc.TRUE or extent(self.row).hi <= _FEW_QUERIES or caches:
+            self._attend(panels, visible, caches)
+        else:
+            count = self._up_to_last_live()
+            with pipeline.only_if(count > 0):
+                self.row = pipeline.span(self.query_leaf, count)
+                self._attend(panels, visible, caches)
+            self.row = pipeline.span(self.query_leaf)
+        self._place("results", (self.row, self.wide), self._results())
+        return pipeline
+
+    def _up_to_last_live(self) -> Expr:
+        """How many of the block's queries that is."""
+        pipeline, row = self.pipeline, self.row
+        number = sc.where(pipeline.placed(self.attention.live), sc.cast(row + 1, FLOAT32), 0)
+        count = pipeline.extreme(
+            "live_queries", reducers.MAX, number, row, schedules.inner_reduction
+        )
+        return sc.wrap_index(sc.cast(count, INT64), extent(row) + 1)
+
+    def _state(self) -> State:
+        tile = self.pipeline.tile
+        return tile("peaks", self.row), tile("totals", self.row), tile("mixed", self.row, self.wide)
+
+    def _attend(
+        self, panels: Expr | None, visible: Visible | None, caches: Sequence[Stage]
+    ) -> None:
         pipeline, row, wide, depth = self.pipeline, self.row, self.wide, self.attention.depth
+        if visible:
+            visible.bound(pipeline, row)
         factors, reducer = self.attention.factors, known(self.attention.stage.reducer)
         queries = pipeline.tile("queries", row, depth)
         self._store("queries", (row, depth), {queries: pipeline.placed(factors.query)})
-        peak, total = pipeline.tile("peaks", row), pipeline.tile("totals", row)
-        mixed, identity = pipeline.tile("mixed", row, wide), reducer.identity(FLOAT32)
+        (peak, total, mixed), identity = self._state(), reducer.identity(FLOAT32)
         no_total = sc.where(extent(self.attention.key_axis) < 1, 1, identity[1])  # 0, and not NaN
         self._store("no scores yet", (row,), {peak: identity[0], total: no_total})
         self._store("no values yet", (row, wide), {mixed: identity[2]})
+        shown = None if factors.weight is sc.ZERO else factors.weight
+        has_slices = self.slices.extent > 1
         with pipeline.at(self.slices):
             key = pipeline.span(self.key_leaf)
             for cache in caches:
                 self._place("cache", (key, depth if depth in cache.axes else wide), [cache])
             scores = pipeline.tile("scores", row, key)
             self._scores(scores, queries, panels, key)
+            if shown is not None:
+                with pipeline.only_if(has_slices):
+                    self._show("scores as they are", key, scores)
             kept = self._softmax(scores, peak, total, key)
             value = pipeline.placed(factors.value)
             is_whole = extent(wide) % LANES is sc.ZERO and value.op == "load"
             in_place = is_whole and sc.coefficient_of(value.args[1], wide) is sc.ONE
             mixing = self._sums((row, wide), key, scores * value, mixed, mixed * kept + DOT)
             pipeline.compute("values", self._tiled(mixing, in_place))
-        self._place("results", (row, wide), self._results((peak, total, mixed)))
-        return pipeline
+        if shown is not None:
+            with pipeline.at(self.slices):
+                key = pipeline.span(self.key_leaf)
+                last, earlier = pipeline.tile("scores", row, key), softmax_exp(shown - peak)
+                for applies, power in ((~has_slices, last), (has_slices, earlier)):
+                    with pipeline.only_if(applies):
+                        self._show("weights", key, reducer.finish((peak, total, power)))
 
-    def _results(self, state: State) -> list[Stage]:
+    def _show(self, name: str, key: Expr, value: Expr) -> None:
+        """Store it in the output that is to hold the weights."""
+        output, offset, _ = self.attention.factors.weight.args
+        target = Buffer(output, self.attention.nest.points // extent(self.wide))
+        self._place(name, (self.row, key), [Stage(target, offset, (value,), ())])
+
+    def _results(self) -> list[Stage]:
         """The epilogue, or else this task's share of the state."""
-        stage = self.attention.stage
+        stage, state = self.attention.stage, self._state()
         if self.pipeline.spans_grid:
             buffers, offset = shares_of(self.pipeline, stage)
             return [Stage(b, offset, (part,), ()) for b, part in zip(buffers, state, strict=True)]

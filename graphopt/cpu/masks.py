@@ -42,15 +42,14 @@ class Visible:
 
     def bound(self, pipeline: Pipeline, query: Expr) -> None:
         """Give `start` and `count` their values for the block in hand."""
-        nest, ends = NestBuilder((), (query,)), []
-        for reducer, value in ((reducers.MIN, self.first), (reducers.MAX, self.last)):
-            end = pipeline.tile(f"{reducer.name}_vector", sc.ZERO)
-            nest.store(
-                *pipeline.place_of(end), nest.reduce(reducer.name, reducer, pipeline.placed(value))
-            )
-            ends.append(sc.wrap_index(sc.cast(sc.minimum(end, _MOST_KEYS), INT64), self.keys))
-        pipeline.compute("visible keys", inner_reduction(nest.built()))
-        (first, last), is_countable = ends, self.keys < _MOST_KEYS
+
+        def end(name: str, reducer: reducers.Reducer, value: Expr) -> Expr:
+            found = pipeline.extreme(name, reducer, pipeline.placed(value), query, inner_reduction)
+            return sc.wrap_index(sc.cast(sc.minimum(found, _MOST_KEYS), INT64), self.keys)
+
+        first = end("first_seen_vector", reducers.MIN, self.first)
+        last = end("last_seen_vector", reducers.MAX, self.last)
+        is_countable = self.keys < _MOST_KEYS
         stop = sc.where(is_countable, sc.minimum((last + 1) * LANES, self.keys), self.keys)
         pipeline.parts.append(Size(self.start, sc.where(is_countable, first, 0)))
         pipeline.parts.append(Size(self.count, sc.maximum(stop - self.start * LANES, 0)))
@@ -63,7 +62,8 @@ def visible_keys(attention: AttentionNest, keys: Expr) -> Visible | None:
     is_gentle = all(each.op in _GENTLE for each in sc.walk([score]) if DOT in each.free)
     # If each head has a mask of its own, a second look at it costs what it may save.
     is_shared = not score.free.issuperset((*attention.batch, *attention.tall))
-    if key not in mask.free or not (is_gentle and is_shared):
+    is_shown = attention.factors.weight is not sc.ZERO  # a hidden key's weight is stored too
+    if key not in mask.free or is_shown or not (is_gentle and is_shared):
         return None
     masks = NestBuilder([axis for axis in rows if axis in mask.free], (key,))
     is_hidden = mask - masks.reduce("mask_peak", reducers.MAX, mask) < _HIDING
@@ -76,4 +76,6 @@ def visible_keys(attention: AttentionNest, keys: Expr) -> Visible | None:
     energy = heads.by_row("energy", heads.reduce("squares", reducers.SUM, keys * keys))
     may_skip, end = energy < _MOST_ENERGY, sc.cast((extent(key) - 1) // LANES, FLOAT32)
     first, last = sc.where(may_skip, first, 0), sc.where(may_skip, last, end)
+    live = attention.live  # what a dead query sees does not count
+    first, last = sc.where(live, first, math.inf), sc.where(live, last, 0)
     return Visible((masks.built(), heads.built()), first, last, extent(key))

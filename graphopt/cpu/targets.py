@@ -31,7 +31,7 @@ class Work(enum.Flag):
 def _work_in(kernel: Kernel) -> Work:
     kinds = {node.kind for node in kernel.body.nodes}
     found = {
-        Work.ATTENTION: any(is_attention(s) for nest in kernel.usual.nests for s in nest.stages),
+        Work.ATTENTION: kernel.is_paired or any(map(is_attention, kernel.usual.program.stages)),
         Work.IMAGES: RELAYOUT in kinds,
         Work.BLOCKS: BLOCKWISE in kinds,
         Work.INTEGERS: not kinds.isdisjoint(("MatMulInteger", DEQUANTISE)),

@@ -139,4 +139,5 @@ def of_record(record: Record) -> dict[str, Any]:
         "refusals": [asdict(refusal) for refusal in record.refusals],
         "not_attention": [asdict(refusal) for refusal in record.not_attention],
         **{key: record.stats.get(key) for key in ("verification", "fault", "error")},
+        **{key: record.stats.get(key) for key in ("padding", "suggestions")},
     }

@@ -19,7 +19,9 @@ from graphopt.explain.wording import (
     counted,
     fault_rows,
     mention,
+    padding_note,
     precision_notes,
+    suggestion_note,
     tuning_note,
     verdict_notes,
 )
@@ -156,6 +158,11 @@ def show_summary(stats: Mapping[str, Any], files: Mapping[str, Path]) -> None:
         if "precision" in own:
             notes = [name] * bool(name) + precision_notes(own["precision"])
             rows.append(("Precision", "\n".join(notes)))
+        if notes := [padding_note(each) for each in own["padding"] if each["kernels"]]:
+            rows.append(("Padding", "\n".join([name] * bool(name) + notes)))
+    advice = (each for own in (models or {"": stats}).values() for each in own["suggestions"])
+    if notes := list(dict.fromkeys(map(suggestion_note, advice))):
+        rows.append(("Faster with", "\n".join(notes)))
     if "tuning" in stats:
         rows.append(("Tuning", tuning_note(stats["tuning"])))
     if stats["cuda_architectures"]:

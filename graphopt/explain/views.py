@@ -12,7 +12,7 @@ from rich.table import Table
 
 from graphopt.explain.record import Mention, RecordedRewrite
 from graphopt.explain.terminal import Cell, facts, show, table, verdict
-from graphopt.explain.wording import counted, fault_rows
+from graphopt.explain.wording import counted, fault_rows, padding_note, suggestion_note
 from graphopt.ir.text import printable, quoted
 
 _DIFF_COLOURS = {"+": "green", "-": "red"}
@@ -94,6 +94,8 @@ def show_record(found: Mapping[str, Any]) -> None:
     if found["not_attention"]:
         show("", _not_attention(found["not_attention"]))
     ending: list[tuple[str, Cell]] = [("Stopped by", found["error"])] if found["error"] else []
+    ending += [("Padding", padding_note(each)) for each in found["padding"] or ()]
+    ending += [("Faster with", suggestion_note(each)) for each in found["suggestions"] or ()]
     if found["verification"] and found["verification"]["status"] != "skipped":
         ending.append(("Verification", verdict(found["verification"])))
     ending += fault_rows(found["fault"]) if found["fault"] else []

@@ -72,3 +72,15 @@ def fault_rows(fault: Mapping[str, Any]) -> list[tuple[str, str]]:
     rows.append(("To avoid it", shlex.join(fault["advice"])))
     tried = "no longer fails" if fault["advice_verified"] else "still fails, for another reason"
     return [*rows, ("", f"(tried: with this added, verification {tried})")]
+
+
+def padding_note(found: Mapping[str, Any]) -> str:
+    if found["kernels"]:
+        return (
+            f"on a CPU, {counted(found['kernels'], 'call')} skip the unread rows of {found['rows']}"
+        )
+    return f"all rows of {found['rows']} are computed, because {found['reason']}"
+
+
+def suggestion_note(advice: Mapping[str, str]) -> str:
+    return f"{advice['option']} {shlex.quote(advice['value'])}, if {advice['if']}"

@@ -9,6 +9,7 @@ from functools import cached_property
 from graphopt.fusion.cost import plan_cost
 from graphopt.fusion.decompose import CPU_DECOMPOSITIONS, SHAPE_OPERANDS, decompose, reducers
 from graphopt.fusion.decompose.primitives import Program, Refusal
+from graphopt.fusion.decompose.skipping import Axes
 from graphopt.fusion.plan.grouping import plan_nests
 from graphopt.fusion.plan.nest import Nest
 from graphopt.fusion.schedule.choice import Tuning
@@ -44,18 +45,40 @@ class Plan:
 
 
 class Kernel:
-    """`body` has dims of its own, d0, d1, ... `likely` is each in terms of the model's dims."""
+    """`body` has dims of its own, d0, d1, ... `likely` is each in terms of the model's dims.
+
+    With `row_axes`, it skips dead rows. One with a `precondition` on its dims finds the live rows.
+    That has its usual plan alone, and gives an empty result at any other sizes. One that
+    `is_paired` makes or takes the parts of a mask, where its function has the whole.
+    """
 
     def __init__(
-        self, body: Graph, sizes: Mapping[Expr, Expr], device: Device, tuning: Tuning = _UNTUNED
+        self,
+        body: Graph,
+        sizes: Mapping[Expr, Expr],
+        device: Device,
+        tuning: Tuning = _UNTUNED,
+        *,
+        row_axes: Sequence[Axes] = (),
+        precondition: Expr | None = None,
+        is_paired: bool = False,
     ) -> None:
         self.body, self.likely, self.device, self.tuning = body, sizes, device, tuning
+        self.row_axes, self.precondition, self.is_paired = tuple(row_axes), precondition, is_paired
         self.expected = _expected(sizes, by_formula=device is not Device.ALL)
         hashes = graph_hashes(body)
         self.structure = hashes.dag
         self.is_random = any(map(is_random, body.nodes))
         shape = (hashes.shape, _wiring(body)) if self.is_random else hashes.shape
-        self.key = digest(shape, device.value, str(self.expected), tuning, generator_digest())[:16]
+        self.key = digest(
+            shape,
+            device.value,
+            str((self.expected, precondition)),
+            self.row_axes,
+            is_paired,
+            tuning,
+            generator_digest(),
+        )[:16]
 
     @cached_property
     def operators(self) -> list[str]:
@@ -67,6 +90,7 @@ class Kernel:
         nodes = sorted(members(self.body), key=lambda node: node.kind not in CPU_DECOMPOSITIONS)
         telling = dict.fromkeys(node.op.name for node in nodes if node.op.name not in VIEWS)
         stem = "".join(list(telling or self.operators)[:_NAMED_OPERATORS])
+        stem = stem if self.precondition is None else "LiveRows"
         return f"{self.device.value}{stem}_{self.key}"
 
     @property
@@ -81,6 +105,13 @@ class Kernel:
         types = {node.out.dtype for node in products}
         return dtypes.FLOAT16 if types == {dtypes.FLOAT16} else dtypes.FLOAT32
 
+    @property
+    def applies(self) -> Expr:
+        """The sizes at which it computes its body."""
+        if self.precondition is None:
+            return sc.TRUE
+        return sc.and_(self.precondition, self.usual.condition, *self.general.program.requirements)
+
     @cached_property
     def cost(self) -> float:
         return plan_cost(self.usual.program, self.usual.nests)
@@ -88,7 +119,7 @@ class Kernel:
     @cached_property
     def general(self) -> Plan:
         """Right for all sizes, among them operands that turn out to be broadcast."""
-        program = decompose(self.body, self.device)
+        program = decompose(self.body, self.device, self.row_axes)
         return Plan(program, plan_nests(program))
 
     @cached_property
@@ -100,13 +131,42 @@ class Kernel:
             while assumed or program.stretched:
                 if assumed:
                     types = [_substituted(value.type, assumed) for value in self.body.inputs]
-                    program = decompose(self.body.retyped(types, []), self.device)
+                    program = decompose(self.body.retyped(types, []), self.device, self.row_axes)
                 if not (more := _equated(program.stretched)):
                     break
                 assumed = {dim: sc.substitute(size, more) for dim, size in assumed.items()} | more
         except (Refusal, ZeroDivisionError):
             return plan  # the guesses contradict the operators
         return Plan(program, plan_nests(program), assumed) if assumed else plan
+
+    @cached_property
+    def bindable(self) -> dict[int, int]:
+        """The caches with room to spare, each of which a user may bind to the output that extends
+        it. Both go by their numbers."""
+        body = flattened(self.body)
+        for node in (node for node in body.nodes if node.op.name == "GroupQueryAttention"):
+            pasts, presents = node.operands[3:5], node.outputs[1:3]
+            is_direct = all(v in body.inputs and body.use_count(v) == 1 for v in pasts)
+            if is_direct and [body.outputs.count(v) for v in presents if v not in body.users] == [
+                1,
+                1,
+            ]:
+                return dict(
+                    zip(
+                        map(body.inputs.index, pasts),
+                        map(body.outputs.index, presents),
+                        strict=True,
+                    )
+                )
+        return {}
+
+    @cached_property
+    def in_place(self) -> Plan:
+        """The usual plan for caches that are so bound. It stores only the new tokens."""
+        assumed = self.usual.assumed
+        body = self.body.retyped([_substituted(v.type, assumed) for v in self.body.inputs], [])
+        program = decompose(body, self.device, self.row_axes, self.bindable.values())
+        return Plan(program, plan_nests(program), assumed)
 
 
 def _expected(sizes: Mapping[Expr, Expr], by_formula: bool) -> dict[Expr, Expr]:
@@ -199,7 +259,7 @@ def cut_out(
             operands
         )
         inner.update(zip(node.outputs, copy.outputs, strict=True))
-    body = graph_of(parameters.values(), [inner[value] for value in outputs])
+    body = graph_of(parameters.values(), [inner.get(value, value) for value in outputs])
     outer = sc.Rewrite(around.likely if around else {})
     sizes = {dim: outer(likely(size)) for size, dim in dims.items()}
     return Kernel(body, sizes, device), list(parameters)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from graphopt.ir.dtypes import DType
 from graphopt.ir.model import Model
 from graphopt.ir.node import Node, Value, constant
 
-_MIN_BROADCASTS, _AXES_AS_OPERAND = 8, 18  # opsets
+_MIN_BROADCASTS, _UNSQUEEZE_AXES_AS_OPERAND, _AXES_AS_OPERAND = 8, 13, 18  # opsets
 
 
 class Maker:
@@ -29,17 +29,29 @@ class Maker:
     def cast(self, value: Value, dtype: DType) -> Value:
         return value if value.dtype is dtype else self("Cast", value, to=dtype.code)
 
-    def _reduced(self, kind: str, value: Value, axes: Sequence[int]) -> Value:
-        if self.opset < _AXES_AS_OPERAND:
-            return self(kind, value, axes=tuple(axes))
-        return self(kind, value, constant(np.array(axes, np.int64)))
+    def number(self, number: float, dtype: DType) -> Value:
+        return constant(np.array(number, dtype.numpy))
+
+    def integers(self, numbers: Iterable[int]) -> Value:
+        return constant(np.array(list(numbers), np.int64))
+
+    def _with_axes(self, kind: str, value: Value, axes: Sequence[int], **attributes: Any) -> Value:
+        if self.opset < (_UNSQUEEZE_AXES_AS_OPERAND if kind == "Unsqueeze" else _AXES_AS_OPERAND):
+            return self(kind, value, axes=tuple(axes), **attributes)
+        return self(kind, value, self.integers(axes), **attributes)
+
+    def unsqueezed(self, value: Value, axes: Sequence[int]) -> Value:
+        return self._with_axes("Unsqueeze", value, axes) if axes else value
+
+    def highest(self, value: Value, axes: Sequence[int], keepdims: int) -> Value:
+        return self._with_axes("ReduceMax", value, axes, keepdims=keepdims) if axes else value
 
     def mean(self, value: Value, axes: Sequence[int]) -> Value:
-        return self._reduced("ReduceMean", value, axes)
+        return self._with_axes("ReduceMean", value, axes)
 
     def peak(self, value: Value, axes: Sequence[int]) -> Value:
         """The largest magnitude."""
-        return self._reduced("ReduceMax", self("Abs", value), axes)
+        return self._with_axes("ReduceMax", self("Abs", value), axes)
 
     def at_most(self, value: Value, most: float) -> Value:
         if self.opset < _MIN_BROADCASTS:
@@ -47,4 +59,4 @@ class Maker:
         return self("Min", value, most)
 
     def reshape(self, value: Value, *sizes: int) -> Value:
-        return self("Reshape", value, constant(np.array(sizes, np.int64)))
+        return self("Reshape", value, self.integers(sizes))

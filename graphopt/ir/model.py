@@ -36,7 +36,7 @@ class Model:
     opsets: Mapping[str, int]
     defaults: Mapping[str, Tensor] = field(default_factory=dict)  # of inputs that may go unfed
     library_id: str = ""  # of the kernels that its calls were made for
-    has_new_inputs: bool = False  # it takes sizes that the file which it came from refuses
+    is_edited: bool = False  # it takes or gives other tensors than the file which it came from
 
     def operator(self, name: str, domain: str = "") -> Op:
         return operator(name, domain, self.opsets.get(domain, 1))

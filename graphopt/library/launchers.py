@@ -25,7 +25,7 @@ from graphopt.gpu import emitter as gpu_emitter
 from graphopt.gpu.attention import Fork, Matrices, RuntimeProduct
 from graphopt.gpu.choices import choose_all
 from graphopt.ir import scalar as sc
-from graphopt.ir.model import flattened
+from graphopt.ir.model import Device, flattened
 from graphopt.ir.operators import known
 from graphopt.ir.scalar import Expr
 
@@ -39,8 +39,11 @@ def _require(condition: str, complaint: str) -> str:
     return f'if (!call.require({condition}, "{complaint}")) return;'
 
 
-def _preamble(kernel: Kernel) -> Iterator[str]:
-    """Read the inputs, refuse sizes that cannot be right, and make the outputs."""
+def _preamble(kernel: Kernel, binds: bool) -> Iterator[str]:
+    """Read the inputs, refuse sizes that cannot be right, and make the outputs.
+
+    If it `binds` caches in place, it first finds out whether this call's are so.
+    """
     seen: set[Expr] = set()
 
     def bound(sizes: Iterable[Expr], source: str, complaint: str) -> Iterator[str]:
@@ -60,6 +63,9 @@ def _preamble(kernel: Kernel) -> Iterator[str]:
         if value.type.values is not None:
             sizes = f"static_cast<const {c_type(value.dtype)}*>(in{index}.data)"
             yield from bound(value.type.values, sizes, f"input {index} has unexpected sizes")
+    if kernel.precondition is not None:
+        yield "const int64 nothing[] = {0};"
+        yield f"if (!{tight(on_host(kernel.applies))}) return void(call.output(0, nothing, 1));"
     for condition, complaint in kernel.general.program.requirements.items():
         yield _require(on_host(condition), complaint)
     yield f"Memory results[{len(kernel.body.outputs)}];"
@@ -68,12 +74,23 @@ def _preamble(kernel: Kernel) -> Iterator[str]:
         yield f"const int64 shape{index}[] = {{{', '.join(map(on_host, shape)) or '1'}}};"
         yield f"results[{index}] = call.output({index}, shape{index}, {len(shape)});"
         yield f"{type}* const y{index} = static_cast<{type}*>(results[{index}].data);"
+    if binds:
+        yield f"const bool in_place = {_bound_in_place(kernel)};"
     for index, value in enumerate(kernel.body.inputs):
         if value.type.values is None:
-            type = f"const {c_type(value.dtype)}*"
-            yield f"{type} const x{index} = static_cast<{type}>(call.apart(in{index}, results));"
+            type, data = f"const {c_type(value.dtype)}*", f"call.apart(in{index}, results)"
+            data = f"in_place ? nullptr : {data}" if binds and index in kernel.bindable else data
+            yield f"{type} const x{index} = static_cast<{type}>({data});"
     for source, words in kernel.general.program.words.items():
         yield f"const auto {words.symbol.name} = reinterpret_cast<const int32*>({source.name});"
+
+
+def _bound_in_place(kernel: Kernel) -> str:
+    same = (
+        f"in{i}.data == y{o} && in{i}.bytes == results[{o}].bytes"
+        for i, o in kernel.bindable.items()
+    )
+    return " && ".join([*same, tight(on_host(kernel.usual.condition))])
 
 
 def _scratch(buffer: Buffer) -> str:
@@ -101,12 +118,16 @@ class Launcher(abc.ABC):
         self.kernel, self.quick = kernel, quick_operations(kernel.general.program)
         self.functions: list[Printed] = []
         self.schedules: dict[str, Schedule] = {}  # by function
-        cases = []
-        if (condition := self.usual_condition()) is not None:
-            cases.append((condition, self._plan(kernel.usual, usual=True)))
-        if condition != "true":
+        binds = kernel.device is Device.CPU and bool(kernel.bindable)
+        cases = [("in_place", self._plan(kernel.in_place, usual=True))] if binds else []
+        if kernel.precondition is not None:  # its work is slight, so one schedule each will do
+            cases.append(("", self._plan(kernel.usual, usual=False)))
+        elif (condition := self.usual_condition()) != "true":
+            cases += [(condition, self._plan(kernel.usual, usual=True))] if condition else []
             cases.append(("", self._plan(kernel.general, usual=False)))
-        self.lines = [*_preamble(kernel), *_branches(cases)]
+        else:
+            cases.append(("", self._plan(kernel.usual, usual=True)))
+        self.lines = [*_preamble(kernel, binds), *_branches(cases)]
 
     @abc.abstractmethod
     def usual_condition(self) -> str | None:
@@ -122,7 +143,7 @@ class Launcher(abc.ABC):
     def _plan(self, plan: Plan, usual: bool) -> list[str]:
         stored = dict.fromkeys(stage.target for nest in plan.nests for stage in nest.stores)
         lines = [_scratch(buffer) for buffer in stored if buffer.symbol not in plan.program.outputs]
-        existing = {buffer.symbol for buffer in stored}
+        existing = {buffer.symbol for buffer in stored} | plan.program.outputs
         for choice in self.choices(plan, usual):
             lines += self.decided(choice, plan, usual, existing)
         return lines

@@ -26,6 +26,7 @@ from graphopt.passes import (
     lists,
     pooling,
     products,
+    rows,
     slices,
     tied_weights,
     weights,
@@ -48,7 +49,7 @@ REPEATED = (
     weights.PASS,
 )
 # These need a graph that is simple already, and leave more to simplify.
-AROUND_PRODUCTS = (attention.PASS, products.PASS)
+AROUND_PRODUCTS = (rows.PASS, attention.PASS, products.PASS)
 FINAL = (*AROUND_PRODUCTS, tied_weights.PASS)
 MAX_ROUNDS = 32
 
@@ -74,6 +75,7 @@ class PassManager:
         keep: Sequence[str] = (),
     ) -> None:
         self.context, self.graph = Context(model, target, keep), model.graph
+        self.plain = model.graph  # once it is simplified, before its products are rewritten
         self._enabled, self._on_change = enabled, on_change
         self._settled_on: dict[str, Graph] = {}
 
@@ -83,6 +85,7 @@ class PassManager:
 
     def simplify(self) -> None:
         self._settle()
+        self.plain = self.graph
         for each in AROUND_PRODUCTS:
             self.run(each)
         self._settle()

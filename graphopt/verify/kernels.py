@@ -6,10 +6,12 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx
 
+from graphopt.fusion.decompose.skipping import LIVE_ROWS
 from graphopt.fusion.kernel import Kernel
 from graphopt.io.lowering import graph_of, lower
 from graphopt.io.runtime import RuntimeFailure
@@ -44,7 +46,7 @@ def _sizes(kernel: Kernel, guesses: Sequence[Sequence[int]]) -> Iterator[dict[sc
             d for size in kernel.likely.values() for d in sorted(size.free, key=sc.by_rank)
         )
     )
-    seen, body = [], flattened(kernel.body)
+    seen, body = list[dict[sc.Expr, int]](), flattened(kernel.body)
     budget = peak_bytes(body, {}) + _MAX_BYTES
     for sizes in guesses:
         outer = dict(zip(free, itertools.cycle(sizes), strict=False))
@@ -53,8 +55,13 @@ def _sizes(kernel: Kernel, guesses: Sequence[Sequence[int]]) -> Iterator[dict[sc
             own |= {dim: sc.evaluate(size, own) for dim, size in kernel.usual.assumed.items()}
         except ZeroDivisionError:
             continue
-        if own in seen or min(own.values(), default=0) < 0 or not are_valid(kernel.body, own):
+        if any(own.items() <= each.items() for each in seen):
             continue
+        if min(own.values(), default=0) < 0 or not are_valid(kernel.body, own):
+            continue
+        if not sc.evaluate(kernel.applies, own):
+            continue
+        own |= {LIVE_ROWS: _row_count(kernel, own)} if kernel.row_axes else {}
         values = (*kernel.body.inputs, *kernel.body.outputs)
         varying = (known(value.shape) for value in values if value.type.static_shape is None)
         largest = max((math.prod(sc.evaluate(d, own) for d in dims) for dims in varying), default=0)
@@ -63,7 +70,24 @@ def _sizes(kernel: Kernel, guesses: Sequence[Sequence[int]]) -> Iterator[dict[sc
             yield own
     # The general schedules: one operand is broadcast at run time.
     stretched = ({**own, dim: 1} for own in seen[:1] for dim in list(kernel.usual.assumed)[-1:])
-    yield from (own for own in stretched if are_valid(kernel.body, own))
+    valid = (own for own in stretched if are_valid(kernel.body, own))
+    yield from (own for own in valid if sc.evaluate(kernel.applies, own))
+
+
+def _row_count(kernel: Kernel, sizes: Mapping[sc.Expr, int]) -> int:
+    shape = known(kernel.body.outputs[0].shape)
+    return math.prod(sc.evaluate(shape[axis], sizes) for axis in kernel.row_axes[0])
+
+
+def _without_dead_rows(kernel: Kernel, feeds: Feeds, results: Sequence[Any]) -> Sequence[Any]:
+    """Zeros in their place, as a kernel that skips them gives."""
+    live, kept = feeds[f"x{len(kernel.body.inputs) - 1}"], list(results)
+    for index, axes in enumerate(kernel.row_axes):
+        kept[index] = np.array(results[index])
+        by_row = np.moveaxis(kept[index], axes, range(len(axes)))
+        if math.prod(sizes := by_row.shape[: len(axes)]) == live.size:
+            by_row[~live.reshape(sizes)] = 0
+    return kept
 
 
 def _whole_frames(kernel: Kernel) -> list[tuple[int, ...]]:
@@ -135,7 +159,7 @@ def _accepted(kernel: Kernel, body: RemoteSession) -> Iterator[tuple[Feeds, Sequ
                     raise
                 continue
             accepted.append(sizes)
-            yield feeds, want
+            yield feeds, _without_dead_rows(kernel, feeds, want) if kernel.row_axes else want
             break
 
 

@@ -34,7 +34,9 @@ class Subject:
 
     def with_only(self, kernels: Collection[str]) -> Side:
         """The result, with the nodes of every other kernel in its place."""
-        model = replace(self.optimised, graph=inlined(self.optimised.graph, kernels))
+        paired = {kernel.name for kernel in self.kernels if kernel.is_paired}
+        kept = kernels if paired.isdisjoint(kernels) else paired.union(kernels)
+        model = replace(self.optimised, graph=inlined(self.optimised.graph, kept))
         return Side(model, library=self.build.library, every_kernel=True)
 
     def kernel_findings(self, trials: Trials) -> Iterator[tuple[str, Finding]]:

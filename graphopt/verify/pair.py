@@ -8,10 +8,12 @@ from typing import Any
 
 from graphopt.errors import InputError
 from graphopt.io.fused import import_with_calls
+from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
 from graphopt.io.runtime import CPU, CUDA, RuntimeFailure, has_gpu
 from graphopt.ir.model import Device, Model
 from graphopt.ir.node import Node
+from graphopt.padding.outputs import Reading
 from graphopt.serving import find_library, library_path
 from graphopt.verify import feeds, worker
 from graphopt.verify.compare import Tolerance
@@ -22,6 +24,7 @@ from graphopt.verify.rounding import Finding
 from graphopt.verify.trials import Side, Trials, trials
 from graphopt.version import FORMAT_VERSION
 
+_EVERYTHING = Reading()
 _PINNED = "a model that draws random numbers is compared without it; `optimize --strict` runs it"
 
 
@@ -80,6 +83,7 @@ def verify_files(
     criteria: Criteria,
     custom_ops: Sequence[Path] = (),
     strict: bool = False,
+    reading: Reading = _EVERYTHING,
 ) -> dict[str, Any]:
     """What `graphopt verify --json` prints. The first model is the reference.
 
@@ -88,6 +92,8 @@ def verify_files(
     warnings: list[str] = []
     worker.prepare()
     a, b = _opened(first, warnings), _opened(second, warnings)
+    if reading != _EVERYTHING:
+        a = Side(reading.applied(import_model(Source(first))))
     tolerance = Tolerance.of(a.model.graph, b.model.graph, rtol=criteria.rtol, atol=criteria.atol)
     given, divergence = [], None
     if difference := _interface_difference(a.model, b.model):

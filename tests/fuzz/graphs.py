@@ -8,6 +8,7 @@ import onnx
 
 from graphopt.io.runtime import RuntimeFailure
 from graphopt.ir.operators import OLDEST_OPSET
+from tests.fuzz import rows  # noqa: F401  it adds its patterns
 from tests.fuzz.draft import Draft, Rejected
 from tests.fuzz.operators import MOVES
 from tests.fuzz.oracle import Oracle

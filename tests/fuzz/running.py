@@ -24,6 +24,7 @@ GENERATORS = {
     "passes": partial(graphs.case, themes=tuple(PATTERNS), options={"target": "onnx"}),
     "products": partial(graphs.case, themes=_PRODUCTS),
     "attention": partial(graphs.case, themes=("attention", "attention", "attention_operator")),
+    "rows": partial(graphs.case, themes=("padded_batch", "padded_batch", "chosen_rows")),
     "schedules": partial(graphs.case, themes=schedules.THEMES),
 }
 

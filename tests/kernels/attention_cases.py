@@ -207,6 +207,14 @@ TAKEN = {
         f"{CACHED} cos sin",
         "do_rotary = 1, local_window_size = 5",
     ),
+    "weights that are an output too": Case(
+        model_of(
+            "q[B,3,N,32] k[B,3,T,32] v[B,3,T,32] lowest[B,1,N,T]",
+            "y[B,3,N,32] weights[B,3,N,T]",
+            """kt = Transpose<perm = [0, 1, 3, 2]>(k) scores = MatMul(q, kt)
+            masked = Add(scores, lowest) weights = Softmax(masked) y = MatMul(weights, v)""",
+        )
+    ),
     "rotary operators ahead of a cache": _attention(
         f"{QKV} {PAST} {TABLES} int64:ids[B,N]",
         f'{ORT}.MultiHeadAttention<num_heads = 2>(q2, k1, v, "", "", "", pk, pv)',

@@ -113,11 +113,14 @@ def test_a_mark_in_a_hidden_key_does_what_it_did(name, mark, sizes, built):
     assert_same(run(built.models[name], feeds), want)
 
 
-@pytest.mark.parametrize("sizes", [(2, 1, 300), (1, 20, 30)])
-def test_a_cache_can_be_extended_in_its_own_buffer(sizes, built):
+@pytest.mark.parametrize("sizes", [(2, 1, 300), (1, 20, 30), (2, 20, 0)])
+def test_a_cache_in_its_own_buffer_is_touched_only_at_its_tokens(sizes, built):
     library = built.library(runnable_instruction_sets()[-1])
     model, feeds = built.models[ROOMY].SerializeToString(), TAKEN[ROOMY].feed(*sizes)
     want = run(TAKEN[ROOMY].model, feeds)
+    for sample, last in enumerate(feeds["lasts"]):
+        for buffer in (feeds["pk"], feeds["pv"], *want[1:]):
+            buffer[sample, :, max(last + 1, sizes[1]) :] = np.nan
     session = open_session(model, ort.SessionOptions(), [library], (CPU, {}))
     values = {name: ort.OrtValue.ortvalue_from_numpy(array) for name, array in feeds.items()}
     binding = session.io_binding()

@@ -72,9 +72,7 @@ def with_free_batch(
     graph = replace(graph, inputs=inputs, outputs=outputs, shell=shell)
     places = {old: new.place for old, new in followed.items() if new.place}
     counterparts = {old: new.value for old, new in followed.items()}
-    return Freed(
-        model, replace(model, graph=graph, has_new_inputs=True), batch, places, counterparts
-    )
+    return Freed(model, replace(model, graph=graph, is_edited=True), batch, places, counterparts)
 
 
 def _declare(info: onnx.ValueInfoProto, place: BatchPlace, name: str) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 
 from graphopt.fusion.decompose import (
@@ -26,6 +26,7 @@ from graphopt.fusion.decompose.registry import (
     SHAPE_OPERANDS,
     Site,
 )
+from graphopt.fusion.decompose.skipping import Axes, live_elements
 from graphopt.ir import scalar as sc
 from graphopt.ir.attention import blocks_in
 from graphopt.ir.graph import Graph
@@ -52,19 +53,37 @@ __all__ = [
 _TYPED_CONSTANTS = 9  # the opset from which a Constant node holds any type
 
 
-def decompose(body: Graph, device: Device) -> Program:
-    """The program of a fusion. Its inputs are x0, x1, ... and its outputs y0, y1, ..."""
+def decompose(
+    body: Graph, device: Device, row_axes: Sequence[Axes] = (), in_place: Collection[int] = ()
+) -> Program:
+    """The program of a fusion. Its inputs are x0, x1, ... and its outputs y0, y1, ...
+
+    With `row_axes` for each output, it skips the rows that its last input does not mark. The
+    outputs `in_place` are caches that share their memory with the inputs that they extend.
+    """
     body = flattened(body)
-    if blocks := [block for block in blocks_in(body) if not block.shown(body)]:
+    caches = {body.outputs[index]: f"y{index}" for index in in_place}
+    rules = dict[Node, Callable[[Site], Formula]]()
+    for block in blocks_in(body):
         with suppress(attending.Untiled):
-            return _program(body, device, ChainMap(*map(attending.rules_for, blocks)))
-    return _program(body, device, {})
+            weights = attending.shown_weights(block, body)
+            if weights is None or (device is Device.CPU and not row_axes):
+                name = f"y{body.outputs.index(weights)}" if weights else ""
+                rules |= attending.rules_for(block, name)
+    if rules:
+        with suppress(attending.Untiled):
+            return _program(Program(caches), body, device, row_axes, rules)
+    return _program(Program(caches), body, device, row_axes, {})
 
 
 def _program(
-    body: Graph, device: Device, own_rules: Mapping[Node, Callable[[Site], Formula]]
+    program: Program,
+    body: Graph,
+    device: Device,
+    row_axes: Sequence[Axes],
+    own_rules: Mapping[Node, Callable[[Site], Formula]],
 ) -> Program:
-    program, tensors = Program(), dict[Value, Formula]()
+    tensors = dict[Value, Formula]()
     rules = ChainMap(
         GPU_DECOMPOSITIONS if device is Device.GPU else {}, DECOMPOSITIONS, CPU_DECOMPOSITIONS
     )
@@ -105,9 +124,13 @@ def _program(
         except NotKnown:
             raise Refusal(f"the shape of {node.op.name} depends on data") from None
     for index, value in enumerate(body.outputs):
+        if sc.symbol(f"y{index}", value.dtype) in program.outputs:  # its operator has stored it
+            continue
+        shape = known(value.shape)
         while (
             value.kind in VIEWS and value.type.values is None
         ):  # the same elements in the same order, with simpler indices
             value = value.node.operand(0)
-        program.output(f"y{index}", tensor(value))
+        live = live_elements(tensor(body.inputs[-1]), shape, row_axes[index]) if row_axes else None
+        program.output(f"y{index}", tensor(value), live and live.view(tensor(value).shape))
     return program

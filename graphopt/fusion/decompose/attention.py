@@ -10,7 +10,17 @@ from collections.abc import Callable, Sequence
 
 from graphopt.fusion.decompose import reducers
 from graphopt.fusion.decompose.attending import attend, dots
-from graphopt.fusion.decompose.primitives import Formula, Index, Refusal, check
+from graphopt.fusion.decompose.primitives import (
+    Buffer,
+    Formula,
+    Index,
+    Refusal,
+    Stage,
+    check,
+    linear,
+    load,
+    positions,
+)
 from graphopt.fusion.decompose.products import transposed
 from graphopt.fusion.decompose.registry import CPU_DECOMPOSITIONS, Site
 from graphopt.ir import scalar as sc
@@ -22,6 +32,7 @@ from graphopt.ir.types import Shape
 rule = CPU_DECOMPOSITIONS.on
 _WINDOWS_OPSET = 25
 Score = Callable[[Expr, Index], Expr]  # of a scaled product, at (batch, head, query, key)
+Start = Callable[[Expr, Expr], Expr]  # a position in a sample, under a guard
 Row = Callable[[Index, Expr], Index]  # where a token's angles are in the tables, under a guard
 
 
@@ -70,7 +81,7 @@ def _extended(
     past: Formula | None,
     new: Formula,
     length: Expr | None = None,
-    start: Callable[[Expr, Expr], Expr] | None = None,
+    start: Start | None = None,
 ) -> Formula:
     """A cache with the new positions at its end, or at a `start` for each batch, and then zeros."""
     batch, heads, count, depth = new.shape
@@ -90,6 +101,32 @@ def _extended(
         (batch, heads, held + count if length is None else length, depth),
         element,
     )
+
+
+def _appended(name: str, new: Formula, length: Expr, used: Expr, start: Start) -> Formula:
+    """The first `used` positions of an output that holds the cache already, once the new ones are
+    stored there."""
+    (batch, heads, _, depth), index = new.shape, positions("i", new.shape)
+    shape = (batch, heads, length, depth)
+    cache = Buffer(sc.symbol(name, new.dtype), sc.product(shape))
+    place = linear((*index[:2], start(index[0], sc.TRUE) + index[2], index[3]), shape)
+    stored = sc.cast(new.at(index, sc.TRUE), new.dtype)
+    new.program.stages.append(Stage(cache, place, (stored,), index))
+    new.program.outputs.add(cache.symbol)
+
+    def element(index: Index, guard: Expr) -> Expr:
+        return sc.cast(load(cache.symbol, linear(index, shape), guard), new.dtype.computed_as)
+
+    return Formula(new.program, new.dtype, (batch, heads, used, depth), element)
+
+
+def _zeroed_after(values: Formula, end: Start) -> Formula:
+    """What a buffer holds beyond a sample's own tokens may be NaN, which no weight of 0 hides."""
+
+    def element(index: Index, guard: Expr) -> Expr:
+        return sc.where(index[2] < end(index[0], sc.TRUE), values.at(index, guard), 0)
+
+    return Formula(values.program, values.dtype, values.shape, element)
 
 
 def _attend(
@@ -315,8 +352,17 @@ def _grouped(site: Site) -> Sequence[Formula]:
 
     if node.attribute("do_rotary"):
         query, key = (_rotated(x, site[7], site[8], row) for x in (query, key))
-    key = _extended(site.optional(3), key, length, past)
-    value = _extended(site.optional(4), value, length, past)
+    caches = [site.program.in_place.get(result) for result in node.outputs[1:3]]
+    if any(caches):
+        keys, values = map(known, caches)
+        key, value = (
+            _appended(keys, key, length, total, past),
+            _appended(values, value, length, total, past),
+        )
+        value = _zeroed_after(value, lambda sample, guard: past(sample, guard) + count)
+    else:
+        key = _extended(site.optional(3), key, length, past)
+        value = _extended(site.optional(4), value, length, past)
 
     def score(scaled: Expr, index: Index) -> Expr:
         last = _position(lasts.at(index[:1], sc.TRUE), length, sc.TRUE)
@@ -325,4 +371,5 @@ def _grouped(site: Site) -> Sequence[Formula]:
         return sc.where(sc.and_(index[3] <= sc.minimum(own, last), is_near), scaled, -math.inf)
 
     # A window can leave a query in the padding with no key.
-    return _by_position(_attend(site, query, key, value, score, spares=window >= 0)), key, value
+    mixed = _by_position(_attend(site, query, key, value, score, spares=window >= 0))
+    return [mixed] if any(caches) else [mixed, key, value]

@@ -6,13 +6,14 @@ in a buffer, which its readers load from; planning later keeps that buffer in re
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from graphopt.fusion.decompose.reducers import Reducer
 from graphopt.ir import scalar as sc
 from graphopt.ir.dtypes import DType
+from graphopt.ir.node import Value
 from graphopt.ir.scalar import Expr
 from graphopt.ir.types import Shape, broadcast_shapes
 
@@ -51,7 +52,7 @@ class Stage:
         return replace(self, offset=rewrite(self.offset), values=tuple(map(rewrite, self.values)))
 
     def loads(self) -> Iterator[Expr]:
-        return (expr for expr in sc.walk(self.values) if expr.op == "load")
+        return (expr for expr in sc.walk((*self.values, self.offset)) if expr.op == "load")
 
     def reads(self, buffer: Buffer) -> bool:
         return any(buffer.symbol in value.free for value in self.values)
@@ -218,7 +219,8 @@ def _bearing_on(offset: Expr, guard: Expr) -> Expr:
 class Program:
     """The stages of one fusion, and what they need of the sizes."""
 
-    def __init__(self) -> None:
+    def __init__(self, in_place: Mapping[Value, str]) -> None:
+        self.in_place = in_place  # the outputs that hold an input already, and their buffers' names
         self.stages: list[Stage] = []
         self.inputs: list[Buffer] = []
         self.outputs: set[Expr] = set()
@@ -276,9 +278,10 @@ class Program:
 
         return Formula(self, dtype or operands[0].dtype, shape, element)
 
-    def output(self, name: str, tensor: Formula) -> None:
+    def output(self, name: str, tensor: Formula, live: Formula | None = None) -> None:
         index = positions("i", tensor.shape)
         target = Buffer(sc.symbol(name, tensor.dtype), sc.product(tensor.shape))
         value = sc.cast(tensor.at(index, sc.TRUE), tensor.dtype)
+        value = value if live is None else sc.where(live.at(index, sc.TRUE), value, 0)
         self.stages.append(Stage(target, linear(index, tensor.shape), (value,), index))
         self.outputs.add(target.symbol)

@@ -62,6 +62,9 @@ class _LoopBuilder:
         softmaxes = ignoring_minus_infinity(self.nest) if padded else {}
         self.unguarded = {stage for stage, value in softmaxes.items() if value in padded}
         self.streams = {access.buffer for access in swept_streams(self.nest)}
+        self.live = self._placed(self.nest.live, self.consumer, {})
+        if self.lane in self.live.free or schedule.spans_grid:
+            self.live = sc.TRUE
         self.serial = itertools.count()
         self.writes: dict[Expr, Buffer] = {}
 
@@ -132,7 +135,27 @@ class _LoopBuilder:
         self.writes[target.symbol] = target
         return Store(target.symbol, offset, value, guard)
 
-    def _row(self, known: Known) -> list[Statement]:
+    def _unless_dead(self, known: Known, live: Body, dead: Body) -> Sequence[Statement]:
+        test = sc.substitute(self.live, known)
+        if test is sc.TRUE:
+            return live(known)
+        return [
+            When(test, live({**known, self.live: sc.TRUE, test: sc.TRUE})),
+            When(~test, dead({**known, self.live: sc.FALSE, test: sc.FALSE})),
+        ]
+
+    def _row(self, known: Known) -> Sequence[Statement]:
+        """A dead row is not swept. In a tile of rows, each is told apart as it is stored."""
+        if self.schedule.inner_rows or not self.nest.columns:
+            return self._live_row(known)
+        return self._unless_dead(known, self._live_row, self._dead_row)
+
+    def _dead_row(self, known: Known) -> list[Statement]:
+        stores = list(filter(self.nest.sweeps_columns, self.nest.stores))
+        zeros = self._looped(self.schedule.sweep, known, self._point(stores, [], {}, {}))
+        return [*(zeros if stores else ()), *self._finish_row(known)]
+
+    def _live_row(self, known: Known) -> list[Statement]:
         body: list[Statement] = []
         at_hand = dict(self.storage.fetched)
         waiting = [s for s in self.schedule.staged if s.loops is None and s.value.op != "symbol"]
@@ -148,7 +171,18 @@ class _LoopBuilder:
             if a.extent is sc.ONE or a.index is not self.nest.piece
         ]
         rows += self.schedule.domain.bound_to(Binding.REPEAT)
-        return [*body, *self._looped(rows, known, self._finish_row)]
+        if self.schedule.tensorized is None:
+            return [*body, *self._looped(rows, known, self._finish_row)]
+        cut = max((i + 1 for i, leaf in enumerate(rows) if leaf.index in self.live.free), default=0)
+        open_ = frozenset(leaf.index for leaf in (*self.schedule.outer, *rows[:cut]))
+
+        def stores(sure: Known) -> Sequence[Statement]:
+            return self.loops.around(rows[cut:], sure, self._finish_row, open_)
+
+        return [
+            *body,
+            *self._looped(rows[:cut], known, lambda k: self._unless_dead(k, stores, stores)),
+        ]
 
     def _sweep(
         self, stages: Sequence[Stage], kept: Sequence[Staged], at_hand: Known, known: Known
@@ -212,6 +246,9 @@ class _LoopBuilder:
         bounds = sc.conjuncts(self.row_bounds & self.column_bounds)
         value = self._placed(stage.values[0], self.producer, at_hand)
         term = operators.known(Term.of(sc.substitute(value, dict.fromkeys(bounds, sc.TRUE))))
+        if self.live.free.isdisjoint([tile.vectors.index]):
+            live = sc.substitute(self.live, dict.fromkeys(bounds, sc.TRUE))
+            term = term._replace(live=term.live & live)
         is_first = sc.and_(*(a.index < 1 for a in self.consumer.reduced if a not in tile.depth))
         ahead = [Prefetch(load.args[0], self.on_grid(load.args[1])) for load in tile.ahead]
         tiles = list(Tiles(tile, self.loops, total, is_first).product(term, ahead))

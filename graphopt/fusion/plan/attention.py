@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from graphopt.fusion.decompose.attending import Factors, is_attention
 from graphopt.fusion.plan.nest import Nest
 from graphopt.ir import scalar as sc
@@ -17,7 +19,7 @@ class AttentionNest:
         place = next(i for i, stage in enumerate(nest.stages) if is_attention(stage))
         self.nest, self.stage = nest, nest.stages[place]
         self.caches, self.epilogue = nest.stages[:place], nest.stages[place + 1 :]
-        self.factors = score, value, query, key = Factors(*self.stage.values)
+        self.factors = score, value, query, key, _ = Factors(*self.stage.values)
         (self.key_axis,) = nest.columns
         inner = (a for a in query.free | key.free if sc.is_position(a) and a not in self.stage.axes)
         self.depth = next(inner)
@@ -27,4 +29,7 @@ class AttentionNest:
         # Heads that share a mask's row go side by side, so that a block spans few positions.
         tall = (axis for axis in nest.rows if axis not in key.free | value.free)
         self.tall = tuple(sorted(tall, key=lambda axis: axis not in score.free))
+        self.live = replace(nest, stages=nest.stages[place:]).live
+        if not self.live.free.isdisjoint(self.wide):
+            self.live = sc.TRUE
         self.batch = tuple(axis for axis in nest.rows if axis not in (*self.tall, *self.wide))

@@ -61,7 +61,7 @@ def _in_pieces(product: Stage, stages: Sequence[Stage]) -> list[Stage] | None:
 def _keeps_heads(attention: Stage) -> bool:
     """Whether a reader's axes still end in some that move only the values, and a head's worth."""
     nest = refined(Nest(attention.axes[:-1], attention.reduced, (attention,)))
-    score, value, query, key = nest.stages[0].values
+    score, value, query, key, _ = nest.stages[0].values
     own = value.free - score.free - query.free - key.free
     return any(extent(last).is_const and last in own for last in nest.rows[-1:])
 

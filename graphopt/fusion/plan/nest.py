@@ -57,6 +57,19 @@ class Nest:
         own = (axis for stage in self.reductions for axis in stage.axes)
         return next((axis for axis in own if axis not in (*self.rows, *self.columns)), sc.ZERO)
 
+    @cached_property
+    def live(self) -> Expr:
+        """A test that each row loads, where that fails for which the nest stores only zeros."""
+        values = [store.values[0] for store in self.stores]
+        if not values or not all(
+            v.op == "where" and v.args[2] is sc.const(0, v.dtype) for v in values
+        ):
+            return sc.TRUE
+        (test, *others), own = {v.args[0] for v in values}, {s.target.symbol for s in self.stages}
+        is_loaded = any(part.op == "load" for part in sc.walk([test]))
+        is_by_row = test.free.isdisjoint((*self.columns, *own))
+        return test if is_loaded and is_by_row and not others else sc.TRUE
+
     def sweeps_columns(self, stage: Stage) -> bool:
         return bool(self.columns) and self.columns[0] in stage.axes
 

@@ -6,13 +6,15 @@ axes, and is computed for one tile at a time, under a schedule of its own.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from graphopt.fusion.decompose.primitives import Buffer, extents, linear, load, unravel, volume
-from graphopt.fusion.plan.nest import Nest
+from graphopt.fusion.decompose.reducers import Reducer
+from graphopt.fusion.plan.nest import Nest, NestBuilder
 from graphopt.fusion.schedule.domain import Axis, Binding, Domain, trips_within
 from graphopt.fusion.schedule.schedule import Schedule
 from graphopt.ir import scalar as sc
@@ -52,14 +54,16 @@ class Pipeline(Schedule):
         self._bounds = sc.conjuncts(domain.bounds(False) & domain.bounds(True))
         self.buffers: dict[Expr, Buffer] = {}
         self.parts: list[Part] = []
+        self._serial = itertools.count()
 
-    def span(self, leaf: Axis) -> Expr:
-        """The index along a leaf of the tile in hand, which ends at the domain's bounds."""
-        if (trips := self._trips(leaf)) is leaf.extent:
+    def span(self, leaf: Axis, count: Expr | None = None) -> Expr:
+        """The index along a leaf of the tile in hand. It ends at the bounds, or after `count`."""
+        if (trips := self._trips(leaf) if count is None else count) is leaf.extent:
+            self._names.pop(leaf.index, None)
             return leaf.index
-        count = sc.symbol(f"{leaf.name}_span", lo=1, hi=leaf.extent.hi)
-        self.parts.append(Size(count, trips))
-        self._names[leaf.index] = sc.position(leaf.name, count)
+        name = f"{leaf.name}_span{next(self._serial) or ''}"
+        self.parts.append(Size(size := sc.symbol(name, lo=1, hi=leaf.extent.hi), trips))
+        self._names[leaf.index] = sc.position(leaf.name, size)
         return self._names[leaf.index]
 
     def _trips(self, leaf: Axis) -> Expr:
@@ -86,6 +90,20 @@ class Pipeline(Schedule):
     def place_of(self, element: Expr) -> tuple[Buffer, Expr]:
         """The buffer and the offset of a tile's element."""
         return self.buffers[element.args[0]], element.args[1]
+
+    def extreme(
+        self,
+        name: str,
+        reducer: Reducer,
+        value: Expr,
+        index: Expr,
+        build: Callable[[Nest], Schedule],
+    ) -> Expr:
+        """Of a value along one index of the tile, computed here under the schedule from `build`."""
+        nest, result = NestBuilder((), (index,)), self.tile(name, sc.ZERO)
+        nest.store(*self.place_of(result), nest.reduce(reducer.name, reducer, value))
+        self.compute(name.replace("_", " "), build(nest.built()))
+        return result
 
     def compute(self, name: str, schedule: Schedule) -> None:
         """At the loop in hand, or once for the task."""

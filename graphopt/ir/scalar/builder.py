@@ -11,7 +11,7 @@ import operator
 from collections.abc import Callable, Iterable
 from functools import reduce
 
-from graphopt.ir.dtypes import BOOL, INDEX, DType
+from graphopt.ir.dtypes import BOOL, INDEX, INT64, DType
 from graphopt.ir.scalar import indexing
 from graphopt.ir.scalar.expr import (
     FALSE,
@@ -25,6 +25,9 @@ from graphopt.ir.scalar.expr import (
     intern,
 )
 from graphopt.ir.scalar.functions import FUNCTIONS
+
+_PLAIN = ("symbol", "sum")
+_SMALL = 1 << 24  # beside which no index of 32 bits overflows
 
 
 def _alike(what: str, a: Operand, b: Operand) -> tuple[Expr, Expr]:
@@ -161,11 +164,34 @@ def clamp(value: Operand, low: Operand | None, high: Operand | None) -> Expr:
     return minimum(maximum(value, low), high)
 
 
+def _as_index(number: Expr) -> Expr | None:
+    """An int64 that is a small constant, an index, or a sum or a difference of those."""
+    if number.dtype is not INT64:
+        return None
+    if number.is_const:
+        return const(number.number) if abs(number.number) < _SMALL else None
+    if number.op == "cast":
+        return (
+            number.args[0]
+            if number.args[0].dtype is INDEX and number.args[0].op in _PLAIN
+            else None
+        )
+    if number.op not in ("add", "sub"):
+        return None
+    left, right = map(_as_index, number.args)
+    return (
+        None if left is None or right is None else (add if number.op == "add" else sub)(left, right)
+    )
+
+
 def _compare(op: str, a: Expr, b: Expr) -> Expr:
     if a.is_const and b.is_const:
         return const(getattr(operator, op)(a.number, b.number), BOOL)
     if a is b and not a.dtype.is_float:
         return const(op != "lt", BOOL)
+    left, right = _as_index(a), _as_index(b)
+    if left is not None and right is not None:  # as a mask's positions are, which vectors like
+        return {"lt": lt, "le": le, "eq": eq}[op](left, right)
     return intern(op, BOOL, (a, b))
 
 

@@ -248,10 +248,16 @@ def extreme(op: str, a: Expr, b: Expr) -> Expr:
     return intern(op, INDEX, tuple(sorted((a, b), key=by_rank)), None, bounds)
 
 
+def _is_capped(size: Expr, others: set[Expr]) -> bool:
+    """min(512, n), as a table of positions is cut, broadcasts with n only where it equals n."""
+    caps = [arg for arg in size.args if arg not in others]
+    return size.op == "min" and len(caps) < len(size.args) and all(cap.lo > 1 for cap in caps)
+
+
 def broadcast(*dims: Expr) -> Expr:
     """The size that these dims broadcast to. It is not their maximum: 0 and 1 give 0."""
     members = {m for d in dims for m in (d.args if d.op == "broadcast" else (d,))} - {ONE}
-    ordered = tuple(sorted(members, key=by_rank))
+    ordered = tuple(sorted((m for m in members if not _is_capped(m, members)), key=by_rank))
     if len(ordered) < 2:
         return ordered[0] if ordered else ONE
     for member in ordered:

@@ -268,6 +268,16 @@ def _gather_nd(of: Elements, node: Node, index: Index) -> Element:
     return of.at(table, (*found, *index[len(outer) :]))
 
 
+@_RULES.on("GatherElements")
+def _gather_elements(of: Elements, node: Node, index: Index) -> Element:
+    return of.anywhere(node.operand(0))
+
+
+@_RULES.on("ArgMax", "ArgMin")
+def _position_of_extreme(of: Elements, node: Node, index: Index) -> Element:
+    return of.somewhere(of.shape(node.operand(0))[ops.axis_of(node)])
+
+
 @_RULES.on("Trilu")
 def _trilu(of: Elements, node: Node, index: Index) -> Element:
     need(len(index) > 1)

@@ -130,7 +130,7 @@ class Operands:
         if self._is_padded:
             spare = [rw.make("Mod", rw.make("Neg", count), step) for count in (queries, keys)]
             return spare[0], spare[1]
-        if self.is_square:
+        if self.is_square or lengths[0].hi < _ALIGNMENT:
             return None, None
         # One more query, if only they are aligned, steers clear of that kernel. It is spelled so
         # that each factor is plainly 0 or 1, which lets a kernel do the padding.

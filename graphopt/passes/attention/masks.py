@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -18,11 +19,13 @@ from graphopt.ir import dtypes
 from graphopt.ir.attention import require
 from graphopt.ir.dtypes import DType
 from graphopt.ir.node import Value, upstream
-from graphopt.ir.operators import known
+from graphopt.ir.operators import NotKnown, known
+from graphopt.ir.scalar import Expr
 from graphopt.passes.attention.causality import triangles
 from graphopt.passes.attention.elements import NOUGHT, Elements, Span, span_of
 from graphopt.passes.attention.layouts import SWAP, Operands
 from graphopt.passes.attention.matching import Bias, Fill, Mask, MaskedAttention
+from graphopt.passes.attention.padding import same_for_all_queries
 from graphopt.passes.attention.sizes import is_unstretched
 from graphopt.passes.rewriter import Rewriter
 
@@ -95,12 +98,16 @@ class Masking:
     rw: Rewriter
 
     @staticmethod
-    def of(attention: MaskedAttention, has_own_keys: bool, rw: Rewriter) -> Masking | None:
+    def of(
+        attention: MaskedAttention, has_own_keys: bool, queries: Expr, rw: Rewriter
+    ) -> Masking | None:
         """Keys that a model does not project itself may hold any number."""
         if not attention.masks:
             return None
         masks = [m for m in attention.masks if not isinstance(m, Bias) or any(_bounds(m.term))]
         bias = _combined(masks or attention.masks, attention.value.source.dtype, rw)
+        with suppress(NotKnown):
+            bias = same_for_all_queries(bias, queries, rw)
         rank = known(bias.type.rank)
         axes = [1] if rank == 3 and len(attention.lead) == 1 else range(4 - rank)
         bias = rw.with_axes("Unsqueeze", bias, axes) if axes else bias

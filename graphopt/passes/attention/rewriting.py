@@ -126,9 +126,10 @@ class _Layers:
             attention.zeroes_nan,
             len(attention.lead),
             operands.query.dtype,
+            queries := known(operands.query.shape)[2],
         )
         if identity not in self._maskings:
-            self._maskings[identity] = Masking.of(attention, has_own_keys, self.rw)
+            self._maskings[identity] = Masking.of(attention, has_own_keys, queries, self.rw)
         masking = self._maskings[identity]
         return None if masking is None or masking.is_void(operands) else masking
 

@@ -8,16 +8,21 @@ from __future__ import annotations
 
 from graphopt.ir import operators as ops
 from graphopt.ir.node import Node, Value, upstream
+from graphopt.ir.rows import NORMS
 
 _PROJECTIONS = frozenset(
     "Conv DynamicQuantizeLinear Gemm MatMul com.microsoft::MatMulNBits".split()
 )
-_MOVES = ops.VIEWS | {"Cast", "Concat", "Expand", "Gather", "Slice", "Split", "Tile", "Transpose"}
+_MOVES = ops.VIEWS | frozenset(
+    "Cast Concat Expand Gather GatherElements Slice Split Tile Transpose".split()
+)
 # Short of an overflow, these make finite numbers of finite numbers.
 _TOTAL = frozenset(
-    """Abs Add Clip ConstantOfShape Cos CumSum DequantizeLinear LayerNormalization Max Mul Neg Pad
-    Range ReduceL2 ReduceMean ReduceSum RMSNormalization RotaryEmbedding Sin Sub Where
-    ::SimplifiedLayerNormalization com.microsoft::RotaryEmbedding""".split()
+    """Abs Add And Clip ConstantOfShape Cos CumSum DequantizeLinear Elu Erf Gelu HardSigmoid
+    HardSwish IsInf IsNaN LeakyRelu LpNormalization Max Min Mish Mul Neg Not Or Pad Range ReduceL2
+    ReduceMax ReduceMean ReduceSum Relu RotaryEmbedding Sigmoid Sin Softplus Sub Sum Swish Tanh
+    Where com.microsoft::BiasGelu com.microsoft::FastGelu com.microsoft::Gelu
+    com.microsoft::QuickGelu com.microsoft::RotaryEmbedding""".split()
 )
 
 
@@ -29,12 +34,15 @@ def _is_kept_from_zero(value: Value) -> bool:
     return value.tensor is not None or (value.kind in ("Add", "Clip", "Max") and has_floor)
 
 
-def _is_total(node: Node) -> bool:
+def is_total(node: Node) -> bool:
+    """Whether finite operands give a finite result, even rows of zeros."""
+    if node.kind in NORMS:
+        return bool(node.attribute("epsilon", 1) > 0)
     if node.kind in ("Div", "Reciprocal", "Sqrt"):
         return _is_kept_from_zero(node.operands[-1])
     if node.kind == "Pow":
-        return node.operand(1).item == 2 or _is_kept_from_zero(node.operand(0))
-    return node.kind in _TOTAL or node.kind in _MOVES or node.kind in _PROJECTIONS
+        return node.operand(1).item in (2, 3) or _is_kept_from_zero(node.operand(0))
+    return node.kind in _TOTAL | _MOVES | _PROJECTIONS | ops.COMPARISONS
 
 
 def _projected_rows(value: Value) -> set[Node]:
@@ -51,7 +59,7 @@ def shares_rows(operand: Value, value: Value) -> bool:
         source = pending.pop()
         if source.node in seen or source.tensor is not None or not source.dtype.is_float:
             continue
-        if not _is_total(source.node):
+        if not is_total(source.node):
             return False
         seen.add(source.node)
         pending += (each for each in source.node.operands if each.present)
