@@ -58,6 +58,8 @@ _RULES: Table[Callable[[Node, int], Sources]] = Table()
 def follow(result: Value, place: Place, shape_of: ShapeOf) -> dict[int, Place]:
     """The place in each operand that has it, by slot. Raises NotKnown if the node mixes rows."""
     node = result.node
+    if sc.ZERO in shape_of(result):
+        raise NotKnown
     if node.kind in ops.VIEWS:
         stride = place.step * sc.product(shape_of(result)[place.axis + 1 :])
         return {0: _with_stride(shape_of(node.operand(0)), place.size, stride)}

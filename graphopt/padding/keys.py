@@ -106,6 +106,7 @@ def _of_block(block: AttentionBlock) -> MaskedKeys:
     masks = tuple(node.operands[slot] for node, slot in uses)
     need(block.scores.type.rank == 4 and any(mask.item is None for mask in masks))
     batch, _, _, length = likely_shape(block.scores)
+    need(batch.hi > 0 and length.hi > 1)
 
     def rows_in(operand: Value, axis: int) -> Rows:
         shape = likely_shape(operand)

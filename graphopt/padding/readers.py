@@ -42,7 +42,7 @@ class Rows:
         """The batch is the first other axis, unless that is the last of all."""
         other = int(axis == 0)
         has_batch = other < len(shape) - 1 and shape[other] is not sc.ONE
-        need(shape[axis] is not sc.ONE)
+        need(shape[axis] is not sc.ONE and sc.ZERO not in shape)
         return Rows(Place(other, shape[other]) if has_batch else None, Place(axis, shape[axis]))
 
     @property
@@ -170,7 +170,7 @@ def _gathered(node: Node, slot: int) -> Reader:
     """The same positions of each sample; or any rows, of a view that has them on one axis."""
     (operand, indices), axis = node.operands, ops.axis_of(node)
     shape = likely_shape(operand)
-    need(slot == 0 and axis < len(shape) - 1)
+    need(slot == 0 and axis < len(shape) - 1 and sc.ZERO not in shape)
     viewed = likely_shape(operand.node.operand(0)) if operand.kind in ops.VIEWS else ()
     if axis or len(viewed) < 3 or viewed[0] is sc.ONE or shape[0] is not viewed[0] * viewed[1]:
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+from contextlib import suppress
 from dataclasses import dataclass
 
 from graphopt.ir import operators as ops
@@ -118,12 +119,12 @@ def selection_by(node: Node) -> Selection:
         (axis,) = _only_axis(node)
         need(_keeps_little(node.out, source, axis))
         return _Sliced(node, source, (axis,))
-    if node.kind == "Gather" and (count := sc.product(known(indices.shape)).static):
-        size = ops.dims(node)[axis := ops.axis_of(node)]
-        need(len(known(indices.shape)) < 2 and count <= (size.lo // 2 or _MOST_GATHERED))
-        if not (size.is_const and count * 2 > size.lo):
-            return _Gathered(node, source, (axis,))
-    return _by_sample(node)
+    with suppress(NotKnown):
+        return _by_sample(node)
+    need(node.kind == "Gather" and len(known(indices.shape)) < 2)
+    count, size = known(sc.product(known(indices.shape)).static), ops.dims(node)[ops.axis_of(node)]
+    need(0 < count <= (size.lo // 2 if size.is_const else _MOST_GATHERED))
+    return _Gathered(node, source, (ops.axis_of(node),))
 
 
 def _only_axis(node: Node) -> Axes:
@@ -141,7 +142,7 @@ def _keeps_little(result: Value, source: Value, axis: int) -> bool:
 def _by_sample(node: Node) -> Selection:
     """x[range(batch), positions], as either of PyTorch's exporters writes it."""
     (source, indices), elements = node.operands, Elements()
-    need(indices.dtype is INT64)
+    need(indices.dtype is INT64 and indices.shape)
     count, *rest = known(indices.shape)
     sample = sc.position("sample", count)
     if node.kind == "GatherND":
