@@ -40,10 +40,11 @@ def runner():
     [
         (Setup(isa=runnable_instruction_sets()[-1]), range(0, 220, 13), EMULATOR),
         (Setup(generator="passes"), range(200, 260), WITHOUT),
+        (Setup(generator="rows"), range(6), CPU),
         (Setup(generator="schedules"), range(4), EMULATOR),
         pytest.param(Setup(released=True, gpu=True), range(0, 220, 13), GPU, marks=pytest.mark.gpu),
     ],
-    ids=["graphs", "passes", "schedules", "gpu"],
+    ids=["graphs", "passes", "rows", "schedules", "gpu"],
 )
 def test_a_sample_has_no_fault(setup, seeds, route):
     with Runner() as runner:  # a worker that has loaded the emulator cannot load a real driver
