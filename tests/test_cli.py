@@ -124,7 +124,8 @@ def test_a_crash_exits_2_and_says_how_to_get_past_it(graphopt, monkeypatch):
 
 def test_passes_are_listed_in_order():
     names = [line.split()[0] for line in CliRunner().invoke(main, ["passes"]).stdout.splitlines()]
-    assert (names[0], *names[-3:]) == ("pool-constants", "fuse", "fuse-products", "fuse-cuda")
+    assert names[0] == "pool-constants"
+    assert names[-4:] == ["fuse", "fuse-products", "skip-padding", "fuse-cuda"]
 
 
 def test_onnxruntime_keeps_no_record_of_a_run(tmp_path):

@@ -51,7 +51,7 @@ def test_a_layer_is_nine_nodes_on_a_gpu_and_seven_on_a_cpu(optimised):
     for kernel in stats["kernels"]:
         uses[" ".join(kernel["operators"][:3])] += kernel["uses"] * (not kernel["cpu_only"])
     on_cpu = operators(onnx.load(path))
-    assert sum(count for name, count in on_cpu.items() if name.startswith("Cpu")) == 6 * 5
+    assert sum(count for name, count in on_cpu.items() if name.startswith("CpuM")) == 6 * 5
     assert not {"MatMul", "MultiHeadAttention"} & set(on_cpu)
     assert (uses["Add Add ReduceMean"], uses["Add Div Erf"], uses["Add Split Reshape"]) == (
         12,

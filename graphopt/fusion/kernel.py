@@ -48,8 +48,9 @@ class Kernel:
     """`body` has dims of its own, d0, d1, ... `likely` is each in terms of the model's dims.
 
     With `row_axes`, it skips dead rows. One with a `precondition` on its dims finds the live rows.
-    That has its usual plan alone, and gives an empty result at any other sizes. One that
-    `is_paired` makes or takes the parts of a mask, where its function has the whole.
+    That has its usual plan alone, and gives an empty result at any other sizes. One that is
+    paired makes or takes the parts of a mask. Its function has the whole, and is the body of the
+    kernel that it `replaces`.
     """
 
     def __init__(
@@ -61,21 +62,22 @@ class Kernel:
         *,
         row_axes: Sequence[Axes] = (),
         precondition: Expr | None = None,
-        is_paired: bool = False,
+        replaces: Kernel | None = None,
     ) -> None:
         self.body, self.likely, self.device, self.tuning = body, sizes, device, tuning
-        self.row_axes, self.precondition, self.is_paired = tuple(row_axes), precondition, is_paired
+        self.row_axes, self.precondition, self.replaces = tuple(row_axes), precondition, replaces
+        self.is_paired = replaces is not None
         self.expected = _expected(sizes, by_formula=device is not Device.ALL)
         hashes = graph_hashes(body)
         self.structure = hashes.dag
         self.is_random = any(map(is_random, body.nodes))
         shape = (hashes.shape, _wiring(body)) if self.is_random else hashes.shape
-        self.key = digest(
+        self.key: str = digest(
             shape,
             device.value,
             str((self.expected, precondition)),
             self.row_axes,
-            is_paired,
+            replaces and replaces.key,
             tuning,
             generator_digest(),
         )[:16]

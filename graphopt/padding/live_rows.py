@@ -11,7 +11,7 @@ from graphopt.ir import scalar as sc
 from graphopt.ir.dtypes import FLOAT32, INT64
 from graphopt.ir.making import Maker
 from graphopt.ir.model import Device
-from graphopt.ir.node import Value, upstream
+from graphopt.ir.node import Node, Value, upstream
 from graphopt.ir.operators import known
 from graphopt.ir.scalar import Expr
 from graphopt.ir.types import input_number, likely
@@ -38,11 +38,23 @@ def live_rows_kernel(
     shape = make("Concat", *(make.unsqueezed(size, [0]) for size in (batch, length)), axis=0)
     result = make.reshape(make("Expand", make("Greater", live, 0), shape), -1)
     sizes = {size for value in sources for size in value.shape or ()} | liveness.sizes_in(tokens)
+
+    def is_computed(node: Node) -> bool:
+        return not node.is_leaf and outer.keys().isdisjoint(node.outputs)
+
+    given, moved = set(liveness.graph.nodes), dict[Value, Value]()
+    for node in upstream([result.node], is_computed):
+        if node.kind == "Shape" and node in given:  # of a tensor that comes too late
+            sizes.update(own_sizes := known(node.out.type.values))
+            early = (make.unsqueezed(_size(likely(n), sources, make), [0]) for n in own_sizes)
+            moved[node.out] = make("Concat", *early, axis=0)
+        elif not moved.keys().isdisjoint(node.operands):
+            copy = node.with_operands([moved.get(value, value) for value in node.operands])
+            moved.update(zip(node.outputs, copy.outputs, strict=True))
+    result = moved.get(result, result)
     condition, measured = _as_likely(sizes, inputs)
     roots = [result.node, *(make("Shape", value).node for value in measured)]
-    nodes = list(
-        upstream(roots, lambda node: not node.is_leaf and outer.keys().isdisjoint(node.outputs))
-    )
+    nodes = list(upstream(roots, is_computed))
     kernel, operands = cut_out(nodes, [result], Device.CPU)
     own = {
         size: dim

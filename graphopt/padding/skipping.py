@@ -137,7 +137,7 @@ class RowSkipping:
             Device.CPU,
             plain.tuning,
             row_axes=row_axes,
-            is_paired=plain.is_paired,
+            replaces=plain.replaces,
         )
         self._register(kernel)
         made = Call(kernel.name, function, [*call.operands, live], call.origin)
@@ -145,10 +145,10 @@ class RowSkipping:
         return made
 
 
-def _after_products(nodes: Iterable[Node]) -> set[Node]:
+def _after_products(nodes: Iterable[Node], through_sizes: bool) -> set[Node]:
     """The nodes, which come in order, that multiply matrices or follow one that does."""
     found = set[Node]()
-    for node in nodes:
+    for node in (node for node in nodes if through_sizes or node.kind != "Shape"):
         own = members(node.function) if isinstance(node, Call) else [node]
         if any(n.kind in PRODUCTS for n in own) or any(v.node in found for v in node.operands):
             found.add(node)
@@ -156,15 +156,17 @@ def _after_products(nodes: Iterable[Node]) -> set[Node]:
 
 
 def _at_hand(opened: Opened, kernels: Mapping[str, Kernel]) -> dict[Value, Value]:
-    """The graph's own value for each that is in memory. A mask that was fused with a product's
-    reader comes too late, and a paired kernel does not make its own. Each is computed again."""
-    late = _after_products(dict.fromkeys(value.node for value in opened.inner))
-    needing = _after_products(opened.graph.nodes)
+    """The graph's own value for each that is in memory.
+
+    A mask that was fused with a product's reader, or sized by one, comes too late. A paired kernel
+    does not make its own. Each is computed again.
+    """
+    late = _after_products(dict.fromkeys(value.node for value in opened.inner), through_sizes=True)
+    needing = _after_products(opened.graph.nodes, through_sizes=False)
 
     def is_at_hand(node: Node, inner: Value) -> bool:
-        if not isinstance(node, Call):
-            return True
-        if (kernel := kernels[node.op.name]).is_paired and not kernel.has_products:
+        kernel = kernels[node.op.name] if isinstance(node, Call) else None
+        if kernel and kernel.is_paired and not kernel.has_products:
             return False
         return node not in late or inner.node in needing
 

@@ -90,7 +90,9 @@ class _Pairing:
         given = [_stand_in(v) if v == mask else inner[v] for v in results]
         function = graph_of(whole.body.inputs, [*whole.body.outputs, *map(_stand_in, own)])
         origin = call_of(whole, makers, operands, results).origin
-        maker = self._call(self._kernel(operands, [*given, *own]), function, operands, origin)
+        maker = self._call(
+            self._kernel(operands, [*given, *own], whole), function, operands, origin
+        )
         maker.known_types = tuple(
             Type(v.dtype, fresh_shape(known(v.type.rank))) if v in (mask, *own) else v.type
             for v in (*results, *own)
@@ -118,14 +120,15 @@ class _Pairing:
         """Its kernel reads the parts and not the mask, and its function the reverse."""
         operands = [_unread(value) if value in masks else value for value in old.operands]
         results = old.with_operands([masks.get(value, value) for value in old.operands]).outputs
-        if not is_one_nest(kernel := self._kernel([*operands, *parts], results)):
+        kernel = self._kernel([*operands, *parts], results, self._partitioner.kernels[old.op.name])
+        if not is_one_nest(kernel):
             raise Refusal(Reason.UNTILED_ATTENTION)
         function = graph_of([*old.function.inputs, *map(_unread, parts)], old.function.outputs)
         call = self._call(kernel, function, taken, old.origin)
         call.known_types = old.types
         return call
 
-    def _kernel(self, operands: Sequence[Value], results: Sequence[Value]) -> Kernel:
+    def _kernel(self, operands: Sequence[Value], results: Sequence[Value], whole: Kernel) -> Kernel:
         """One that takes just these operands, whether or not it reads them."""
         roots = [value.node for value in (*results, *(self._make("Shape", v) for v in operands))]
         ends = {value.node for value in operands}
@@ -134,7 +137,7 @@ class _Pairing:
         inputs = dict(zip(taken, kernel.body.inputs, strict=True))
         ordered = (inputs.get(v) or DeviceData(Type(v.dtype, v.shape)).out for v in operands)
         body = graph_of(ordered, kernel.body.outputs)
-        return self._partitioner.planned(Kernel(body, kernel.likely, Device.CPU, is_paired=True))
+        return self._partitioner.planned(Kernel(body, kernel.likely, Device.CPU, replaces=whole))
 
     def _call(
         self, kernel: Kernel, function: Graph, operands: Sequence[Value], origin: Origin

@@ -73,7 +73,8 @@ def fuse_for_gpu(graph: Graph, partitioner: Partitioner) -> Graph:
     def inside(_: Node, node: Node) -> Sequence[Value] | None:
         if not isinstance(node, Call) or node.device is not Device.CPU:
             return None
-        function = fused(node.function, partitioner.kernels[node.op.name])
+        kernel = partitioner.kernels[node.op.name]
+        function = fused(node.function, kernel.replaces or kernel)
         return None if function is node.function else node.with_function(function).outputs
 
     return fused(graph.transform(inside))

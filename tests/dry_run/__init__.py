@@ -45,11 +45,19 @@ def _read(*command):
     return subprocess.check_output(command, text=True)
 
 
+def _cached_folder(path, make):
+    """One worker at a time: a folder cannot be renamed over another."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.with_name("lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return cached(path, make)
+
+
 def _gpu_package():
     """onnxruntime-gpu in a folder of its own, since its files have the names of onnxruntime's."""
     wanted = f"onnxruntime-gpu=={onnxruntime.__version__}"
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", wanted, "--target"]
-    return cached(cache_folder() / "dry-run" / wanted, lambda path: _read(*pip, path))
+    return _cached_folder(cache_folder() / "dry-run" / wanted, lambda path: _read(*pip, path))
 
 
 def _stand_ins(package):
@@ -73,7 +81,7 @@ def _stand_ins(package):
         for name in {*needed, "libcudnn.so", "libcudnn.so.9"}:
             (folder / name).symlink_to("all.so")
 
-    return cached(package.with_name(digest(package.name, source.read_bytes())), build)
+    return _cached_folder(package.with_name(digest(package.name, source.read_bytes())), build)
 
 
 def dry_run(model, feeds, *, with_library=True, architecture=90, driver=13000, **options):
