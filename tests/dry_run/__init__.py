@@ -3,6 +3,7 @@
 Where each node lands, what is launched and what is copied are all real. No value is.
 """
 
+import fcntl
 import os
 import pickle
 import re
