@@ -234,7 +234,12 @@ class Optimization:
     @cached_property
     def _cpu_policy(self) -> CpuPolicy:
         nested = self.options.target == "cpu"
-        return CpuPolicy(self._manager.model, self._partitioner, nested)
+        return CpuPolicy(
+            self._manager.model,
+            self._partitioner,
+            nested,
+            self._narrowed.in_bfloat16 if self._narrowed else (),
+        )
 
     def _fuse_for_cpu(self, graph: Graph, _: Context) -> Graph:
         graph = self._partitioner.run(graph, self._cpu_policy)

@@ -300,12 +300,14 @@ def test_it_is_never_the_default(tmp_path):
     assert error(got, run(branches(), feeds)) < 1e-6
 
 
-@pytest.mark.parametrize(("bits", "most"), [(8, 0.007), (4, 0.083)])
+@pytest.mark.parametrize(("bits", "most"), [(8, 0.007), (7, 0.0125), (4, 0.083)])
 def test_rounding_errs_as_little_as_its_bits_allow(bits, most):
     columns = np.random.default_rng(0).standard_normal((64, 256), np.float32)
     columns[0] = 0
-    codes, scales = quantised(columns, blocks_for(256, 64, bits))
+    codes, scales, zeros = quantised(columns, blocks_for(256, 64, 4 if bits == 4 else 8), bits)
     if bits == 4:
         codes = np.stack([codes & 15, codes >> 4], -1).reshape(64, 8, 32)
-    restored = ((codes - 2.0 ** (bits - 1)) * scales[..., None]).reshape(64, 256)
+    assert codes.max() < 2**bits
+    middle = 2.0 ** (bits - 1) if zeros is None else np.float32(zeros[..., None])
+    restored = ((codes - middle) * scales[..., None]).reshape(64, 256)
     assert error([restored], [columns]) < most

@@ -10,7 +10,7 @@ from graphopt.fusion.emit.syntax import c_type, spelled, tight
 from graphopt.fusion.emit.values import LaneSpan
 from graphopt.fusion.loops.building import build_loops
 from graphopt.fusion.loops.pipelines import build_pipeline
-from graphopt.fusion.loops.statements import Function, written
+from graphopt.fusion.loops.statements import BlockMma, Function, flatten, written
 from graphopt.fusion.schedule.pipeline import Pipeline
 from graphopt.fusion.schedule.schedule import Schedule
 from graphopt.ir import scalar as sc
@@ -81,13 +81,15 @@ class _CpuPrinter(Printer):
             return f"uniform_scattered({stream}, {self.vector(args[-1])})"
         if op == "cast" and (args[0].dtype, expr.dtype) in _VECTOR_CASTS:
             return f"convert_lanes<{c_type(expr.dtype)}>({self.vector(args[0])})"
-        if op == "pair_in" and not self.varies(args[1]):
+        if op == "field_of" and not self.varies(args[1]):
             word, zero = self.vector(args[0]), self.vector(args[3])
-            return f"pair_in({word}, {self.scalar(args[1])}, {self.scalar(args[2])}, {zero})"
+            return f"field_of({word}, {self.scalar(args[1])}, {self.scalar(args[2])}, {zero})"
         if op == "bit_xor" and expr.dtype is INT32:
             return " ^ ".join(tight(self.vector(arg)) for arg in args)
         if op == "where" and _is_padded_load(expr) and (loaded := self.vector_load(*args[1].args)):
             return loaded
+        if op == "where" and expr.dtype is INT32 and not self.varies(args[0]):
+            return f"({self.scalar(args[0])} ? {self.vector(args[1])} : {self.vector(args[2])})"
         if op == "where" and expr.dtype is FLOAT32 and not self.varies(args[0]):
             return f"choose({self.scalar(args[0])}, {self.vector(args[1])}, {self.vector(args[2])})"
         on_floats = all(arg.dtype is FLOAT32 or (arg.dtype is BOOL and op != "eq") for arg in args)
@@ -119,6 +121,9 @@ class _CpuPrinter(Printer):
             self.line("if (!workspace) return;")
         for buffer in self.function.shared:
             self.line(self._in_workspace(buffer.symbol, c_type(buffer.symbol.dtype)))
+        blocks = (line for line in flatten(self.function.body) if isinstance(line, BlockMma))
+        for instruction in dict.fromkeys(line.instruction for line in blocks):
+            self.line(f"const {instruction} multiply{{}};")
         task = self.function.task
         name = task.name or "task"
         with self.scopes.block(

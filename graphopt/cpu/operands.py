@@ -31,6 +31,7 @@ class Product:
     tall: Index
     wide: Index
     sizes: Mapping[Expr, Expr]  # of the buffers
+    terms: Expr = sc.ZERO  # the column along which a float's bfloat16 terms lie, if it is split
 
     @staticmethod
     def of(nest: Nest, sizes: Mapping[Expr, Expr]) -> Product | None:
@@ -41,7 +42,7 @@ class Product:
             return None
         if sums[0].values[0].dtype not in (FLOAT32, INT32) or (single := stacked(nest)) is None:
             return None
-        left, right, scale, _ = term = known(Term.of(single.reductions[0].values[0]))
+        left, right, _, scale, offset, _ = term = known(Term.of(single.reductions[0].values[0]))
         tall = tuple(axis for axis in nest.rows if axis not in right.free)
         wide = tuple(axis for axis in nest.rows if axis in right.free - left.free)
         batch = tuple(axis for axis in nest.rows if axis not in (*tall, *wide))
@@ -50,7 +51,11 @@ class Product:
             in_lanes = bool(batch) and left.op == "load" and product.is_along_lanes(left.args[1])
             return product if in_lanes and product._is_padded(left) and scale is None else None
         product = Product(single, term, batch, tall, wide, sizes)
-        return product if scale is None or product._is_padded(scale) else None
+        return (
+            product
+            if all(product._is_padded(x) for x in (scale, offset) if x is not None)
+            else None
+        )
 
     @property
     def is_depthwise(self) -> bool:
@@ -98,7 +103,7 @@ class Product:
     def weight(self) -> Expr | None:
         """The load that the right factor is, or is widened from."""
         value = self.term.right
-        while value.op in ("cast", "pair_in", "bit_xor"):
+        while value.op in ("cast", "field_of", "bit_xor"):
             value = value.args[0]
         return value if value.op == "load" else None
 

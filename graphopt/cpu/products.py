@@ -15,6 +15,7 @@ from functools import partial
 from graphopt.cpu.operands import Product
 from graphopt.cpu.targets import LANES, Target
 from graphopt.fusion.decompose.primitives import extents, linear, load, volume
+from graphopt.fusion.decompose.words import Word
 from graphopt.fusion.plan.nest import Nest
 from graphopt.fusion.plan.strides import runs
 from graphopt.fusion.schedule.choice import Choice
@@ -23,13 +24,13 @@ from graphopt.fusion.schedule.schedule import Schedule
 from graphopt.fusion.schedule.staging import Layout, Memory, Order
 from graphopt.fusion.schedule.tensorizing import UNROLLED_STEPS, Instruction, Tensorized
 from graphopt.ir import scalar as sc
-from graphopt.ir.dtypes import FLOAT32
 from graphopt.ir.operators import known
 from graphopt.ir.scalar import Expr
 
 _MOST_VECTORS = 4  # of a tile
 _MOST_TILE_ROWS = 8  # more rows than the first-level cache has ways would evict one another
 _BLOCK_ROWS = 144
+_BLOCK_ROWS_OF_BLOCKS = 256  # such instructions are so quick that staging a panel weighs more
 _LEAST_BLOCK_ROWS = 48
 _SMALL_WEIGHTS, _SMALL_BLOCK_ROWS = 1 << 13, 24
 _MANY_ROWS = 256  # from which a last tile that is too tall wastes nothing to speak of
@@ -54,9 +55,11 @@ class Tiling:
     fetches_results: bool = False
 
 
-def tiling_for(product: Product, target: Target, reserved: int = 0) -> Tiling:
+def tiling_for(
+    product: Product, target: Target, reserved: int = 0, instruction: Instruction | None = None
+) -> Tiling:
     """The tile that fills the registers best, and wastes least of the last panel."""
-    instruction = known(target.instruction_for(product.term.left.dtype))
+    instruction = instruction or known(target.instruction_for(product.term.word))
     parts = LANES // target.register_lanes
     room = (target.registers - instruction.spare_registers - reserved) // parts
     total = sc.ceil_div(volume(product.wide), LANES).static
@@ -146,7 +149,7 @@ def tiled(product: Product, tiling: Tiling) -> Schedule:
     ahead = []
     if product.is_in_panels and volume(nest.columns).is_const and not _is_small(product):
         ahead = _ahead(product, tiling, domain, tile, steps, (vectors, lane))
-    if tiling.block_rows > FEW_ROWS:
+    if tiling.block_rows > FEW_ROWS and not tiling.instruction.block:
         depth, ahead = _in_rounds(domain, depth, ahead)
     if is_single and tiling.fetches_results:
         ahead += _results_ahead(product, domain, rows, vectors, lane)
@@ -158,6 +161,10 @@ def tiled(product: Product, tiling: Tiling) -> Schedule:
             along_depth.reorder(*steps)
             along_depth.bind(Binding.VECTOR, along_depth.split(steps[0], LANES, "vector lane")[1])
             layout, loops = replace(layout, order=Order.TURNED), along_depth
+        if product.terms is not sc.ZERO:  # side by side, they share their work
+            (terms,) = across.axes([product.terms])
+            across.reorder(terms, lane)
+            across.bind(Binding.UNROLLED, terms)
         at = None if is_single else pieces
         schedule.stage(product.term.right, "panel", at, Memory.SHARED, layout, loops)
     schedule.tensorize(Tensorized(tiling.instruction, depth, rows, vectors, tiling.heights, ahead))
@@ -241,7 +248,7 @@ def _ahead(
 def _least_rows(product: Product) -> int:
     """Unless there are none. An image of unknown size is taken to be large."""
     sizes = extents(product.tall)
-    has_taps = len(product.nest.columns) > 1 and product.term.left.dtype is FLOAT32
+    has_taps = len(product.nest.columns) > 1 and product.term.word is Word.FLOAT
     if has_taps and not volume(product.tall[1:]).is_const:
         return _MANY_ROWS
     return math.prod(size.lo for size in sizes if size.is_const)
@@ -253,11 +260,40 @@ def _one_row(product: Product, target: Target, tiling: Tiling, reserved: int) ->
     return replace(tiling, name="product of one row", heights=(1,), vectors=vectors, block_rows=1)
 
 
+def suits(product: Product, instruction: Instruction) -> bool:
+    """A block's rows must be evenly spaced, and each must have its steps in one run of memory."""
+    if instruction.block is None:
+        return True
+    term, nest = product.term, product.nest
+    if term.left.op != "load" or product.repeat is not None or term.live.free & {*nest.columns}:
+        return False
+    depth = tuple(a for a in nest.columns if term.scale is None or a not in term.scale.free)
+    offset, steps = term.left.args[1], linear(depth, extents(depth))
+    stride = sc.coefficient_of(offset, product.tall[-1]) if product.tall else None
+    if stride is None or volume(depth) % instruction.block.steps is not sc.ZERO:
+        return False
+    rest = offset - steps - stride * linear(product.tall, extents(product.tall))
+    return rest.free.isdisjoint((*depth, *product.tall))
+
+
+def by(instruction: Instruction, product: Product, target: Target) -> Schedule:
+    """For many rows, by an instruction that takes only some products."""
+    tiling = tiling_for(product, target, instruction=instruction)
+    if block := instruction.block:
+        tiling = replace(
+            tiling, heights=(block.rows,), vectors=block.vectors, block_rows=_BLOCK_ROWS_OF_BLOCKS
+        )
+    stages_panel = not product.is_in_panels or product.term.right is not product.weight
+    return tiled(
+        product, replace(tiling, name=f"product by {instruction.name}", stages_panel=stages_panel)
+    )
+
+
 def choose(product: Product, target: Target, usual: bool) -> Choice:
     """All the variants sum in one order, so a row's result does not depend on those beside it."""
     choice, rows, tiling = Choice(), volume(product.tall), tiling_for(product, target)
     schedule, least = partial(tiled, product), _least_rows(product) if usual else _MANY_ROWS
-    reserved = _UNPACKING_REGISTERS * (product.term.right.op == "pair_in")
+    reserved = _UNPACKING_REGISTERS * (product.term.right.op == "field_of")
     is_widened = product.is_in_panels and product.term.right is not product.weight
     if least == 1 and product.repeat is None and not product.is_depthwise:
         choice.offer(rows <= 1, partial(schedule, _one_row(product, target, tiling, reserved)))

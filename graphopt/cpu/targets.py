@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from graphopt.cpu import instructions as isa
 from graphopt.fusion.decompose.attending import is_attention
+from graphopt.fusion.decompose.words import Word
 from graphopt.fusion.kernel import Kernel
 from graphopt.fusion.schedule.tensorizing import Instruction
 from graphopt.ir.composites import RELAYOUT
-from graphopt.ir.dtypes import FLOAT32, INT32, DType
 from graphopt.ir.model import Device
 from graphopt.ir.quantisation import BLOCKWISE, DEQUANTISE
 from graphopt.platforms import Platform, host
@@ -41,131 +41,84 @@ def _work_in(kernel: Kernel) -> Work:
 
 @dataclass(frozen=True)
 class Target:
-    """`runs_here` and `outruns_runtime` are tests in C++. The second fails on a CPU that has wider
-    registers, which onnxruntime's products would use.
+    """It runs on a CPU with the `features`, each of which has a test in x86.h or arm.h. Where that
+    also has a `wider` one, onnxruntime's products would use it and win.
 
-    A target with a `base` has code of its own only where it has a better matrix instruction.
+    An extension of a `base` has code only for the kernels that its own `instructions` speed up.
     """
 
     name: str
     register_lanes: int  # of float32
     registers: int
+    features: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()
-    runs_here: str = "true"
-    outruns_runtime: str = "true"
-    matrix_instructions: tuple[Instruction, ...] = ()
+    wider: str = ""
+    instructions: tuple[Instruction, ...] = ()
     work: Work = ~Work.NONE
     base: Target | None = None
 
-    def code_for(self, kernel: Kernel) -> Target | None:
-        """The target whose code serves this one, if the kernel is not left to onnxruntime."""
-        if (
-            work := _work_in(kernel) if kernel.device is Device.CPU else Work.NONE
-        ) not in self.work:
-            return None
-        if self.base is None:
-            return self
-        is_better = self.instruction_for(INT32) != self.base.instruction_for(INT32)
-        return self if is_better and Work.BLOCKS in work else self.base
+    def extended(self, name: str, features: str, *instructions: Instruction) -> Target:
+        """With bytes in one instruction, onnxruntime's exact products outrun those of pairs."""
+        own = (*self.features, *features.split())
+        work = self.work & ~Work.INTEGERS
+        return replace(
+            self, name=name, features=own, instructions=instructions, work=work, base=self
+        )
 
-    def instruction_for(self, operands: DType) -> Instruction | None:
-        return next((each for each in self.matrix_instructions if each.operands is operands), None)
+    @property
+    def lineage(self) -> list[Target]:
+        return [self, *(self.base.lineage if self.base else ())]
+
+    def instruction_for(self, word: Word) -> Instruction | None:
+        """The best that works on registers, and so takes any product."""
+        every = (each for target in self.lineage for each in target.instructions)
+        return next((each for each in every if each.word is word and not each.is_choosy), None)
+
+    def leaves(self, kernel: Kernel) -> bool:
+        """Whether the kernel is left to onnxruntime."""
+        return kernel.device is Device.CPU and _work_in(kernel) not in self.work
 
     @property
     def compiler_flags(self) -> tuple[str, ...]:
-        header = f"-DGRAPHOPT_TARGET=<target_{(self.base or self).name}.h>"
+        header = f"-DGRAPHOPT_TARGET=<target_{self.lineage[-1].name}.h>"
         return (*self.flags, f"-DGRAPHOPT_ISA={self.name}", f"-DGRAPHOPT_FOR_{self.name}", header)
 
 
-def _flags(features: str) -> tuple[str, ...]:
-    return tuple(f"-m{feature}" for feature in features.split())
+def _x86(name: str, lanes: int, registers: int, features: str, wider: str = "") -> Target:
+    flags = tuple(f"-m{feature}" for feature in features.split())
+    own = (isa.VFMADD, isa.VPMADDWD, isa.VPMADDUBSW)
+    return Target(name, lanes, registers, tuple(features.split()), flags, wider, own)
 
 
-def _has(features: str) -> str:
-    return " && ".join(f"x86::has_{feature}()" for feature in features.split())
-
-
-_AVX2_FEATURES = "avx2 fma f16c"
-_AVX512_FEATURES = f"{_AVX2_FEATURES} avx512f avx512vl avx512bw avx512dq"
-_FUSED = Instruction("mma_floats", FLOAT32, spare_registers=1)
-_PAIRS = Instruction("mma_pairs", INT32, spare_registers=2)
+# Such CPUs are rare, and their code is the slowest to compile.
 _BASELINE = Target(
-    "baseline",
+    "baseline", 4, 16, wider="avx", instructions=(isa.MULTIPLY_THEN_ADD,), work=Work.NONE
+)
+AVX2 = _x86("avx2", 8, 16, "avx2 fma f16c", wider="avx512f")
+AVX512 = _x86("avx512", 16, 32, "avx2 fma f16c avx512f avx512vl avx512bw avx512dq")
+_AVX2_VNNI = AVX2.extended("avx2vnni", "avxvnni", isa.VPDPWSSD, isa.VPDPBUSD)
+_VNNI = AVX512.extended("avx512vnni", "avx512vnni", isa.VPDPWSSD, isa.VPDPBUSD)
+_BF16 = _VNNI.extended("avx512bf16", "avx512bf16", isa.VDPBF16PS)
+_AMX = _BF16.extended("amx", "amxbf16 amxint8", isa.TDPBSSD, isa.TDPBF16PS)
+
+_NEON = Target(
+    "neon",
     register_lanes=4,
-    registers=16,
-    outruns_runtime=f"!{_has('avx')}",
-    matrix_instructions=(Instruction("mma_floats", FLOAT32, spare_registers=2),),
-    work=Work.NONE,  # such CPUs are rare, and their code is the slowest to compile
-)
-AVX2 = Target(
-    "avx2",
-    register_lanes=8,
-    registers=16,
-    flags=_flags(_AVX2_FEATURES),
-    runs_here=_has(_AVX2_FEATURES),
-    outruns_runtime=f"!{_has('avx512f')}",
-    matrix_instructions=(_FUSED, _PAIRS),
-)
-AVX512 = Target(
-    "avx512",
-    register_lanes=16,
     registers=32,
-    flags=_flags(_AVX512_FEATURES),
-    runs_here=_has(_AVX512_FEATURES),
-    matrix_instructions=(_FUSED, _PAIRS),
+    wider="sme",
+    instructions=(isa.FMLA, isa.SMULL_PAIRS, isa.SMULL_QUADS),
+    work=~Work.INTEGERS,
 )
-# With these, onnxruntime multiplies four bytes in the time that a kernel takes for two.
-_BUT_INTEGERS = ~Work.INTEGERS
-_X86 = (
-    _BASELINE,
-    AVX2,
-    replace(
-        AVX2,
-        name="avx2vnni",
-        runs_here=_has(f"{_AVX2_FEATURES} avxvnni"),
-        work=_BUT_INTEGERS,
-        base=AVX2,
-    ),
-    AVX512,
-    replace(
-        AVX512,
-        name="avx512vnni",
-        flags=_flags(f"{_AVX512_FEATURES} avx512vnni"),
-        runs_here=_has(f"{_AVX512_FEATURES} avx512vnni"),
-        matrix_instructions=(_FUSED, replace(_PAIRS, spare_registers=1)),
-        work=_BUT_INTEGERS,
-        base=AVX512,
-    ),
-)
-_ARM = (
-    Target(
-        "neon",
-        register_lanes=4,
-        registers=32,
-        outruns_runtime="!arm::has_sme()",
-        matrix_instructions=(_FUSED, replace(_PAIRS, spare_registers=3)),
-        work=_BUT_INTEGERS,
-    ),
-)
-_PORTABLE = (Target("baseline", register_lanes=4, registers=16, outruns_runtime="false"),)
+_DOTPROD = _NEON.extended("dotprod", "asimddp", isa.SDOT)
+_MMLA = _DOTPROD.extended("mmla", "i8mm bf16", isa.SMMLA, isa.BFMMLA)
 
-
-def served_by(kernel: Kernel, among: Sequence[Target]) -> list[Target | None]:
-    """For each target, the one whose code it runs, if any.
-
-    A GPU's kernel runs on the CPU only in a session that did not say that it is on the CPU, so
-    one target's code serves for all.
-    """
-    if kernel.device is not Device.GPU:
-        return [target.code_for(kernel) for target in among]
-    able = [each for each in among if each.matrix_instructions and Work.ATTENTION in each.work]
-    return [able[0] if target in able else None for target in among]
-
-
-def compiled_for(kernel: Kernel, among: Sequence[Target]) -> list[Target]:
-    return list(dict.fromkeys(filter(None, served_by(kernel, among))))
+_BY_MACHINE = {
+    "x86_64": (_BASELINE, AVX2, _AVX2_VNNI, AVX512, _VNNI, _BF16, _AMX),
+    "aarch64": (_NEON, _DOTPROD, _MMLA),
+}
+_PORTABLE = (Target("baseline", register_lanes=4, registers=16),)
 
 
 def targets(platform: Platform | None = None) -> tuple[Target, ...]:
     """Every one that the library may be served on, whatever this machine has. The best is last."""
-    return {"x86_64": _X86, "aarch64": _ARM}.get((platform or host()).machine, _PORTABLE)
+    return _BY_MACHINE.get((platform or host()).machine, _PORTABLE)

@@ -39,7 +39,11 @@ def kernel_texts(
     uses = "".join(f"# used for {' '.join(map(quoted, call.origin.names))}\n" for call in calls)
     texts = {"nodes.ir": f"{listing(calls[0].function, hashes=False)}\n{uses}"}
     for device in ("cuda", "cpu") if with_cuda and kernel.device is not Device.CPU else ("cpu",):
-        launcher = CudaLauncher(kernel) if device == "cuda" else CpuLauncher(kernel, targets()[-1])
+        launcher = (
+            CudaLauncher(kernel)
+            if device == "cuda"
+            else CpuLauncher(kernel, targets()[-1].lineage[-1])
+        )
         schedules = launcher.schedules
         for suffix in ("cu", "launch.cc") if device == "cuda" else ("cc",):
             if source := build.sources.get(f"{kernel.name}.{suffix}"):

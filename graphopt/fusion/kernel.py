@@ -16,12 +16,14 @@ from graphopt.fusion.schedule.choice import Tuning
 from graphopt.io.lowering import graph_of
 from graphopt.ir import dtypes
 from graphopt.ir import scalar as sc
+from graphopt.ir.composites import UNPACK
 from graphopt.ir.dtypes import DType
 from graphopt.ir.graph import Graph
 from graphopt.ir.hashing import digest, graph_hashes
 from graphopt.ir.model import CALL_DOMAIN, Call, Device, flattened, members
 from graphopt.ir.node import DeviceData, Node, Origin, Value
 from graphopt.ir.operators import VIEWS, is_random, known, with_defaults
+from graphopt.ir.packing import Arithmetic
 from graphopt.ir.quantisation import CONVERSIONS
 from graphopt.ir.scalar import Expr
 from graphopt.ir.types import Type, likely
@@ -99,6 +101,13 @@ class Kernel:
     def has_products(self) -> bool:
         sums = (reducers.MMA, *reducers.ATTENTIONS)
         return any(stage.reducer in sums for stage in self.general.program.stages)
+
+    @cached_property
+    def arithmetic(self) -> Arithmetic:
+        """The loosest that all its packed weights of floats allow."""
+        weights = (n for n in self.body.nodes if n.kind == UNPACK and n.out.dtype.is_float)
+        allowed = {Arithmetic(node.attribute("arithmetic")) for node in weights}
+        return next((each for each in Arithmetic if each in allowed), Arithmetic.FLOAT32)
 
     @property
     def factor_type(self) -> DType:

@@ -6,6 +6,7 @@ nothing. One layout serves every instruction set.
 
 from __future__ import annotations
 
+import enum
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,6 +24,14 @@ PANEL = 16
 FIRST_OPSET = 10  # in which Slice takes its bounds as operands
 OPSET_WITH_BFLOAT16 = 13
 _PROBED_ELEMENTS = 1 << 12
+
+
+class Arithmetic(enum.Enum):
+    """How a kernel may multiply floats by a weight, on a CPU that gains by it."""
+
+    FLOAT32 = "float32"
+    SPLIT = "split"  # into bfloat16 terms, which keeps about 17 bits
+    BFLOAT16 = "bfloat16"
 
 
 def stored_weight(value: Value) -> Value:
@@ -107,9 +116,12 @@ class Packed:
     panels: Value
     weight: Tensor
     panelling: Panelling
+    arithmetic: Arithmetic
 
     @staticmethod
-    def of(weight: Value, panelling: Panelling, opset: int) -> Packed:
+    def of(
+        weight: Value, panelling: Panelling, opset: int, arithmetic: Arithmetic = Arithmetic.FLOAT32
+    ) -> Packed:
         tensor, split = known(weight.tensor), panelling.with_columns(panelling.panels, PANEL)
         stored = narrowest_type(tensor, opset)
 
@@ -123,7 +135,7 @@ class Packed:
             return np.ascontiguousarray(cut).view(stored.numpy)
 
         made = Tensor(stored, tuple(split[axis] for axis in panelling.permutation), panels)
-        return Packed(constant(made, weight.name), tensor, panelling)
+        return Packed(constant(made, weight.name), tensor, panelling, arithmetic)
 
     def unpacking(self, opset: int) -> Node:
         """It gives the weight back. onnxruntime folds it, if it ever meets it."""
@@ -131,6 +143,7 @@ class Packed:
         attributes: dict[str, Any] = {
             "perm": tuple(np.argsort(panelling.permutation).tolist()),
             "shape": self.weight.shape,
+            "arithmetic": self.arithmetic.value,
             "to": self.weight.dtype.code,
         }
         if panelling.width % PANEL:

@@ -7,9 +7,11 @@ from dataclasses import astuple, dataclass
 
 from graphopt.ir.dtypes import FLOAT32, INT8, UINT8
 from graphopt.ir.node import Node, Value
+from graphopt.ir.packing import PANEL
 
 _DYNAMIC = frozenset({"DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul"})
-_INT8_ACCURACY = 4
+BYTE_ROWS = 4  # the accuracy_level at which a MatMulNBits may round its rows to bytes
+BYTE_CODES = 128  # a kernel does so if the weight's codes are below this
 BLOCKWISE = "com.microsoft::MatMulNBits"
 _BLOCK_ATTRIBUTES = ("K", "N", "bits", "block_size")
 _KNOWN_ATTRIBUTES = {*_BLOCK_ATTRIBUTES, "accuracy_level"}
@@ -34,6 +36,10 @@ class Blocks:
     def zero_bytes(self) -> int:
         """Of a column."""
         return math.ceil(self.count * self.bits / 8)
+
+    def group(self, elements: int) -> int:
+        """How much of the depth is packed together, into words of that many elements."""
+        return min(self.size, PANEL * elements)
 
     @property
     def attributes(self) -> dict[str, int]:
@@ -81,7 +87,7 @@ def multiplies_bytes(node: Node) -> bool:
 
 def _quantises_dynamically(node: Node) -> bool:
     if node.op.name == "MatMulNBits":
-        return bool(node.attribute("accuracy_level") == _INT8_ACCURACY)
+        return bool(node.attribute("accuracy_level") == BYTE_ROWS)
     inner = (inner for body in node.bodies.values() for inner in body.nodes)
     return node.op.name in _DYNAMIC or any(map(_quantises_dynamically, inner))
 

@@ -13,7 +13,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from graphopt.cpu.targets import Target, compiled_for, targets
+from graphopt.cpu.dispatch import compiled_for
+from graphopt.cpu.targets import Target, targets
 from graphopt.errors import BuildError
 from graphopt.files import replacing
 from graphopt.fusion.kernel import Kernel

@@ -9,6 +9,7 @@ from typing import TypeAlias
 from graphopt.cpu import attention, products
 from graphopt.cpu import emitter as cpu_emitter
 from graphopt.cpu import schedules as cpu_schedules
+from graphopt.cpu.dispatch import owners, upgrades
 from graphopt.cpu.operands import Product
 from graphopt.cpu.targets import Target
 from graphopt.fusion.cost import work_of
@@ -21,6 +22,7 @@ from graphopt.fusion.kernel import Kernel, Plan
 from graphopt.fusion.loops.precision import contraction, quick_operations
 from graphopt.fusion.schedule.choice import Choice
 from graphopt.fusion.schedule.schedule import Schedule
+from graphopt.fusion.schedule.tensorizing import Instruction
 from graphopt.gpu import emitter as gpu_emitter
 from graphopt.gpu.attention import Fork, Matrices, RuntimeProduct
 from graphopt.gpu.choices import choose_all
@@ -98,6 +100,14 @@ def _scratch(buffer: Buffer) -> str:
     return f"{type}* const {buffer.symbol.name} = static_cast<{type}*>(call.scratch({size}));"
 
 
+def _trial(instruction: Instruction) -> str:
+    """The test that an instruction agrees with its model."""
+    word, block = instruction.word.model, instruction.block
+    if block is None:
+        return f"is_sound<{word}, as_block<{word}, {instruction.name}>, 1, 1>()"
+    return f"is_sound<{word}, {instruction.name}, {block.rows}, {block.vectors}>()"
+
+
 def _matrices(stack: Matrices) -> str:
     return f"{{{', '.join([stack.buffer.name, *map(on_host, stack.shape)])}}}"
 
@@ -118,16 +128,17 @@ class Launcher(abc.ABC):
         self.kernel, self.quick = kernel, quick_operations(kernel.general.program)
         self.functions: list[Printed] = []
         self.schedules: dict[str, Schedule] = {}  # by function
-        binds = kernel.device is Device.CPU and bool(kernel.bindable)
-        cases = [("in_place", self._plan(kernel.in_place, usual=True))] if binds else []
-        if kernel.precondition is not None:  # its work is slight, so one schedule each will do
-            cases.append(("", self._plan(kernel.usual, usual=False)))
-        elif (condition := self.usual_condition()) != "true":
-            cases += [(condition, self._plan(kernel.usual, usual=True))] if condition else []
-            cases.append(("", self._plan(kernel.general, usual=False)))
-        else:
-            cases.append(("", self._plan(kernel.usual, usual=True)))
-        self.lines = [*_preamble(kernel, binds), *_branches(cases)]
+        self.binds = kernel.device is Device.CPU and bool(kernel.bindable)
+        self.lines = [*_preamble(kernel, self.binds), *_branches(self.cases())]
+
+    def cases(self) -> list[tuple[str, list[str]]]:
+        """The plans, each with its condition."""
+        cases = []
+        if (condition := self.usual_condition()) is not None:
+            cases.append((condition, self._plan(self.kernel.usual, usual=True)))
+        if condition != "true":
+            cases.append(("", self._plan(self.kernel.general, usual=False)))
+        return cases
 
     @abc.abstractmethod
     def usual_condition(self) -> str | None:
@@ -169,8 +180,29 @@ class Launcher(abc.ABC):
 
 class CpuLauncher(Launcher):
     def __init__(self, kernel: Kernel, target: Target) -> None:
-        self.target = target
+        self.target, self._upgrades = target, upgrades(kernel, target)
         super().__init__(kernel)
+
+    @property
+    def fallback(self) -> Target | None:
+        return owners(self.kernel, self.target)[1] if self._upgrades else None
+
+    @property
+    def _falling_back(self) -> str:
+        return f"return {known(self.fallback).name}::{self.kernel.name}(call);"
+
+    def cases(self) -> list[tuple[str, list[str]]]:
+        """An extension has code for the usual plan alone, at the sizes that suit it."""
+        kernel = self.kernel
+        if kernel.precondition is not None:  # its work is slight, so one schedule each will do
+            return [("", self._plan(kernel.usual, usual=False))]
+        if not self._upgrades:
+            in_place = [("in_place", self._plan(kernel.in_place, usual=True))] if self.binds else []
+            return [*in_place, *super().cases()]
+        suits = sc.and_(kernel.usual.condition, *(u.condition for u in self._upgrades.values()))
+        trials = dict.fromkeys(_trial(each.instruction) for each in self._upgrades.values())
+        condition = " && ".join([tight(on_host(suits)), *trials])
+        return [(condition, self._plan(kernel.usual, usual=True)), ("", [self._falling_back])]
 
     def usual_condition(self) -> str:
         return on_host(self.kernel.usual.condition)
@@ -178,9 +210,11 @@ class CpuLauncher(Launcher):
     def choices(self, plan: Plan, usual: bool) -> Iterable[Choice]:
         for nest in plan.nests:
             product = Product.of(nest, plan.program.sizes)
-            if any(map(is_attention, nest.stages)):
+            if (upgrade := self._upgrades.get(nest)) and upgrade.launches:
+                yield Choice(options=[(sc.TRUE, upgrade.launches)])
+            elif any(map(is_attention, nest.stages)):
                 yield attention.choose(nest, self.target, usual)
-            elif product is not None and self.target.instruction_for(product.term.left.dtype):
+            elif product is not None and self.target.instruction_for(product.term.word):
                 yield products.choose(product, self.target, usual)
             else:
                 yield cpu_schedules.choose(nest, usual, self.kernel.tuning.on("cpu"))
@@ -194,10 +228,15 @@ class CpuLauncher(Launcher):
         work = on_host(total // self.kernel.tuning.on("cpu").scaled(_GRAIN_STEPS))
         arguments = [f"const auto a{i} = {code};" for i, code in enumerate(printed.arguments)]
         names = "".join(f", a{i}" for i in range(len(arguments)))
+        before, after = (
+            ("if (!call.attempt", f") {self._falling_back}")
+            if schedule.may_give_up
+            else ("call.run", ";")
+        )
         run = [
-            f"call.run({tasks}, {work}, [&](int64 begin, int64 end, Fault& fault) {{",
+            f"{before}({tasks}, {work}, [&](int64 begin, int64 end, Fault& fault) {{",
             f"  {name}(begin, end, fault{names});",
-            "});",
+            f"}}){after}",
         ]
         return ["{", *indented([*printed.host.declarations, *arguments, *run]), "}"]
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from graphopt.cpu.targets import Target, compiled_for, served_by, targets
+from graphopt.cpu.dispatch import compiled_for, served_by
+from graphopt.cpu.targets import Target, targets
 from graphopt.fusion.decompose.random import DRAWS
 from graphopt.fusion.emit.printer import Printed
 from graphopt.fusion.emit.scopes import indented
@@ -37,15 +38,31 @@ def _cpu_code(kernel: Kernel, target: Target) -> list[str]:
     functions = (printed.source for printed in launcher.functions)
     draws = [f"{_DRAWS} = call.draws_on_host();"] * kernel.is_random
     entry = _launcher("GRAPHOPT_ISA", kernel.name, draws + launcher.lines)
-    return ["namespace {\n", *functions, "}  // namespace\n", entry]
+    earlier = [_declared(launcher.fallback, kernel)] if launcher.fallback else []
+    return [*earlier, "namespace {\n", *functions, "}  // namespace\n", entry]
+
+
+def _declared(target: Target, kernel: Kernel) -> str:
+    return f"namespace {target.name} {{ void {kernel.name}(Call&); }}"
+
+
+def _instruction_headers(target: Target) -> Iterator[str]:
+    names = (each.name for own in target.lineage for each in own.instructions)
+    headers = [*(f"mma_{name}.h" for name in names), *["models.h"] * bool(target.base)]
+    yield f"#ifdef GRAPHOPT_FOR_{target.name}"
+    yield from (f'#include "{header}"' for header in headers)
+    yield "#endif"
 
 
 def cpu_source(kernel: Kernel, built_for: Sequence[Target] = targets()) -> str:
     """It is compiled once for each target. Only products are scheduled for each in its own way."""
-    parts: list[str] = []
-    for target in compiled_for(kernel, built_for) if kernel.has_products else ():
+    if not kernel.has_products:
+        return _file(["call.h", "cpu.h"], *_cpu_code(kernel, built_for[-1]))
+    includes, parts = list[str](), list[str]()
+    for target in compiled_for(kernel, built_for):
+        includes += _instruction_headers(target)
         parts += [f"#ifdef GRAPHOPT_FOR_{target.name}", *_cpu_code(kernel, target), "#endif"]
-    return _file(["call.h", "cpu.h"], *(parts or _cpu_code(kernel, built_for[-1])))
+    return "\n".join([*includes, _file(["call.h", "cpu.h"], *parts)])
 
 
 def device_source(functions: Sequence[Printed], *others: str) -> str:
@@ -81,6 +98,14 @@ def _operands(name: str, values: Sequence[Value]) -> str:
     return f"const Operand {name}[] = {{{', '.join(map(operand, values))}}};"
 
 
+def _tests(target: Target) -> str:
+    runs_here = " && ".join(f"cpu::has_{feature}()" for feature in target.features) or "true"
+    outruns = (
+        f"!cpu::has_{target.wider}()" if target.wider else str(bool(target.instructions)).lower()
+    )
+    return f'    {{"{target.name}", [] {{ return {runs_here}; }}, [] {{ return {outruns}; }}}},'
+
+
 def library_source(
     domain: str,
     kernels: Sequence[Kernel],
@@ -92,7 +117,7 @@ def library_source(
     for kernel in kernels:
         name = kernel.name
         own = compiled_for(kernel, built_for)
-        lines += [f"namespace {target.name} {{ void {name}(Call&); }}" for target in own]
+        lines += [_declared(target, kernel) for target in own]
         lines += [_operands(f"{name}_inputs", kernel.body.inputs)]
         lines += [_operands(f"{name}_outputs", kernel.body.outputs)]
         serving = served_by(kernel, built_for)
@@ -114,10 +139,7 @@ def library_source(
         entries.append(f"    {{{entry}}},")
         lines.append("")
     major, minor = nvrtc.release() if images else (0, 0)
-    tests = (
-        f'    {{"{t.name}", [] {{ return {t.runs_here}; }}, [] {{ return {t.outruns_runtime}; }}}},'
-        for t in built_for
-    )
+    tests = map(_tests, built_for)
     tail = [
         *("const Target targets[] = {", *tests, "};"),
         "const List<Target> kTargets = LIST(targets);",

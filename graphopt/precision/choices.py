@@ -13,6 +13,8 @@ from graphopt.ir.node import Node, Value
 from graphopt.ir.operators import is_understood
 
 Precision = Literal["fp16", "bf16", "int8", "int4"]
+# "bytes" is the quicker kind of int8: weights of 7 bits, which meet rows of 8 bits and not of 16.
+Rung: TypeAlias = Precision | Literal["bytes"]
 DEFAULT_BUDGETS = {"fp16": 5e-3, "bf16": 2e-2, "int8": 4e-2, "int4": 0.25}  # relative errors
 # One position that is far off hardly shows in the norm of a long sequence.
 DEFAULT_ROW_BUDGETS = {"int8": 6e-2}
@@ -30,17 +32,17 @@ class Candidate:
     name: str
     node: Node
     shape: tuple[int, ...]  # of its weight, if it has one
-    precisions: Sequence[Precision]
+    precisions: Sequence[Rung]
     limit: str = ""
 
 
-Assignment: TypeAlias = Mapping[Candidate, Precision]  # the others stay as they are
+Assignment: TypeAlias = Mapping[Candidate, Rung]  # the others stay as they are
 
 
 class Conversion(abc.ABC):
     """`ladder` has the precision that was asked for, and the wider ones to fall back on."""
 
-    ladder: Sequence[Precision]
+    ladder: Sequence[Rung]
     candidates: Sequence[Candidate]
 
     @abc.abstractmethod
@@ -49,6 +51,14 @@ class Conversion(abc.ABC):
     def simulated(self, chosen: Assignment) -> Graph:
         """What errs on any provider as the converted graph may on some."""
         return self.applied(chosen)
+
+    def in_bfloat16(self, chosen: Assignment) -> set[Value]:
+        """The converted graph's weights whose products may round their rows to bfloat16."""
+        return set()
+
+
+def precision_of(rung: Rung) -> Precision:
+    return "int8" if rung == "bytes" else rung
 
 
 def carried_count(node: Node) -> int | None:

@@ -20,13 +20,14 @@ from graphopt.precision.choices import (
     Assignment,
     Conversion,
     Precision,
+    precision_of,
     with_typed_bodies,
 )
 from graphopt.precision.halves import Halves
 from graphopt.precision.peaks import measured_peaks
 from graphopt.precision.samples import lifelike_samples
 from graphopt.precision.search import Search, Trial
-from graphopt.precision.weights import NarrowWeights
+from graphopt.precision.weights import BYTE_RUNGS, NarrowWeights
 from graphopt.verify import measures
 from graphopt.verify.cases import given_cases
 from graphopt.verify.measures import Limit
@@ -84,9 +85,12 @@ class Narrowing:
             else NarrowWeights(model, precision, keep)
         )
         self._search = Search(self._conversion.candidates, self._measure)
-        self._chosen = self._search.narrowest(self._conversion.ladder)
-        self.graph: Graph = self._conversion.applied(self._chosen)
-        is_met = self._conversion.ladder[0] in self._chosen.values()
+        rungs = self._search.narrowest(self._conversion.ladder)
+        self.graph: Graph = self._conversion.applied(rungs)
+        self.in_bfloat16 = self._conversion.in_bfloat16(rungs)
+        self._chosen = {candidate: precision_of(rung) for candidate, rung in rungs.items()}
+        self._wanted = precision_of(self._conversion.ladder[0])
+        is_met = self._wanted in self._chosen.values()
         breach = "" if is_met else self._search.breach
         self.complaint = breach and f"the budget allows no {precision} at all; throughout, {breach}"
         self.stats = {
@@ -94,6 +98,7 @@ class Narrowing:
             "budget": [limit.flag for limit in budget if limit.bound < math.inf],
             "made_up_inputs": reference.is_made_up,
             "converted": dict(Counter(self._chosen.values())),
+            "rows_in_bytes": sum(rung in BYTE_RUNGS for rung in rungs.values()),
             "kept": self._kept(),
         }
 
@@ -132,7 +137,7 @@ class Narrowing:
         return Trial(max(errors), next(filter(None, breaches), ""))
 
     def _kept(self) -> list[dict[str, Any]]:
-        wanted, chosen = self._conversion.ladder[0], self._chosen
+        wanted, chosen = self._wanted, self._chosen
         return [
             {
                 "name": each.name,

@@ -40,9 +40,9 @@ def row_sizes(columns: Array) -> Array | None:
     return np.asarray(sizes / sizes.max(), np.float32)
 
 
-def _steps(blocks: Array, scales: Array, bits: int) -> Array:
+def _steps(blocks: Array, scales: Array) -> Array:
     inverse = np.divide(1, scales, out=np.zeros_like(scales), where=np.abs(scales) > 1e-37)
-    return np.asarray(np.clip(np.rint(blocks * inverse), -(1 << bits - 1), (1 << bits - 1) - 1))
+    return np.asarray(np.rint(blocks * inverse))
 
 
 def _int4_scales(blocks: Array) -> Array:
@@ -50,7 +50,7 @@ def _int4_scales(blocks: Array) -> Array:
     extreme = np.take_along_axis(blocks, np.abs(blocks).argmax(1, keepdims=True), 1)
     best, most = np.zeros_like(extreme), np.zeros_like(extreme)
     for reach in _INT4_REACHES:
-        steps = _steps(blocks, extreme / -reach, 4)
+        steps = np.clip(_steps(blocks, extreme / -reach), -8, 7)
         along, squares = (np.einsum("ij,ij->i", steps, x)[:, None] for x in (blocks, steps))
         scale = along / np.maximum(squares, 1)
         explained = scale * along
@@ -58,19 +58,34 @@ def _int4_scales(blocks: Array) -> Array:
     return best
 
 
-def quantised(columns: Array, blocks: Blocks) -> tuple[Array, Array]:
-    """The bytes and the scales of a MatMulNBits, from [width, depth]. The scales fit in 16 bits."""
+def _with_zero_points(blocks: Array, largest: int) -> tuple[Array, Array]:
+    """The scales and zero points that spread each block over the codes from 0 to `largest`."""
+    low, high = blocks.min(1, keepdims=True, initial=0), blocks.max(1, keepdims=True, initial=0)
+    scales = rounded((high - low) / (largest - 0.5), BFLOAT16)
+    return scales, np.clip(_steps(-low, scales), 0, largest)
+
+
+def quantised(columns: Array, blocks: Blocks, bits: int) -> tuple[Array, Array, Array | None]:
+    """The bytes, scales and zero points of a MatMulNBits, from [width, depth].
+
+    The scales fit in 16 bits. Codes of fewer `bits` than the blocks hold need the zero points.
+    """
     padded = np.pad(columns, [(0, 0), (0, -blocks.depth % blocks.size)]).reshape(-1, blocks.size)
     codes, scales = np.empty(padded.shape, np.uint8), np.empty((len(padded), 1), columns.dtype)
+    zeros, largest = np.full(scales.shape, 1 << bits - 1, np.uint8), (1 << bits) - 1
     band = _BAND_ELEMENTS // blocks.size
     for rows in (slice(start, start + band) for start in range(0, len(padded), band)):
         values = padded[rows].astype(np.float32)
-        if blocks.bits == 4:
+        if bits < blocks.bits:
+            scales[rows], zeros[rows] = _with_zero_points(values, largest)
+        elif bits == 4:
             scales[rows] = rounded(_int4_scales(values), BFLOAT16)
         else:
             scales[rows] = rounded(np.abs(values).max(1, keepdims=True) / 126.75, BFLOAT16)
-        steps = _steps(values, scales[rows].astype(np.float32), blocks.bits)
-        codes[rows] = steps + (1 << blocks.bits - 1)
-    if blocks.bits == 4:
+        steps = _steps(values, scales[rows].astype(np.float32))
+        codes[rows] = np.clip(steps + zeros[rows], 0, largest)
+    if bits == 4:
         codes = np.asarray(codes[:, ::2] | codes[:, 1::2] << 4, np.uint8)
-    return codes.reshape(blocks.width, blocks.count, -1), scales.reshape(blocks.width, -1)
+    by_block = blocks.width, blocks.count
+    own_zeros = zeros.reshape(by_block) if bits < blocks.bits else None
+    return codes.reshape(*by_block, -1), scales.reshape(by_block), own_zeros

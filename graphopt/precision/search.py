@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from graphopt.precision.choices import Assignment, Candidate, Precision
+from graphopt.precision.choices import Assignment, Candidate, Rung
 
 _MOST_HALVINGS = 12
 
@@ -31,11 +31,11 @@ class Search:
     reasons: dict[Candidate, str] = field(default_factory=dict)
     breach: str = ""  # with nothing widened
 
-    def _at_best(self, ladder: Sequence[Precision]) -> dict[Candidate, Precision]:
+    def _at_best(self, ladder: Sequence[Rung]) -> dict[Candidate, Rung]:
         options = {each: [p for p in ladder if p in each.precisions] for each in self.candidates}
         return {each: own[0] for each, own in options.items() if own}
 
-    def narrowest(self, ladder: Sequence[Precision]) -> Assignment:
+    def narrowest(self, ladder: Sequence[Rung]) -> Assignment:
         if not (best := self._at_best(ladder)) or not (breach := self.measure(best, False).breach):
             return best
         self.breach = self.breach or breach
@@ -54,7 +54,7 @@ class Search:
         return without(count)
 
     def _ranked(
-        self, candidates: Sequence[Candidate], precision: Precision
+        self, candidates: Sequence[Candidate], precision: Rung
     ) -> list[tuple[Candidate, str]]:
         # Weights of one shape play one part in each layer, and so are alike in their harm.
         errors = {tuple(sorted(candidates, key=lambda each: each.shape)): math.inf}

@@ -1,10 +1,13 @@
-"""bf16, int8 and int4, which change the weights and leave the activations as they are."""
+"""bf16, int8 and int4. They change the weights, and say how far a kernel may round their rows."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from typing import NamedTuple
+
+import numpy as np
 
 from graphopt.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from graphopt.ir.graph import Graph
@@ -13,7 +16,7 @@ from graphopt.ir.model import Model
 from graphopt.ir.node import Node, Value, constant
 from graphopt.ir.operators import known
 from graphopt.ir.packing import OPSET_WITH_BFLOAT16, narrowest_type, stored_weight
-from graphopt.ir.quantisation import BLOCKWISE, GROUP, Blocks
+from graphopt.ir.quantisation import BLOCKWISE, BYTE_ROWS, GROUP, Blocks
 from graphopt.ir.tensor import Tensor
 from graphopt.precision.choices import (
     KEPT_BY_USER,
@@ -21,12 +24,14 @@ from graphopt.precision.choices import (
     Candidate,
     Conversion,
     Precision,
+    Rung,
     everywhere,
 )
 from graphopt.precision.rounding import blocks_for, quantised, rounded, row_sizes
 
 LEAST_WEIGHTS = 1 << 12  # in a tensor that is worth narrowing
-_BITS = {"int4": 4, "int8": 8}
+_BITS = {"int4": 4, "bytes": 7, "int8": 8}
+BYTE_RUNGS = ("int4", "bytes")  # whose rows are rounded to bytes
 _READERS = {"Conv": 1, "ConvTranspose": 1, "Gather": 0, "Gemm": 1, "MatMul": 1}  # and their slots
 
 
@@ -77,13 +82,23 @@ def _integer_limit(weight: Tensor, readers: Sequence[Node]) -> str:
     return ""
 
 
+class _Quantised(NamedTuple):
+    """The operands of a MatMulNBits, and any `factors` for its rows."""
+
+    blocks: Blocks
+    codes: Value
+    scales: Value
+    zeros: Value | None
+    factors: Value | None
+
+
 class NarrowWeights(Conversion):
     def __init__(self, model: Model, precision: Precision, keep: Sequence[str]) -> None:
         self._model, self._make = model, Maker(model)
         has_bfloat16 = precision == "bf16" and self._make.opset >= OPSET_WITH_BFLOAT16
         self._short = BFLOAT16 if has_bfloat16 else FLOAT16  # which keeps three more bits
-        rungs: list[Precision] = ["int4", "int8", "bf16"]
-        self.ladder = rungs[rungs.index(precision) :]
+        rungs: list[Rung] = ["int4", "bytes", "int8", "bf16"]
+        self.ladder = rungs[rungs.index("bytes" if precision == "int8" else precision) :]
         if self._short is FLOAT16:
             self.ladder[-1] = "fp16"
         self._readers: dict[Value, list[Node]] = {}
@@ -95,7 +110,7 @@ class NarrowWeights(Conversion):
                 if is_float and is_direct and known(weight.tensor).size >= LEAST_WEIGHTS:
                     self._readers.setdefault(weight, []).append(node)
         self.candidates = [self._candidate(weight, keep) for weight in self._readers]
-        self._made: dict[tuple[Value, Precision], Sequence[Value]] = {}
+        self._quantised, self._in_16_bits = cache(self._quantise), cache(self._round)
 
     def _candidate(self, weight: Value, keep: Sequence[str]) -> Candidate:
         tensor, readers = known(weight.tensor), self._readers[weight]
@@ -109,67 +124,115 @@ class NarrowWeights(Conversion):
         if limit := _integer_limit(tensor, readers):
             allowed = [each for each in allowed if each not in _BITS]
         elif any(reader.kind == "Gather" for reader in readers):
-            limit, allowed = "it is a table", [each for each in allowed if each != "int4"]
+            is_tied = any(reader.kind != "Gather" for reader in readers)
+            unfit = ("int4",) if is_tied else BYTE_RUNGS
+            limit, allowed = "it is a table", [each for each in allowed if each not in unfit]
         return named(tensor.shape, allowed, limit)
 
-    def _blocks(self, weight: Value, precision: Precision) -> Blocks:
-        rows, columns = known(weight.tensor).shape
-        sizes = (columns, rows) if _is_depth_last(self._readers[weight][0]) else (rows, columns)
-        return blocks_for(*sizes, _BITS[precision])
+    def _quantise(self, weight: Value, rung: Rung) -> _Quantised:
+        values, readers = known(weight.tensor).array(), self._readers[weight]
+        columns = values if _is_depth_last(readers[0]) else values.T
+        is_table = any(reader.kind == "Gather" for reader in readers)
+        factors = None if is_table or weight.dtype is FLOAT16 else row_sizes(columns)
+        width, depth = columns.shape
+        blocks = blocks_for(depth, width, 4 if rung == "int4" else 8)
+        even = columns if factors is None else columns / factors
+        codes, scales, zeros = quantised(even, blocks, _BITS[rung])
+        return _Quantised(
+            blocks,
+            constant(codes, weight.name),
+            constant(scales, f"{weight.name}_scales"),
+            None if zeros is None else constant(zeros, f"{weight.name}_zeros"),
+            None if factors is None else constant(factors, f"{weight.name}_rows"),
+        )
 
-    def _narrowed(self, weight: Value, precision: Precision) -> Sequence[Value]:
-        """The rounded weight; or its bytes, their scales, and any factors for the activations."""
-        if (weight, precision) in self._made:
-            return self._made[weight, precision]
-        if precision in _BITS:
-            values = known(weight.tensor).array()
-            columns = values if _is_depth_last(self._readers[weight][0]) else values.T
-            is_table = any(reader.kind == "Gather" for reader in self._readers[weight])
-            factors = None if is_table or weight.dtype is FLOAT16 else row_sizes(columns)
-            even = columns if factors is None else columns / factors
-            codes, scales = quantised(even, self._blocks(weight, precision))
-            made = [constant(codes, weight.name), constant(scales, f"{weight.name}_scales")]
-            made += [] if factors is None else [constant(factors, f"{weight.name}_rows")]
-        elif narrowest_type(known(weight.tensor), self._make.opset) is FLOAT32:
-            made = [in_16_bits(weight, self._short)]
-        else:
-            made = [weight]  # the other kind of 16 bits would only lose some
-        return self._made.setdefault((weight, precision), made)
+    def _round(self, weight: Value) -> Value:
+        """bfloat16 gains nothing by becoming float16. The reverse gains quicker products."""
+        is_short = narrowest_type(known(weight.tensor), self._make.opset) in (BFLOAT16, self._short)
+        return weight if is_short else in_16_bits(weight, self._short)
+
+    def in_bfloat16(self, chosen: Assignment) -> set[Value]:
+        return {self._in_16_bits(each.node.out) for each, rung in chosen.items() if rung == "bf16"}
 
     def applied(self, chosen: Assignment) -> Graph:
-        precisions = {candidate.node.out: precision for candidate, precision in chosen.items()}
+        rungs = {candidate.node.out: rung for candidate, rung in chosen.items()}
 
         def visit(old: Node, node: Node) -> Sequence[Value] | None:
-            if old.out in precisions and precisions[old.out] not in _BITS:
-                return self._narrowed(old.out, precisions[old.out])
+            if old.out in rungs and rungs[old.out] not in _BITS:
+                return [self._in_16_bits(old.out)]
             weight = stored_weight(old.operand(_READERS.get(old.kind, 0)))
-            if precisions.get(weight) not in _BITS or old not in self._readers[weight]:
+            if rungs.get(weight) not in _BITS or old not in self._readers[weight]:
                 return None
-            blocks = self._blocks(weight, precisions[weight])
-            read = self._looked_up if node.kind == "Gather" else self._product
-            result = read(node, blocks, *self._narrowed(weight, precisions[weight]))
+            made = self._quantised(weight, rungs[weight])
+            if node.kind == "Gather":
+                result = self._looked_up(node, made)
+            else:
+                result = self._product(node, made, takes_bytes=rungs[weight] in BYTE_RUNGS)
             result.node.origin = old.origin
             return [result]
 
         return everywhere(self._model.graph, lambda graph: graph.transform(visit))
 
-    def _product(
-        self, node: Node, blocks: Blocks, codes: Value, scales: Value, factors: Value | None = None
-    ) -> Value:
-        domain, _, name = BLOCKWISE.partition("::")
-        rows = node.operand(0) if factors is None else self._make("Mul", node.operand(0), factors)
-        operands = [rows, codes, scales]
-        origin = replace(node.origin, outputs=(), sources=node.origin.names)
-        result = Node(
-            self._model.operator(name, domain), operands, blocks.attributes, origin=origin
+    def simulated(self, chosen: Assignment) -> Graph:
+        """With the rows rounded as the kernels may round them, whatever onnxruntime would do."""
+        weights, make = self.in_bfloat16(chosen), self._make
+        in_bytes = {
+            (made := self._quantised(each.node.out, rung)).codes: made.blocks
+            for each, rung in chosen.items()
+            if rung in BYTE_RUNGS
+        }
+
+        def visit(_: Node, node: Node) -> Sequence[Value] | None:
+            rows, weight = node.operand(0), node.operand(1)
+            if node.kind == BLOCKWISE and (blocks := in_bytes.get(weight)):
+                operands = [self._in_bytes(rows, blocks), *node.operands[1:]]
+                return Node(node.op, operands, blocks.attributes).outputs
+            if _READERS.get(node.kind) != 1 or stored_weight(weight) not in weights:
+                return None
+            rows = make.cast(make.cast(rows, BFLOAT16), FLOAT32)
+            return node.with_operands([rows, *node.operands[1:]]).outputs
+
+        return everywhere(self.applied(chosen), lambda graph: graph.transform(visit))
+
+    def _in_bytes(self, rows: Value, blocks: Blocks) -> Value:
+        make, depth = self._make, blocks.count * blocks.size
+        padded = make.reshape(make.cast(rows, FLOAT32), -1, blocks.depth)
+        if depth > blocks.depth:
+            zeros = make(
+                "Mul", make.peak(padded, [1]), constant(np.zeros(depth - blocks.depth, np.float32))
+            )
+            padded = make("Concat", padded, zeros, axis=1)
+        by_block = make.reshape(padded, -1, blocks.size)
+        steps = make("Add", make("Div", make.peak(by_block, [1]), 127), 1e-35)
+        nearest = make("Mul", make("Floor", make("Add", make("Div", by_block, steps), 0.5)), steps)
+        kept = make(
+            "Gather", make.reshape(nearest, -1, depth), constant(np.arange(blocks.depth)), axis=1
         )
+        return make.cast(make("Reshape", kept, make("Shape", rows)), rows.dtype)
+
+    def _product(self, node: Node, weight: _Quantised, takes_bytes: bool) -> Value:
+        domain, _, name = BLOCKWISE.partition("::")
+        rows = node.operand(0)
+        if weight.factors is not None:
+            rows = self._make("Mul", rows, weight.factors)
+        operands = [rows, weight.codes, weight.scales, *filter(None, [weight.zeros])]
+        attributes = weight.blocks.attributes | (
+            {"accuracy_level": BYTE_ROWS} if takes_bytes else {}
+        )
+        origin = replace(node.origin, outputs=(), sources=node.origin.names)
+        result = Node(self._model.operator(name, domain), operands, attributes, origin=origin)
         bias = node.operand(2)
         return self._make("Add", result.out, bias) if bias.present else result.out
 
-    def _looked_up(self, node: Node, blocks: Blocks, codes: Value, scales: Value) -> Value:
+    def _looked_up(self, node: Node, table: _Quantised) -> Value:
         """In standard operators, so that it fuses with what follows."""
-        make, ids = self._make, node.operand(1)
+        make, ids, dtype = self._make, node.operand(1), table.scales.dtype
         kept = [0] * (len(known(node.out.shape)) - 1)
-        steps = make("Sub", make.cast(make("Gather", codes, ids), scales.dtype), 128)
-        by_block = make.reshape(make("Gather", scales, ids), *kept, blocks.count, 1)
-        return make.reshape(make("Mul", steps, by_block), *kept, blocks.depth)
+
+        def by_block(numbers: Value) -> Value:
+            rows = make.cast(make("Gather", numbers, ids), dtype)
+            return make.reshape(rows, *kept, table.blocks.count, 1)
+
+        zeros = 128 if table.zeros is None else by_block(table.zeros)
+        steps = make("Sub", make.cast(make("Gather", table.codes, ids), dtype), zeros)
+        return make.reshape(make("Mul", steps, by_block(table.scales)), *kept, table.blocks.depth)

@@ -13,10 +13,12 @@ import onnx
 from graphopt.ir import dtypes
 from graphopt.ir import operators as ops
 from graphopt.ir import scalar as sc
+from graphopt.ir.composites import UNPACK
 from graphopt.ir.graph import Graph
 from graphopt.ir.infer.control import typed_bodies
 from graphopt.ir.node import Node, Value, upstream
 from graphopt.ir.operators import NotKnown, dims, known
+from graphopt.ir.quantisation import BLOCKWISE, BYTE_CODES, BYTE_ROWS
 from graphopt.ir.scalar import Expr
 
 # The operands whose elements reach the result as they are.
@@ -25,6 +27,7 @@ _MOVED = {
         [*ops.VIEWS, *"Cast CastLike Expand Gather GatherElements GatherND Pad".split()], slice(1)
     ),
     **dict.fromkeys("ReduceMax ReduceMin Slice Split Tile Transpose".split(), slice(1)),
+    UNPACK: slice(1),
     "Concat": slice(None),
     "Where": slice(1, None),
 }
@@ -185,6 +188,8 @@ def _adds_to_scores(node: Node, other: Value, graph: Graph) -> bool:
 def _bounds(node: Node, place: int) -> list[tuple[Expr, Expr]]:
     """The ranges that an operand must lie in."""
     kind, sizes = node.kind, list[Expr]()
+    if kind == BLOCKWISE and place == 1 and node.attribute("bits") == 8:
+        sizes = [sc.const(BYTE_CODES)] * (node.attribute("accuracy_level") == BYTE_ROWS)
     if kind in ("Gather", "GatherElements", "Scatter", "ScatterElements") and place == 1:
         sizes = [dims(node)[ops.axis_of(node)]]
     elif kind in ("GatherND", "ScatterND") and place == 1:

@@ -12,19 +12,24 @@ import onnx
 from graphopt.io.lowering import graph_of, lower
 from graphopt.io.runtime import RuntimeFailure, Session
 from graphopt.ir import operators as ops
+from graphopt.ir.composites import UNPACK
 from graphopt.ir.dtypes import FLOAT32, FLOAT64, DType
 from graphopt.ir.graph import Graph
 from graphopt.ir.infer.control import typed_bodies
 from graphopt.ir.making import Maker
 from graphopt.ir.model import Call, Model
 from graphopt.ir.node import ABSENT, DeviceData, Node, Op, Value
-from graphopt.ir.quantisation import BLOCKWISE
+from graphopt.ir.packing import Arithmetic, stored_weight
+from graphopt.ir.quantisation import BLOCKWISE, quantises
 from graphopt.ir.types import Type
 
 SALT = "graphopt.salt"
 # About one unit in the last place of the narrow types. Sums leave the others with several.
 _SHAKE = {"float16": 2**-11, "bfloat16": 2**-8, "float32": 2**-20, "float64": 2**-49}
 _ROW_SHAKE = 2**-14  # of a row's largest element: two steps of a quantised product's kernel
+_BYTE_ROW_SHAKE = 2**-7  # one step, where it rounds to bytes
+# Of the rows of a product by a weight, which some CPUs multiply as bfloat16 terms.
+_TERM_SHAKE = {Arithmetic.SPLIT.value: 2**-17, Arithmetic.BFLOAT16.value: 2**-8}
 _EXACT = frozenset(
     """Abs Ceil Floor Identity Max Min Neg ReduceMax ReduceMin Relu Round Sign
     ThresholdedRelu""".split()
@@ -67,6 +72,16 @@ def _rounds(node: Node) -> bool:
     return node.kind in _ROUNDING or not (ops.is_understood(node) or node.bodies)
 
 
+def _term_shake(node: Node) -> float:
+    if node.kind not in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
+        return 0
+    weight = stored_weight(node.operand(1))
+    if weight.kind == UNPACK:
+        return _TERM_SHAKE.get(weight.node.attribute("arithmetic"), 0)
+    may_split = weight.tensor is not None and weight.dtype is FLOAT32 and "Conv" not in node.kind
+    return _TERM_SHAKE[Arithmetic.SPLIT.value] * may_split
+
+
 def on_data(graph: Graph) -> set[Node]:
     """The nodes that compute with inputs or weights. Arithmetic on sizes must stay as it is."""
     found = {value.node for value in (*graph.inputs, *graph.captures)}
@@ -90,20 +105,22 @@ def shaken(model: Model) -> Model:
         fraction = make("Sub", size, make("Floor", size))
         return make("Mul", make("Sin", make("Mul", fraction, make.cast(salt, x.dtype))), amplitude)
 
-    def shake(value: Value, salt: Value) -> Value:
+    def shake(value: Value, salt: Value, least: float = 0) -> Value:
         wide, node = value.dtype.computed_as, value.node
         x = make.cast(value, wide)
-        x = make("Mul", x, make("Add", noise(x, salt, _SHAKE[value.dtype.name]), 1))
+        x = make("Mul", x, make("Add", noise(x, salt, max(_SHAKE[value.dtype.name], least)), 1))
         if node.kind in _ABSOLUTE_ERROR:
             # onnxruntime's Gelu has float32's constants in any type.
             amplitude = _SHAKE["float32" if node.kind == "Gelu" else wide.name] / 2
             x = make("Add", x, noise(make.cast(node.operand(0), wide), salt, amplitude))
         return make.cast(x, value.dtype)
 
-    def shake_rows(value: Value, salt: Value) -> Value:
+    def shake_rows(product: Node, salt: Value) -> Value:
+        value = product.operand(0)
+        amplitude = _BYTE_ROW_SHAKE if quantises(product) else _ROW_SHAKE
         x = make.cast(value, FLOAT32)
         peak = make("Add", make.peak(x, [-1]), 2.0**-100)
-        moves = make("Mul", noise(make("Div", x, peak), salt, _ROW_SHAKE), peak)
+        moves = make("Mul", noise(make("Div", x, peak), salt, amplitude), peak)
         return make.cast(make("Add", x, moves), value.dtype)
 
     def rebuilt(graph: Graph, salt: Value) -> Graph:
@@ -120,11 +137,11 @@ def shaken(model: Model) -> Model:
             if old not in computed or not _rounds(old):
                 return None
             # Moving the terms of a sum stands for the cancellation within it.
-            first = old.operand(0)
-            if old.kind in _SUMMING and _is_float(first) and not _rounds(first.node):
-                node = node.with_operands([shake(node.operand(0), salt), *node.operands[1:]])
+            first, least = old.operand(0), _term_shake(old)
+            if old.kind in _SUMMING and _is_float(first) and (least or not _rounds(first.node)):
+                node = node.with_operands([shake(node.operand(0), salt, least), *node.operands[1:]])
             if old.kind == BLOCKWISE:
-                node = node.with_operands([shake_rows(node.operand(0), salt), *node.operands[1:]])
+                node = node.with_operands([shake_rows(node, salt), *node.operands[1:]])
             return [
                 shake(new, salt) if _is_float(new) and new.slot not in old.omitted else new
                 for new in node.outputs

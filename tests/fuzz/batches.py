@@ -23,11 +23,14 @@ from graphopt.version import generator_digest
 QUICK = ("-O0", "-Dalways_inline=")
 
 
+def runnable_targets():
+    has = set(Path("/proc/cpuinfo").read_text().replace("_", "").split())
+    return [target for target in targets() if has.issuperset(target.features)]
+
+
 def runnable_instruction_sets():
-    has = set(Path("/proc/cpuinfo").read_text().split())
-    has |= {flag.replace("_", "") for flag in has}
-    own = (target for target in targets() if not target.base or target.flags != target.base.flags)
-    return [target.name for target in own if all(flag[2:] in has for flag in target.flags)]
+    """Those with code for every kernel. tests/instructions has their extensions."""
+    return [target.name for target in runnable_targets() if not target.base]
 
 
 class Batch:
@@ -58,7 +61,7 @@ class Batch:
 
     def library(self, isa, flags=QUICK):
         compiler, folder = Compiler.find(), self.folder
-        (target,) = (target.base or target for target in targets() if target.name == isa)
+        (target,) = (target for target in targets() if target.name == isa)
         kernels = list(self.kernels.values())
         table = sources.library_source(self.domain, kernels, [target], {"ptx": 90})
         (folder / "batch.cc").write_text("".join([*self.cpu.values(), table]))

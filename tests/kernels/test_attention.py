@@ -170,7 +170,7 @@ def test_decoding_rests_on_rfactors_replay(tmp_path, monkeypatch):
 
 def test_the_sizes_reach_each_variant():
     (kernel,) = planned_kernels(TAKEN[CROSS].model)
-    (choice,) = CpuLauncher(kernel, targets()[-1]).choices(kernel.usual, usual=True)
+    (choice,) = CpuLauncher(kernel, targets()[-1].lineage[-1]).choices(kernel.usual, usual=True)
     dims = ({"B": batch, "N": new, "T": new + past} for batch, new, past in SIZES)
     reached = {launch.name for each in dims for launch in choice.taken(kernel_sizes(kernel, each))}
     assert {"attention", "attention split by keys"} <= reached

@@ -68,7 +68,7 @@ def test_each_variant_is_right_on_each_target(depth, width, stored, isa, tmp_pat
 
 def test_the_rows_reach_each_variant():
     (kernel,) = planned_kernels(linear(521, 131, "bfloat16"))
-    (choice,) = CpuLauncher(kernel, targets()[-1]).choices(kernel.usual, usual=True)
+    (choice,) = CpuLauncher(kernel, targets()[-1].lineage[-1]).choices(kernel.usual, usual=True)
     reached = {choice.taken(kernel_sizes(kernel, {"N": rows}))[0].name for rows in ROWS}
     assert reached == {"product", "product of a few rows", "product of one row"}
 

@@ -7,7 +7,7 @@ from onnx import numpy_helper
 
 import graphopt
 from benchmarks.planning import planned_kernels
-from tests.fuzz.batches import runnable_instruction_sets
+from tests.fuzz.batches import runnable_instruction_sets, runnable_targets
 from tests.helpers import assert_same, draw, operators, parse, run
 from tests.kernels.weighted import final_graph, saved, served
 
@@ -35,6 +35,34 @@ def blockwise(depth, width, bits, size, is_full, extra=""):
     node = f"com.microsoft.MatMulNBits<{sizes}>(x, w, scales{', zeros, , bias' * is_full})"
     text = f"(float[B,N,{depth}] x) => (float[B,N,{width}] y) {{ y = {node} }}"
     return with_constants(text, **arrays)
+
+
+def with_byte_rows(depth, width, bits, size, is_full):
+    """One that lets its rows be rounded to bytes, with codes that leave room for that."""
+    model = blockwise(depth, width, bits, size, is_full, ", accuracy_level = 4")
+    for tensor in model.graph.initializer:
+        if bits == 8 and tensor.name in ("w", "zeros"):
+            tensor.raw_data = bytes(byte >> 1 for byte in tensor.raw_data)
+    return model
+
+
+@pytest.mark.parametrize("form", BLOCKWISE)
+def test_rows_of_bytes_err_by_half_a_step_and_alike_on_each_target(form, tmp_path, monkeypatch):
+    model, (depth, _, _, size, _) = with_byte_rows(*form), form
+    path, x = saved(model, tmp_path), draw(model, B=1, N=max(ROWS))["x"]
+    x[0, 1], x[0, 2] = 0, -1  # the largest sums
+    blocks = np.pad(x, [(0, 0), (0, 0), (0, -depth % size)]).reshape(-1, size)
+    peaks = np.maximum(abs(blocks).max(1, keepdims=True), 1e-30)
+    rounded = (np.rint(blocks * (127 / peaks)) * peaks / 127).reshape(1, max(ROWS), -1)[..., :depth]
+    model.graph.node[0].attribute.pop()
+    (want,) = run(model, {"x": rounded})
+    results = []
+    for isa in (target.name for target in runnable_targets() if target.name != "baseline"):
+        monkeypatch.setenv("GRAPHOPT_MAX_ISA", isa)
+        results += served(path).run({"x": x})
+        assert abs(results[-1] - want).max() < 1e-4 * abs(want).max()
+        for rows in ROWS:
+            assert_same(served(path).run({"x": x[:, :rows]}), [results[0][:, :rows]], 0)
 
 
 @pytest.mark.parametrize("form", BLOCKWISE)

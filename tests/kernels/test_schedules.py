@@ -34,7 +34,7 @@ def test_a_fusion_is_right_at_every_size(name, dtype, device, compiled):
 def test_the_sizes_reach_the_cpus_schedules(name):
     case = CASES[name]
     (kernel,) = planned_kernels(case.model("float"), fuse="always")
-    choices = list(CpuLauncher(kernel, targets()[-1]).choices(kernel.usual, usual=True))
+    choices = list(CpuLauncher(kernel, targets()[-1].lineage[-1]).choices(kernel.usual, usual=True))
     reached = {
         schedule.name.replace(" ", "_")
         for dims in case.sizes

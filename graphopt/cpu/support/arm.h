@@ -8,19 +8,25 @@
 #include <sys/auxv.h>
 #endif
 
-namespace graphopt::arm {
+namespace graphopt::cpu {
 
-// The matrix unit, which onnxruntime's products use where there is one.
-inline bool has_sme() {
+// Old headers have no names for Linux's two words of capabilities, or for their bits.
+enum Capabilities { kFirst = 16, kSecond = 26 };
+
+inline bool reports(Capabilities word, int bit, const char* apple_name) {
 #ifdef __APPLE__
   int answer = 0;
   size_t size = sizeof answer;
-  return !sysctlbyname("hw.optional.arm.FEAT_SME", &answer, &size, nullptr, 0) && answer;
+  return !sysctlbyname(apple_name, &answer, &size, nullptr, 0) && answer;
 #else
-  constexpr int kSecondCapabilities = 26, kSmeBit = 23;  // old headers have no names for them
-  return getauxval(kSecondCapabilities) >> kSmeBit & 1;
+  return getauxval(word) >> bit & 1;
 #endif
 }
 
-}  // namespace graphopt::arm
+inline bool has_asimddp() { return reports(kFirst, 20, "hw.optional.arm.FEAT_DotProd"); }
+inline bool has_bf16() { return reports(kSecond, 14, "hw.optional.arm.FEAT_BF16"); }
+inline bool has_i8mm() { return reports(kSecond, 13, "hw.optional.arm.FEAT_I8MM"); }
+inline bool has_sme() { return reports(kSecond, 23, "hw.optional.arm.FEAT_SME"); }
+
+}  // namespace graphopt::cpu
 #endif

@@ -67,21 +67,6 @@ GRAPHOPT_INLINE Shorts to_halves(Floats x) {
 
 #endif
 
-// Volatile, or clang starts on the next step's loads and spills a tile that fills the registers.
-GRAPHOPT_INLINE void add_product(Floats& sum, Floats a, Floats b) {
-  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-}
-
-// The products are of 16-bit numbers, and so never saturate as those of bytes would.
-GRAPHOPT_INLINE void add_pair_products(Ints& sum, Ints a, Ints b) {
-#ifdef GRAPHOPT_FOR_avx512vnni
-  asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-#else
-  Ints products;
-  asm volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
-#endif
-}
-
 GRAPHOPT_INLINE Longs multiply_low_halves(Longs a, Longs b) {
   asm("vpmuludq %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
   return a;

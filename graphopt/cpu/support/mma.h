@@ -1,25 +1,37 @@
-// The matrix instructions, a vector at a time.
+// How a tile uses a matrix instruction. Each has a header of its own, mma_NAME.h.
 #pragma once
 
-#include "pairs.h"
+#include "words.h"
 
 namespace graphopt {
 namespace {
 
-GRAPHOPT_INLINE void mma_floats(Real& sums, float number, const Real& vector) {
-  const Floats spread = splat(number);
-  EACH_PART(add_product(sums.part[p], spread, vector.part[p]))
+GRAPHOPT_INLINE Ints splat(int32 word) { return Ints{} + word; }
+
+// One that works on registers adds the products of their lanes to the sums.
+template <auto Instruction, class Sum, class T>
+GRAPHOPT_INLINE void mma(Vec<Sum>& sums, T number, const Vec<T>& vector) {
+  const auto spread = splat(number);
+  EACH_PART(Instruction(sums.part[p], spread, vector.part[p]))
 }
 
-GRAPHOPT_INLINE void mma_floats(Real& sums, const Real& numbers, const Real& vector) {
-  EACH_PART(add_product(sums.part[p], vector.part[p], numbers.part[p]))
+template <auto Instruction>
+GRAPHOPT_INLINE void mma(Real& sums, const Real& numbers, const Real& vector) {
+  EACH_PART(Instruction(sums.part[p], vector.part[p], numbers.part[p]))
 }
 
-// A template, since not every target has the instruction.
-template <class T> GRAPHOPT_INLINE void mma_pairs(Vec<T>& sums, T pair, const Vec<T>& vector) {
-  const Ints spread = Ints{} + pair;
-  EACH_PART(add_pair_products(sums.part[p], spread, vector.part[p]))
-}
+// One that works on a block reads its words from memory, and sets the sums of its first `rows`.
+struct BlockOperands {
+  const int32* left;
+  Index row_stride, rows;
+  const int32* right;
+  Index vector_stride, step_stride, steps;
+
+  GRAPHOPT_INLINE const int32* row(Index number) const { return left + number * row_stride; }
+  GRAPHOPT_INLINE const int32* vector(Index number, Index step) const {
+    return right + number * vector_stride + step * step_stride;
+  }
+};
 
 // Only a tile makes use of the condition.
 GRAPHOPT_INLINE float zero_unless(float term, bool) { return term; }

@@ -2,6 +2,7 @@
 #pragma once
 
 #define GRAPHOPT_WIDTH 8
+#define GRAPHOPT_VNNI "%{vex%} "  // the encoding that needs no AVX-512
 #include "avx.h"
 
 namespace graphopt {

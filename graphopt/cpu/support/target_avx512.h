@@ -2,6 +2,7 @@
 #pragma once
 
 #define GRAPHOPT_WIDTH 16
+#define GRAPHOPT_VNNI ""
 #include "avx.h"
 
 namespace graphopt {

@@ -18,7 +18,6 @@ GRAPHOPT_INLINE bool any(Ints mask) { return any_bit(mask); }
 GRAPHOPT_INLINE Floats at_least(Floats x, Floats limit) { return limit > x ? limit : x; }
 GRAPHOPT_INLINE Floats at_most(Floats x, Floats limit) { return limit < x ? limit : x; }
 GRAPHOPT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
-GRAPHOPT_INLINE void add_product(Floats& sum, Floats a, Floats b) { sum += a * b; }
 
 GRAPHOPT_INLINE Longs multiply_low_halves(Longs a, Longs b) {
 #ifdef __x86_64__

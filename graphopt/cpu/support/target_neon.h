@@ -30,15 +30,6 @@ GRAPHOPT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #endif
 }
 
-GRAPHOPT_INLINE void add_product(Floats& sum, Floats a, Floats b) { sum = multiply_add(a, b, sum); }
-
-GRAPHOPT_INLINE void add_pair_products(Ints& sum, Ints a, Ints b) {
-  Ints low, high;
-  asm("smull %0.4s, %2.4h, %3.4h\n smull2 %1.4s, %2.8h, %3.8h\n addp %0.4s, %0.4s, %1.4s"
-      : "=&w"(low), "=&w"(high) : "w"(a), "w"(b));
-  sum += low;
-}
-
 GRAPHOPT_INLINE Longs multiply_low_halves(Longs a, Longs b) {
   return (a & 0xffffffff) * (b & 0xffffffff);
 }

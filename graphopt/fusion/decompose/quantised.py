@@ -1,13 +1,14 @@
-"""Products by weights of 8 or 4 bits, as dot products of pairs of 16-bit integers.
+"""Products by weights of 8 or 4 bits, as dot products of words of integers.
 
-The depth goes in groups of 32, and each element of a group's first half is paired with the one 16
-further on. Both halves are then whole vectors, and a pair of weights is one shift and one mask.
+A weight's bytes are packed so that a word of them is one load, and at most a shift and a mask.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial, reduce
+from typing import NamedTuple
 
 from graphopt.fusion.decompose import reducers
 from graphopt.fusion.decompose.pointwise import converted
@@ -20,22 +21,24 @@ from graphopt.fusion.decompose.primitives import (
     load,
 )
 from graphopt.fusion.decompose.registry import CPU_DECOMPOSITIONS, Site
+from graphopt.fusion.decompose.words import Word
 from graphopt.ir import scalar as sc
 from graphopt.ir.dtypes import FLOAT32, INT8, INT32, UINT8, DType
 from graphopt.ir.quantisation import BLOCKWISE, DEQUANTISE, GROUP, QUANTISE, Blocks
 from graphopt.ir.scalar import Expr
+from graphopt.ir.types import shape_of
 
 rule = CPU_DECOMPOSITIONS.on
 _HALF = GROUP // 2
-_LARGEST = 32767  # times 255, times a block of 256, still fits an int32
-_TINY = 1e-33  # `_LARGEST` over it is finite
-_BOTH_HALVES = 0x10001
+_LARGEST = {Word.PAIR: 32767, Word.QUAD: 127}  # times 255, times a block of 256, fits an int32
+_TINY = 1e-33  # either over it is finite
+_EACH_ELEMENT = {Word.PAIR: 0x10001, Word.QUAD: 0x1010101}
 _SIGN_BITS = -0x7F7F7F80  # of four bytes
 
 
-def _word(program: Program, byte: Callable[[int, int], Expr]) -> Expr:
-    """Four bytes in one load: for each half of a group, a byte and the next."""
-    first, *others = (byte(half, later) for half in (0, 1) for later in (0, 1))
+def _word(program: Program, byte: Callable[[int], Expr]) -> Expr:
+    """Four bytes in one load."""
+    first, *others = map(byte, range(4))
     if first.op != "load" or first.args[1] % 4 is not sc.ZERO:
         raise Refusal("its weight is not packed")
     buffer, offset, guard = first.args
@@ -45,53 +48,99 @@ def _word(program: Program, byte: Callable[[int, int], Expr]) -> Expr:
     return load(program.words.setdefault(buffer, words).symbol, offset // 4, guard)
 
 
-def _pair_in(word: Expr, field: Expr, bits: int, zero: Expr) -> Expr:
-    mask = sc.const(((1 << bits) - 1) * _BOTH_HALVES, INT32)
-    return sc.call("pair_in", word, field * bits, mask, zero * _BOTH_HALVES)
+def _field_of(loaded: Expr, word: Word, field: Expr, bits: int, zero: Expr) -> Expr:
+    if bits * word.elements == 32:
+        return loaded
+    mask = sc.const(((1 << bits) - 1) * _EACH_ELEMENT[word], INT32)
+    return sc.call("field_of", loaded, field * bits, mask, zero * _EACH_ELEMENT[word])
 
 
-def _halves(rows: Formula, blocks: Expr, groups: int) -> tuple[Formula, Formula]:
-    """Of each group of [..., depth], as [..., blocks, groups, 16]. Zeros fill the last block."""
+def _parts(rows: Formula, blocks: Expr, groups: int, group: int, word: Word) -> list[Formula]:
+    """Of each group of [..., depth], as [..., blocks, groups, places]. Zeros end the last block."""
+    places = group // word.elements
 
-    def half(start: int) -> Formula:
+    def part(start: int) -> Formula:
         def element(index: Index, guard: Expr) -> Expr:
-            *row, block, group, place = index
-            at = (block * groups + group) * GROUP + place + start
+            *row, block, number, place = index
+            at = (block * groups + number) * group + place + start
             within = at < rows.shape[-1]
             return sc.where(within, sc.cast(rows.at((*row, at), guard & within), FLOAT32), 0)
 
-        shape = (*rows.shape[:-1], blocks, sc.const(groups), sc.const(_HALF))
+        shape = (*rows.shape[:-1], blocks, sc.const(groups), sc.const(places))
         return Formula(rows.program, FLOAT32, shape, element)
 
-    return half(0), half(_HALF)
+    return [part(start) for start in range(0, group, places)]
 
 
-def _quantised(rows: Formula, blocks: Blocks) -> tuple[Formula, Formula]:
-    """The pairs, and each block's scale. An element errs by 2^-16 of its block's largest."""
-    program, rank = rows.program, len(rows.shape)
-    low, high = _halves(rows, sc.const(blocks.count), blocks.size // GROUP)
+class _Rows(NamedTuple):
+    """Rows as `words`, and for each block its scale, and a word's share of its integers' sum."""
+
+    words: Formula
+    scales: Formula
+    shares: Formula
+
+
+def _quantised(rows: Formula, blocks: Blocks, word: Word) -> _Rows:
+    """An element errs by half a step, and a block's largest is `_LARGEST` steps."""
+    program, axes, largest = rows.program, [len(rows.shape), len(rows.shape) + 1], _LARGEST[word]
+    group = blocks.group(word.elements)
+    parts = _parts(rows, sc.const(blocks.count), blocks.size // group, group, word)
     sizes = program.pointwise(
-        lambda a, b: sc.maximum(*(sc.call("abs", x) for x in (a, b))), low, high
+        lambda *xs: reduce(sc.maximum, (sc.call("abs", x) for x in xs)), *parts
     )
-    peaks = sizes.reduce(reducers.MAX, [rank, rank + 1]).map(lambda peak: sc.maximum(peak, _TINY))
-
-    def paired(a: Expr, b: Expr, peak: Expr) -> Expr:
-        return sc.call("pair_of", a * (_LARGEST / peak), b * (_LARGEST / peak))
-
-    pairs = program.pointwise(paired, low, high, peaks, dtype=INT32).stored("pairs")
-    return pairs, peaks.map(lambda peak: peak / _LARGEST).stored("scales")
+    peaks = sizes.reduce(reducers.MAX, axes).map(lambda peak: sc.maximum(peak, _TINY))
+    steps = [program.pointwise(lambda x, peak: x * (largest / peak), part, peaks) for part in parts]
+    packing = partial(sc.call, "pair_of" if word is Word.PAIR else "quad_of")
+    words = program.pointwise(packing, *steps, dtype=INT32).stored("words")
+    integers = program.pointwise(
+        lambda *xs: reduce(sc.add, (sc.call("round", x) for x in xs)), *steps
+    )
+    shares = integers.reduce(reducers.SUM, axes).map(
+        lambda total: total * word.elements / blocks.size
+    )
+    scales = peaks.map(lambda peak: peak / largest)
+    return _Rows(words, scales.stored("scales"), shares.stored("shares"))
 
 
 @rule(BLOCKWISE)
 def _blockwise(site: Site) -> Formula:
+    """How the weight is packed says which words it is for."""
     if (blocks := Blocks.of(site.node)) is None or site[0].dtype.computed_as is not FLOAT32:
         raise Refusal("kernels take 4 or 8 bits, in blocks of 32 to 256 with integer zero points")
-    program, bits, width = site.program, blocks.bits, sc.const(blocks.width)
-    program.require(sc.eq(site[0].shape[-1], blocks.depth), "the matrices of a product do not fit")
-    pairs, row_scales = _quantised(site[0], blocks)
-    count, groups, fields = sc.const(blocks.count), blocks.size // GROUP, _HALF // bits
-    weight = site[1].view((width, count, *map(sc.const, (groups, 2, bits, 2))))
-    scales = site[2].view((width, count))
+    site.program.require(
+        sc.eq(site[0].shape[-1], blocks.depth), "the matrices of a product do not fit"
+    )
+    try:
+        _words_of_weight(site, blocks, Word.QUAD).at((sc.ZERO,) * 4, sc.TRUE)
+        word = Word.QUAD
+    except Refusal:
+        word = Word.PAIR
+    result = _blockwise_product(site, blocks, word)
+    bias = site.optional(5)
+    return result if bias is None else site.program.pointwise(sc.add, result, bias)
+
+
+def _words_of_weight(site: Site, blocks: Blocks, word: Word) -> Formula:
+    """As [width, blocks, groups, steps]."""
+    group, own_bytes = blocks.group(word.elements), 4 // word.elements
+    outer, steps = (blocks.width, blocks.count, blocks.size // group), group * blocks.bits // 32
+    weight = site[1].view(shape_of((*outer, word.elements, steps, own_bytes)))
+
+    def element(index: Index, guard: Expr) -> Expr:
+        def byte(number: int) -> Expr:
+            part, later = shape_of(divmod(number, own_bytes))
+            return weight.at((*index[:3], part, index[3], later), guard)
+
+        return _word(site.program, byte)
+
+    return Formula(site.program, INT32, shape_of((*outer, steps)), element)
+
+
+def _blockwise_product(site: Site, blocks: Blocks, word: Word) -> Formula:
+    """A pair has room to take its zero point off. For bytes, that comes off each block's sum."""
+    bits, width, count = blocks.bits, sc.const(blocks.width), sc.const(blocks.count)
+    rows, weight = _quantised(site[0], blocks, word), _words_of_weight(site, blocks, word)
+    scales, fields = site[2].view((width, count)), 32 // word.elements // bits
     zeros = (given := site.optional(3)) and given.view((width, sc.const(blocks.zero_bytes)))
 
     def zero_of(column: Expr, block: Expr, guard: Expr) -> Expr:
@@ -103,20 +152,18 @@ def _blockwise(site: Site) -> Formula:
 
     def term(index: Index, guard: Expr) -> Expr:
         *row, column, block, group, step, field = index
-        word = _word(
-            program,
-            lambda h, b: weight.at((column, block, group, sc.const(h), step, sc.const(b)), guard),
-        )
-        left = pairs.at((*row, block, group, step * fields + field), guard)
-        right = _pair_in(word, field, bits, zero_of(column, block, guard))
-        row_scale = row_scales.at((*row, block, sc.ZERO, sc.ZERO), guard)
-        scale = row_scale * scales.at((column, block), guard)
-        return sc.cast(sc.call("pair_product", left, right), FLOAT32) * scale
+        own, zero = (*row, block, sc.ZERO, sc.ZERO), zero_of(column, block, guard)
+        left = rows.words.at((*row, block, group, step * fields + field), guard)
+        loaded = weight.at((column, block, group, step), guard)
+        right = _field_of(loaded, word, field, bits, zero if word is Word.PAIR else zero * 0)
+        product = sc.cast(sc.call(word.product, left, right), FLOAT32)
+        if word is Word.QUAD:
+            product -= sc.cast(zero, FLOAT32) * rows.shares.at(own, guard)
+        return product * (rows.scales.at(own, guard) * scales.at((column, block), guard))
 
-    depth, rank = (count, *map(sc.const, (groups, bits, fields))), len(site.shape)
-    terms = Formula(program, site[0].dtype, (*site.shape, *depth), term)
-    result = terms.reduce(reducers.MMA, range(rank, rank + len(depth))).view(site.shape)
-    return result if (bias := site.optional(5)) is None else program.pointwise(sc.add, result, bias)
+    depth, rank = (*weight.shape[1:], sc.const(fields)), len(site.shape)
+    terms = Formula(site.program, site[0].dtype, (*site.shape, *depth), term)
+    return terms.reduce(reducers.MMA, range(rank, rank + len(depth))).view(site.shape)
 
 
 def _exact_product(
@@ -135,20 +182,20 @@ def _exact_product(
         zero = 0 if row_zero is None else sc.cast(row_zero.view(()).at((), sc.TRUE), FLOAT32)
         return sc.call("pair_of", a - zero, b - zero)
 
-    halves = _halves(rows, depth // GROUP, 1)
+    halves = _parts(rows, depth // GROUP, 1, GROUP, Word.PAIR)
     pairs = program.pointwise(paired, *halves, dtype=INT32).stored("pairs")
 
     def term(index: Index, guard: Expr) -> Expr:
         *row, column, group, step, field = index
         start = group * GROUP + step * 2
-        word = _word(program, lambda h, b: weight.at((start + h * _HALF + b, column), guard))
+        word = _word(program, lambda n: weight.at((start + n // 2 * _HALF + n % 2, column), guard))
         zero = sc.const(0, INT32)
         if zeros is not None:
             zero = sc.cast(zeros.broadcast((width,)).at((column,), guard), INT32)
         if weight.dtype is INT8:  # 128 more makes it unsigned
             word, zero = sc.call("bit_xor", word, sc.const(_SIGN_BITS, INT32)), zero + 128
         left = pairs.at((*row, group, sc.ZERO, step * 2 + field), guard)
-        return sc.call("pair_product", left, _pair_in(word, field, 8, zero))
+        return sc.call("pair_product", left, _field_of(word, Word.PAIR, field, 8, zero))
 
     steps, shape = (depth // GROUP, sc.const(8), sc.const(2)), (*rows.shape[:-1], width)
     terms = Formula(program, INT32, (*shape, *steps), term)

@@ -77,6 +77,10 @@ def _statements(body: Sequence[statements.Statement], serial: Iterator[int]) -> 
             case statements.Mma(instruction, sums, numbers, vectors):
                 factors = (", ".join(str(short(x)) for x in side) for side in (numbers, vectors))
                 lines.append(f"{sums} += {instruction}([{'], ['.join(factors)}])")
+            case statements.BlockMma(instruction, sums, rows, columns, (_, count, *_, steps)):
+                lines.append(
+                    f"{sums} = {instruction}({count} rows of {steps} at {rows}, {columns})"
+                )
             case statements.Join(totals, slot, sums, count, is_first):
                 lines.append(f"{totals}[{slot}, {count} on] += {sums}, from 0 if {is_first}")
             case statements.Prefetch(buffer, offset):

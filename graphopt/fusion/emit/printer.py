@@ -100,6 +100,8 @@ class Printer(ValuePrinter):
                     self.scopes.forget(target)
                 case statements.Mma():
                     self._mma(statement)
+                case statements.BlockMma():
+                    self._block_mma(statement)
                 case statements.Join(totals, slot, sums, count, is_first):
                     places = f"&{self.local(totals, slot)}, &{self.local(sums, sc.ZERO)}"
                     self.line(f"join<{count}>({places}, {self.scalar(is_first)});")
@@ -146,7 +148,16 @@ class Printer(ValuePrinter):
             number = self.vector(left) if self.varies(left) else self.scalar(left)
             for column, vector in enumerate(vectors):
                 sums = self.local(mma.sums, sc.const(row * len(vectors) + column))
-                self.line(f"{mma.instruction}({sums}, {number}, {vector});")
+                self.line(f"mma<{mma.instruction}>({sums}, {number}, {vector});")
+        self.scopes.forget(mma.sums)
+
+    def _block_mma(self, mma: statements.BlockMma) -> None:
+        left, right = (
+            f"{x.args[0].name} + {tight(self.scalar(x.args[1]))}" for x in (mma.left, mma.right)
+        )
+        sizes = list(map(self.scalar, mma.sizes))
+        operands = ", ".join([left, *sizes[:2], right, *sizes[2:]])
+        self.line(f"multiply({mma.sums.name}, {{{operands}}});")
         self.scopes.forget(mma.sums)
 
     def _store(self, store: statements.Store) -> None:

@@ -82,6 +82,20 @@ class Mma:
 
 
 @dataclass(frozen=True)
+class BlockMma:
+    """Sets a tile's `sums` to the product of words in memory, from the loads `left` and `right` on.
+
+    `sizes` are the rows' stride and count, the strides of the vectors and steps, and the steps.
+    """
+
+    instruction: str
+    sums: Expr
+    left: Expr
+    right: Expr
+    sizes: tuple[Expr, Expr, Expr, Expr, Expr]
+
+
+@dataclass(frozen=True)
 class Join:
     """Adds a tile's `count` sums to the `totals` from `slot` on, or if `is_first`, sets those."""
 
@@ -113,7 +127,19 @@ class Note:
 
 
 Statement: TypeAlias = (
-    Loop | When | Let | Declare | Assign | Store | Turn | Mma | Join | Prefetch | Barrier | Note
+    Loop
+    | When
+    | Let
+    | Declare
+    | Assign
+    | Store
+    | Turn
+    | Mma
+    | BlockMma
+    | Join
+    | Prefetch
+    | Barrier
+    | Note
 )
 
 
@@ -140,6 +166,8 @@ def expressions(statement: Statement) -> Sequence[Expr]:
             return offset, value, guard
         case Mma(_, _, left, right):
             return *left, *(vector for vector in right for _ in left)
+        case BlockMma(_, _, left, right, sizes):
+            return left.args[1], right.args[1], *sizes
         case Join(_, slot, _, _, is_first):
             return slot, is_first
         case Prefetch(_, offset):
@@ -172,7 +200,7 @@ def written(body: Sequence[Statement]) -> frozenset[Expr]:
             symbols.add(statement.buffer)
         elif isinstance(statement, Turn):
             symbols.add(statement.target)
-        elif isinstance(statement, Mma):
+        elif isinstance(statement, Mma | BlockMma):
             symbols.add(statement.sums)
         elif isinstance(statement, Join):
             symbols.add(statement.totals)

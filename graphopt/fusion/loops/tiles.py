@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from graphopt.fusion.loops.combining import Accumulator
 from graphopt.fusion.loops.limits import Loops
 from graphopt.fusion.loops.statements import (
     Assign,
+    BlockMma,
     Declare,
     Join,
     Loop,
@@ -53,24 +55,69 @@ class Tiles:
     def product(self, term: Term, ahead: Sequence[Prefetch]) -> Iterator[Statement]:
         tile, total, width = self._tile, self._total, int(self._tile.vectors.extent)
         corner = _at(_at(total.slot, tile.rows, 0), tile.vectors, 0)
-        join = Join(total.parts[0], corner, sc.symbol("sums", term.left.dtype), 0, self._is_first)
+        join = Join(total.parts[0], corner, sc.symbol("sums", term.word.sums), 0, self._is_first)
         if term.scale is not None:
             # They wait in memory, so that the scales take no registers from the tile.
-            unscaled = sc.symbol("unscaled", term.left.dtype)
+            unscaled = sc.symbol("unscaled", term.word.sums)
             join = replace(join, totals=unscaled, slot=sc.ZERO, is_first=sc.TRUE)
             yield Declare(unscaled, tile.heights[-1] * width)
-        for lower, height in itertools.pairwise([0, *tile.heights]):
+        if tile.instruction.block:
+            yield from self._of_block(term, join, ahead)
+        for lower, height in itertools.pairwise(
+            [] if tile.instruction.block else [0, *tile.heights]
+        ):
             applies = (self._real_rows > lower) & (self._real_rows <= height)
             if applies is not sc.FALSE:
                 lines = self._of_height(height, lower + 1, term, join.sums, ahead)
                 yield When(applies, [*lines, replace(join, count=height * width)])
         if term.scale is not None:
             own = read(join.totals, tile.rows.index * width + tile.vectors.index, total.lane)
-            terms = sc.cast(own, term.scale.dtype), term.scale, total.result(by_lane=True)
+            sums = sc.cast(own, term.scale.dtype)
+            if term.offset is not None:
+                steps = math.prod(int(axis.extent) for axis in tile.depth)
+                sums = sc.call("multiply_add", term.offset, sc.const(-steps, sums.dtype), sums)
+            terms = sums, term.scale, total.result(by_lane=True)
             scaled = total.assign((sc.call("multiply_add", *terms),))
             yield from _looped(
                 tile.rows, self._real_rows, _looped(tile.vectors, self._real_vectors, [scaled])
             )
+
+    def _of_block(self, term: Term, join: Join, ahead: Sequence[Prefetch]) -> Iterator[Statement]:
+        """Its sums go to memory, and so straight to their place if they are to be scaled."""
+        tile, count = self._tile, self._tile.heights[-1] * int(self._tile.vectors.extent)
+        leaves = (*tile.depth, tile.rows, tile.vectors)
+        corner = sc.Rewrite(dict.fromkeys([self._total.lane, *(a.index for a in leaves)], sc.ZERO))
+
+        def stride(factor: Expr, axis: Axis) -> Expr:
+            return corner(_at(factor.args[1], axis, 1)) - corner(factor.args[1])
+
+        steps = sc.product(
+            [self._loops.real_trips(tile.depth[0]), *(a.extent for a in tile.depth[1:])]
+        )
+        vector_stride = sc.where(self._real_vectors > 1, stride(term.right, tile.vectors), 0)
+        live = sc.or_(
+            *(
+                _at(term.live, tile.rows, sc.minimum(row, sc.maximum(self._real_rows - 1, 0)))
+                for row in range(tile.heights[-1])
+            )
+        )
+        sizes = (
+            stride(term.left, tile.rows),
+            self._real_rows,
+            vector_stride,
+            stride(term.right, tile.depth[-1]),
+            sc.where(live, steps, 0),
+        )
+        sums = join.sums if term.scale is None else join.totals
+        product = BlockMma(
+            tile.instruction.name, sums, corner(term.left), corner(term.right), sizes
+        )
+        lines = (
+            [product]
+            if term.scale is not None
+            else [Declare(sums, count), product, replace(join, count=count)]
+        )
+        yield When(self._real_rows > 0, [*self._along_depth([], sc.TRUE, ahead), *lines])
 
     def _of_height(
         self, height: int, sure_rows: int, term: Term, sums: Expr, ahead: Sequence[Prefetch]
@@ -85,11 +132,12 @@ class Tiles:
         count, zero = height * width, sc.const(0, sums.dtype)
         yield Declare(sums, count)
         yield from (Assign([sums], sc.const(slot), [zero]) for slot in range(count))
-        yield from self._along_depth(Mma(tile.instruction.name, sums, left, right), live, ahead)
+        yield from self._along_depth([Mma(tile.instruction.name, sums, left, right)], live, ahead)
 
-    def _along_depth(self, step: Mma, live: Expr, ahead: Sequence[Prefetch]) -> Sequence[Statement]:
+    def _along_depth(
+        self, body: Sequence[Statement], live: Expr, ahead: Sequence[Prefetch]
+    ) -> Sequence[Statement]:
         """Each hint goes in the innermost loop that moves it, as does the test of `live`."""
-        body: Sequence[Statement] = [step]
         pending, steps = list(ahead), 1
         for axis in (axis for axis in reversed(self._tile.depth) if axis.index is not sc.ZERO):
             own = [hint for hint in pending if axis.index in hint.offset.free]

@@ -16,19 +16,24 @@ from graphopt.fusion.decompose.primitives import (
     load,
     volume,
 )
+from graphopt.fusion.decompose.words import Word
 from graphopt.ir import scalar as sc
 from graphopt.ir.scalar import Expr
 
+_WORDS = {word.product: word for word in Word}
+
 
 class Term(NamedTuple):
-    """`left * right`, of floats or of pairs of integers; those may have a `scale` as floats.
+    """The product of two words. That of integers may be `(product - offset) * scale`, in floats.
 
     Where it is not `live`, the left factor is zero, and so the term may be skipped.
     """
 
     left: Expr
     right: Expr
+    word: Word
     scale: Expr | None = None
+    offset: Expr | None = None
     live: Expr = sc.TRUE
 
     @staticmethod
@@ -36,12 +41,13 @@ class Term(NamedTuple):
         if value.op == "zero_unless":
             term = Term.of(value.args[0])
             return term and term._replace(live=value.args[1])
-        if value.op not in ("mul", "pair_product"):
+        if value.op not in _WORDS:
             return None
         left, right = value.args
-        if left.op == "cast" and left.args[0].op == "pair_product":
-            return Term(left.args[0].args[0], left.args[0].args[1], scale=right)
-        return Term(left, right)
+        product, offset = left.args if left.op == "sub" else (left, None)
+        if product.op == "cast" and (inner := Term.of(product.args[0])) and inner.word.elements > 1:
+            return inner._replace(scale=right, offset=offset)
+        return Term(left, right, _WORDS[value.op])
 
 
 def with_stored_factors(stages: Sequence[Stage]) -> list[Stage]:

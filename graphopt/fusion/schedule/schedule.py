@@ -37,6 +37,7 @@ class Schedule:
         self.tensorized: Tensorized | None = None
         self.likely = sc.TRUE  # of the rows' leaves; where it holds, a path of its own is taken
         self.wanted = sc.TRUE  # of the grid's leaves; where it fails, a task does nothing
+        self.may_give_up = False  # if a check in it fails, other code runs the kernel instead
         self.blocks: Axis | None = None  # of the sweep; each trip's sums are first made apart
         loops = domain.bound_to(Binding.SERIAL, Binding.UNROLLED)
         first = next((i for i, leaf in enumerate(loops) if domain.is_reduced(leaf)), len(loops))

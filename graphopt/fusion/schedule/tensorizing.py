@@ -4,24 +4,41 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from graphopt.fusion.decompose.words import Word
 from graphopt.fusion.schedule.domain import Axis
-from graphopt.ir.dtypes import DType
 from graphopt.ir.scalar import Expr
 
 UNROLLED_STEPS = 4  # the last axis of a depth is unrolled if it has no more
 
 
+class Block(NamedTuple):
+    """A tile that is multiplied in one call, from memory. Its depth is a multiple of `steps`."""
+
+    rows: int
+    vectors: int
+    steps: int
+
+
 @dataclass(frozen=True)
 class Instruction:
-    """`name(sums, a, b)`, in a target's header, adds a number times a vector to a vector.
+    """It multiplies `word`s, lane by lane in registers unless it takes a `block`.
 
-    With `operands` of int32, each is a pair of 16-bit integers, and both products are added.
+    The packing follows from the word, and so does the scalar model that it is tried against.
     """
 
     name: str
-    operands: DType
-    spare_registers: int  # that it needs, beside the sums and one step's vectors
+    word: Word
+    spare_registers: int = 1  # that it needs, beside the sums and one step's vectors
+    block: Block | None = None
+    least_rows: int = 0  # that repay its setting up
+    outruns_floats: bool = False  # even with three products for each of theirs
+
+    @property
+    def is_choosy(self) -> bool:
+        """Whether it takes only some products."""
+        return self.block is not None or self.least_rows > 0
 
 
 @dataclass(frozen=True)

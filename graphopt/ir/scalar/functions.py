@@ -75,11 +75,14 @@ FUNCTIONS = {
     **_alike("pow", "float same", Speed.LIBRARY),
     **_alike("integer_power", "integer int64", Speed.LIBRARY),
     **_alike("floored_mod truncated_mod", "number same", Speed.LIBRARY),
-    # A pair is two 16-bit integers in an int32. It is made by rounding two floats, or from the bits
-    # of a word: by a shift, a mask and a zero point. Two pairs have a dot product.
-    "pair_of": Signature("float32 same".split(), Speed.CHEAP, INT32),
-    **_alike("pair_in", "int32 index same same", Speed.CHEAP),
-    **_alike("pair_product", "int32 same", Speed.CHEAP),
+    # A word of a product's operand is an int32: see fusion/decompose/words.py. It is made by
+    # rounding floats, or from the bits of another word: by a shift, a mask and a zero point.
+    **dict.fromkeys(("pair_of", "bfloat_pair"), Signature(["float32"] * 2, Speed.CHEAP, INT32)),
+    "quad_of": Signature(["float32"] * 4, Speed.CHEAP, INT32),
+    **_alike("field_of", "int32 index same same", Speed.CHEAP),
+    **_alike("bfloat_rest", "float32", Speed.CHEAP),  # what rounding to bfloat16 loses
+    **_alike("pair_product quad_product", "int32 same", Speed.CHEAP),
+    "bfloat_product": Signature(["int32"] * 2, Speed.CHEAP, FLOAT32),
     # The sum of its operand along the depth of a head, until attention's stage takes it in.
     **_alike("dot", "float32", Speed.FREE),
     # Its first operand, which is known to be zero where the second is false.

@@ -114,6 +114,7 @@ void* Call::scratch(int64 bytes) {
   void* data = nullptr;
   succeeded(kernel_.device ? allocate_on_stream(bytes, &data)
                            : ort::AllocatorAlloc(kernel_.api, kernel_.allocator, bytes, &data));
+  originals_[scratch_count_] = nullptr;
   if (require(data, "out of memory")) scratch_[scratch_count_++] = data;
   return data;
 }
@@ -123,8 +124,12 @@ bool Call::get_stream(void** stream) {
          succeeded(ort::KernelContext_GetGPUComputeStream(kernel_.api, context_, stream));
 }
 
+// A launcher that takes over from another gets the copy that was made before anything was written.
 void* Call::copied(Memory source) {
+  for (int i = 0; i < scratch_count_; ++i)
+    if (originals_[i] == source.data) return scratch_[i];
   void *copy = scratch(source.bytes), *stream;
+  if (copy) originals_[scratch_count_ - 1] = source.data;
   if (copy && !kernel_.device) memcpy(copy, source.data, source.bytes);
   else if (copy && get_stream(&stream))
     if (const char* error = copy_on_device(copy, source, stream))
@@ -132,8 +137,8 @@ void* Call::copied(Memory source) {
   return copy;
 }
 
-void Call::run_ranges(int64 tasks, int64 work, Range range, const void* closure) {
-  if (failed() || tasks == 0) return;
+bool Call::run_ranges(int64 tasks, int64 work, Range range, const void* closure) {
+  if (failed() || tasks == 0) return true;
   struct Job {
     Range range;
     const void* closure;
@@ -149,8 +154,8 @@ void Call::run_ranges(int64 tasks, int64 work, Range range, const void* closure)
   else
     succeeded(
         ort::KernelContext_ParallelFor(kernel_.api, context_, run_piece, job.pieces, 0, &job));
-  require(!job.fault.raised, "an index is out of range, or an integer is divided by zero");
   require(!job.fault.out_of_memory, "out of memory");
+  return !job.fault.raised;
 }
 
 Limits Call::limits() const { return kernel_.device->limits; }

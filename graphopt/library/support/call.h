@@ -52,10 +52,16 @@ class Call {
 
   // Runs `body(begin, end, fault)` over all the tasks. `work` is about one per element.
   template <class Body> GRAPHOPT_INLINE void run(int64 tasks, int64 work, const Body& body) {
+    require(attempt(tasks, work, body),
+            "an index is out of range, or an integer is divided by zero");
+  }
+
+  // The same, but a check that fails in the body is no error: it returns false.
+  template <class Body> GRAPHOPT_INLINE bool attempt(int64 tasks, int64 work, const Body& body) {
     const auto range = [](const void* closure, int64 begin, int64 end, Fault& fault) {
       (*static_cast<const Body*>(closure))(begin, end, fault);
     };
-    run_ranges(tasks, work, range, &body);
+    return run_ranges(tasks, work, range, &body);
   }
 
   struct Geometry {
@@ -85,7 +91,7 @@ class Call {
 
  private:
   using Range = void (*)(const void*, int64, int64, Fault&);
-  void run_ranges(int64 tasks, int64 work, Range range, const void* closure);
+  bool run_ranges(int64 tasks, int64 work, Range range, const void* closure);
   void launch_packed(int function, const Geometry& geometry, void** arguments);
   OrtStatus* allocate_on_stream(int64 bytes, void** data);
   void* copied(Memory source);
@@ -101,6 +107,7 @@ class Call {
   uint64 draws_[3];
   int scratch_count_ = 0;
   void* scratch_[kMaxScratch];
+  const void* originals_[kMaxScratch];  // of the scratch buffers that are copies of inputs
 };
 
 // numerator * 2^64 / size, for a numerator below the size. The compiler's own division of 128 bits

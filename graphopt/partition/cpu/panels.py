@@ -9,11 +9,20 @@ import numpy as np
 
 from graphopt.fusion.decompose.images import MOST_DOTTED_CHANNELS, uses_winograd
 from graphopt.fusion.decompose.primitives import Refusal
+from graphopt.fusion.decompose.words import Word
 from graphopt.ir.dtypes import FLOAT16, FLOAT32
 from graphopt.ir.node import Node, Value
 from graphopt.ir.operators import NotKnown, known
 from graphopt.ir.packing import PANEL, Panelling
-from graphopt.ir.quantisation import BLOCKWISE, DEQUANTISE, GROUP, Blocks, multiplies_bytes
+from graphopt.ir.quantisation import (
+    BLOCKWISE,
+    BYTE_CODES,
+    BYTE_ROWS,
+    DEQUANTISE,
+    GROUP,
+    Blocks,
+    multiplies_bytes,
+)
 from graphopt.ir.tensor import Tensor
 from graphopt.partition.reasons import Reason
 
@@ -91,8 +100,16 @@ def _integers(weight: Tensor, is_depth_last: bool) -> Panelling:
 def _blocks(node: Node, weight: Tensor) -> Panelling:
     if (blocks := Blocks.of(node)) is None:
         raise Refusal("kernels take 4 or 8 bits, in blocks of 32 to 256 with integer zero points")
-    groups = blocks.count * blocks.size // GROUP
-    return Panelling((blocks.width, groups, 2, blocks.bits, 2), 0, (0, 1, 3, 2, 4), within=2)
+    elements = (Word.QUAD if _takes_bytes(node, blocks, weight) else Word.PAIR).elements
+    group, own_bytes = blocks.group(elements), 4 // elements
+    steps = group * blocks.bits // 32
+    shape = (blocks.width, blocks.count * blocks.size // group, elements, steps, own_bytes)
+    return Panelling(shape, 0, (0, 1, 3, 2, 4), within=2)
+
+
+def _takes_bytes(node: Node, blocks: Blocks, weight: Tensor) -> bool:
+    is_small = blocks.bits == 4 or weight.array().max() < BYTE_CODES
+    return bool(node.attribute("accuracy_level") == BYTE_ROWS and is_small)
 
 
 def companions(node: Node) -> dict[int, tuple[Value, Panelling]]:

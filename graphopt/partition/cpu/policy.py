@@ -6,7 +6,7 @@ of layout, and is back at the shared plan.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import partial
 
 from graphopt.cpu.products import FEW_ROWS
@@ -34,12 +34,17 @@ from graphopt.partition.reasons import Reason
 
 
 class CpuPolicy(Policy):
-    """For all the graphs of a model. Only with `nested` are weights packed in those inside."""
+    """For all the graphs of a model. Only with `nested` are weights packed in those inside.
+
+    Products by the weights that are `rounded` to bfloat16 may round their rows too.
+    """
 
     device = Device.CPU
 
-    def __init__(self, model: Model, partitioner: Partitioner, nested: bool) -> None:
-        self._weights = Weights(model, partitioner, self, nested)
+    def __init__(
+        self, model: Model, partitioner: Partitioner, nested: bool, rounded: Container[Value] = ()
+    ) -> None:
+        self._weights = Weights(model, partitioner, self, nested, rounded)
         self._layouts = Layouts(self._weights)
         self._opset, self._is_decoder = model.opsets.get("", 1), bool(caches(model.graph))
 
@@ -49,7 +54,7 @@ class CpuPolicy(Policy):
         return losing | protected.rounding_probes(graph)
 
     def choose(self, partition: Partition) -> None:
-        if not any(target.matrix_instructions for target in targets()):
+        if not any(target.instructions for target in targets()):
             return
         partition.claim_each(self._layouts.decide)
         partition.claim_each(self._layouts.around_convolution)

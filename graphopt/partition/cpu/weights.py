@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
+
+import numpy as np
 
 from graphopt.fusion.decompose.primitives import Refusal
 from graphopt.fusion.kernel import cut_out
@@ -13,8 +15,9 @@ from graphopt.ir.dtypes import FLOAT32
 from graphopt.ir.graph import Graph
 from graphopt.ir.model import Call, Model
 from graphopt.ir.node import Node, Value
-from graphopt.ir.packing import FIRST_OPSET, PANEL, Packed, Panelling, stored_weight
+from graphopt.ir.packing import FIRST_OPSET, PANEL, Arithmetic, Packed, Panelling, stored_weight
 from graphopt.ir.quantisation import DEQUANTISE, multiplies_bytes
+from graphopt.ir.tensor import Tensor
 from graphopt.partition.cpu.panels import MATRIX_PRODUCTS, companions, has_panels, panelling_of
 from graphopt.partition.partitioner import Partitioner, Policy
 from graphopt.partition.protected import is_free
@@ -22,6 +25,7 @@ from graphopt.partition.reasons import Reason
 
 _LEAST_WEIGHTS = 1 << 12  # below this, a product's time is onnxruntime's own for any node
 _MOST_PADDING, _FREE_PADDING_BYTES = 1.125, 1 << 16
+_LEAST_PEAK, _MOST_PEAK = 1e-10, 1e7  # of a column whose bfloat16 terms neither vanish nor overflow
 _MOST_BYTES = 1 << 30  # that onnxruntime folds into one constant
 
 
@@ -45,10 +49,16 @@ class _Reading(NamedTuple):
 
 class Weights:
     def __init__(
-        self, model: Model, partitioner: Partitioner, policy: Policy, nested: bool
+        self,
+        model: Model,
+        partitioner: Partitioner,
+        policy: Policy,
+        nested: bool,
+        rounded: Container[Value],
     ) -> None:
         self._partitioner, self._policy = partitioner, policy
         self._main_graph, self._nested = model.graph, nested
+        self._rounded = rounded
         self._opset = model.opsets.get("", 1)
         self._decided: dict[Value, Packed | Refusal] = {}
         self._companions: dict[tuple[Value, Panelling], Packed] = {}
@@ -120,7 +130,10 @@ class Weights:
                 raise Refusal(Reason.GROWING_WEIGHT)
         for reading in readings:
             self._screen(reading)
-        packed = Packed.of(weight, panelling, self._opset)
+        arithmetic = Arithmetic.BFLOAT16 if weight in self._rounded else Arithmetic.FLOAT32
+        if arithmetic is Arithmetic.FLOAT32 and _can_be_split(tensor, panelling):
+            arithmetic = Arithmetic.SPLIT
+        packed = Packed.of(weight, panelling, self._opset, arithmetic)
         for node, slot, graph in readings:
             nodes = with_unpacking(node, node.operands, self._unpacked(node, slot, packed))
             used = [nodes[-1].outputs[v.slot] for v in node.outputs if graph.use_count(v)]
@@ -143,6 +156,17 @@ class Weights:
         is_plain = self._partitioner.always or left.node.is_leaf or left.kind in ops.VIEWS
         if not is_plain and is_free(left.node, graph):
             raise Refusal(Reason.FOLDED_OPERAND)
+
+
+def _can_be_split(weight: Tensor, panelling: Panelling) -> bool:
+    """Whole numbers may be counting or selecting, which must stay exact."""
+    if not weight.dtype.is_float or len(weight.shape) != 2:
+        return False
+    values = weight.array().reshape(panelling.shape)
+    within = tuple(axis for axis in range(values.ndim) if axis != panelling.axis)
+    peaks = np.maximum(values.max(within), -values.min(within)).astype(np.float64)
+    is_ordinary = np.all((peaks < _MOST_PEAK) & ((peaks > _LEAST_PEAK) | (peaks == 0)))
+    return bool(is_ordinary and np.any(peaks % 1))
 
 
 def with_unpacking(
