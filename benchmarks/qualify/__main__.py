@@ -3,7 +3,8 @@
 python -m benchmarks.qualify --device cuda --out DIR
 
 It needs no network. Run it again with the same DIR, and it does only what has not passed yet.
-`--device cpu` is a rehearsal: the CPU and the emulator stand in for the GPU.
+`--device cpu` is a rehearsal: the CPU and the emulator stand in for the GPU. On any
+machine, `--device cpu --only instructions` checks and times each of the CPU's instruction sets.
 """
 
 import os

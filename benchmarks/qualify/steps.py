@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.qualify import checks, constants, races, sanitizer
+from benchmarks.qualify import checks, constants, instructions, races, sanitizer
 from benchmarks.qualify.results import FAILURE, Results
 from graphopt.timing.workload import working_device
 
@@ -31,6 +31,7 @@ STEPS = {
     "decoding": Step(races.decoding, 50),
     "lengths": Step(races.varying_lengths, 50),
     "constants": Step(constants.sweep, 100),
+    "instructions": Step(instructions.products, 40),
 }
 
 

@@ -35,6 +35,8 @@ from graphopt.verify.reference import Reference
 from graphopt.verify.trials import Side
 
 _AIM = 0.9  # of a bound on an error: the kernels round otherwise than the trials do
+# How far rows of bytes err depends on their outliers, of which made-up inputs say little.
+_AIM_WITH_BYTES = 0.65
 
 
 def budget_of(precision: Precision, limits: Sequence[Limit], graph: Graph) -> tuple[Limit, ...]:
@@ -116,6 +118,7 @@ class Narrowing:
             runs = [session.run(case.feeds, case.allowance) for case in cases]
         except RuntimeFailure as failure:
             return Trial(math.inf, f"the model does not run: {failure}")
+        aim = _AIM_WITH_BYTES if reference.is_made_up and "bytes" in chosen.values() else _AIM
         errors, breaches = [0.0], []
         for index, info in enumerate(model.graph.shell.output):
             pairs = [
@@ -127,9 +130,9 @@ class Narrowing:
                 return Trial(math.inf, f"{info.name!r} changes its shape, or is no longer finite")
             if any(each.bound < math.inf for each in self._limits[info.name]):
                 errors.append(found.relative_error or 0)
-                if (row := max(measures.worst_row(*p) for p in pairs)) > self._row_budget * _AIM:
+                if (row := max(measures.worst_row(*p) for p in pairs)) > self._row_budget * aim:
                     breaches.append(f"a row of {info.name!r} errs by {row:.2g}")
-            breaches += [each.tightened(_AIM).breach(found) for each in self._limits[info.name]]
+            breaches += [each.tightened(aim).breach(found) for each in self._limits[info.name]]
             if found.top1 not in (None, 1) and not measures.is_limited(
                 found, self._limits[info.name]
             ):
