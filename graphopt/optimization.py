@@ -24,6 +24,7 @@ from graphopt.ir.graph import Graph
 from graphopt.ir.making import Maker
 from graphopt.ir.model import Device, Model
 from graphopt.ir.node import Node
+from graphopt.ir.quantisation import NarrowProducts
 from graphopt.library.build import Build, build_library, library_id
 from graphopt.padding.outputs import suggestions
 from graphopt.padding.skipping import RowSkipping
@@ -238,7 +239,7 @@ class Optimization:
             self._manager.model,
             self._partitioner,
             nested,
-            self._narrowed.in_bfloat16 if self._narrowed else (),
+            self._narrowed.products if self._narrowed else NarrowProducts(),
         )
 
     def _fuse_for_cpu(self, graph: Graph, _: Context) -> Graph:

@@ -19,7 +19,7 @@ from graphopt.precision.samples import lifelike_sample
 from graphopt.verify.reference import Criteria, Reference
 from graphopt.verify.trials import Side, trials
 from tests.helpers import draw, operators, parse, run
-from tests.kernels.weighted import saved, served, with_weights
+from tests.kernels.weighted import final_graph, saved, served, with_weights
 
 UNFUSED = {"target": "cpu", "fuse": "never"}
 
@@ -224,10 +224,32 @@ def test_products_in_nested_graphs_are_narrowed(precision):
 
 
 def test_a_convolution_says_why_it_is_not_quantised():
-    text = '(float[N,32,H,W] x) => (float[N,32,?,?] y) { ["conv"] y = Conv(x, w) }'
-    result = graphopt.optimize(with_weights(text, w=(32, 32, 3, 3)), precision="int8", **UNFUSED)
+    text = '(float[N,24,H,W] x) => (float[N,32,?,?] y) { ["conv"] y = Conv(x, w) }'
+    result = graphopt.optimize(with_weights(text, w=(32, 24, 3, 3)), precision="int8", **UNFUSED)
     ((name, precision, reason),) = map(dict.values, result.stats["precision"]["kept"])
     assert (name, precision, "convolution" in reason) == ("conv", "fp16", True)
+
+
+@pytest.mark.parametrize("window", [(3, 3), (5,)])
+def test_convolutions_multiply_bytes_and_are_plain_without_the_library(window, tmp_path):
+    sizes, ones = ",".join("HW"[: len(window)]), [1] * len(window)
+    model = with_weights(
+        f"""(float[N,32,{sizes}] x) => (float[N,40,{",".join("?" * len(window))}] y) {{
+            a = Conv<pads = {ones * 2}>(x, u, bias) b = Relu(a) c = Conv(b, v) d = Relu(c)
+            y = Conv<strides = {[2] * len(window)}, dilations = {[2] * len(window)}>(d, w) }}""",
+        u=(256, 32, *window), bias=(256,), v=(64, 256, *ones), w=(40, 64, *window),
+    )  # fmt: skip
+    result = graphopt.optimize(model, target="cpu", precision="int8")
+    assert result.stats["verification"]["status"] == "passed"
+    assert result.stats["precision"]["rows_in_bytes"] == 3
+    assert weight_bytes(result.model) < 0.3 * weight_bytes(model)
+    path, feeds = result.save(tmp_path / "model.onnx")["model"], draw(model, N=2, H=19, W=12)
+    plain = run(path, feeds)
+    assert 1e-3 < error(served(path).run(feeds), plain) < error(plain, run(model, feeds)) < 0.03
+    assert final_graph(path, tmp_path)[0].keys() <= {"Conv", "FusedConv"}
+    again = graphopt.optimize(path, target="onnx").model
+    assert operators(again).keys() == {"Conv", "Relu"}
+    assert error(run(again, feeds), plain) < 1e-6
 
 
 def test_an_opset_without_bfloat16_gets_float16_weights():

@@ -6,10 +6,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphopt.ir.composites import CONV_BIAS, NOTES, RELAYOUT, UNPACK, with_own_bias
+from graphopt.ir.composites import (
+    CONV_BIAS,
+    NOTES,
+    RELAYOUT,
+    UNPACK,
+    operands_of_filters,
+    with_own_bias,
+)
 from graphopt.ir.graph import Graph
 from graphopt.ir.node import Node, Value, constant
 from graphopt.ir.packing import converted
+from graphopt.ir.quantisation import filters_of
 from graphopt.ir.tensor import Tensor
 
 
@@ -28,6 +36,13 @@ def _undone(node: Node) -> Tensor | None:
         "Cast": lambda: converted(source.array(), dtype),
     }
     return Tensor(dtype, shape, steps[node.kind]) if node.kind in steps else None
+
+
+def _dequantised(filters: Value, operands: Sequence[Value]) -> Tensor | None:
+    codes, scales, zeros = (value.tensor for value in operands)
+    if codes is None or scales is None or zeros is None or not (shape := filters.type.static_shape):
+        return None
+    return filters_of(codes, scales, zeros, shape)
 
 
 def _undoes_relayout(node: Node) -> bool:
@@ -56,6 +71,10 @@ def restored(graph: Graph) -> Graph:
             return node.operand(0).node.operands
         if _adds_bias(node):
             return with_own_bias(node.operand(0).node, node.operand(1).node.operand(0)).outputs
+        if (operands := operands_of_filters(node.out)) and (
+            made_of := _dequantised(node.out, operands)
+        ):
+            return [made.setdefault(operands, constant(made_of, operands[0].name))]
         if node.origin.doc != NOTES[UNPACK] or (tensor := _undone(node)) is None:
             return None
         key = (node.kind, node.operand(0), node.attribute("perm"), tensor.shape)

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import math
-from dataclasses import astuple, dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import astuple, dataclass, field
 
+import numpy as np
+
+from graphopt.ir.composites import FILTERS
 from graphopt.ir.dtypes import FLOAT32, INT8, UINT8
 from graphopt.ir.node import Node, Value
 from graphopt.ir.packing import PANEL
+from graphopt.ir.tensor import Array, Tensor
 
 _DYNAMIC = frozenset({"DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul"})
 BYTE_ROWS = 4  # the accuracy_level at which a MatMulNBits may round its rows to bytes
@@ -65,6 +70,28 @@ class Blocks:
         return blocks
 
 
+@dataclass(frozen=True)
+class NarrowProducts:
+    """The float32 weights whose products may round their rows, as `--precision` has decided.
+
+    Each of the `filters` is made of codes, scales and zero points, which a kernel takes instead.
+    """
+
+    bfloat16: Collection[Value] = ()
+    filters: Mapping[Value, Sequence[Value]] = field(default_factory=dict)
+
+
+def filters_of(codes: Tensor, scales: Tensor, zeros: Tensor, shape: Sequence[int]) -> Tensor:
+    """A Conv's weight, from blocks that go along its channels."""
+
+    def weight() -> Array:
+        width, depth, *taps = shape
+        values = (codes.array().astype(np.float32) - zeros.array()) * scales.array()
+        return np.ascontiguousarray(np.moveaxis(values.reshape(width, *taps, depth), -1, 1))
+
+    return Tensor(FLOAT32, tuple(shape), weight)
+
+
 def _is_of_bytes(value: Value, axis: int | None = None) -> bool:
     """Whether it is dequantised from bytes by one scale, or else by one for each along `axis`."""
     node = value.node
@@ -89,7 +116,9 @@ def _quantises_dynamically(node: Node) -> bool:
     if node.op.name == "MatMulNBits":
         return bool(node.attribute("accuracy_level") == BYTE_ROWS)
     inner = (inner for body in node.bodies.values() for inner in body.nodes)
-    return node.op.name in _DYNAMIC or any(map(_quantises_dynamically, inner))
+    return (
+        node.op.name in _DYNAMIC or node.kind == FILTERS or any(map(_quantises_dynamically, inner))
+    )
 
 
 def quantises(node: Node) -> bool:

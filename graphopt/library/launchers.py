@@ -100,7 +100,7 @@ def _scratch(buffer: Buffer) -> str:
     return f"{type}* const {buffer.symbol.name} = static_cast<{type}*>(call.scratch({size}));"
 
 
-def _trial(instruction: Instruction) -> str:
+def trial_of(instruction: Instruction) -> str:
     """The test that an instruction agrees with its model."""
     word, block = instruction.word.model, instruction.block
     if block is None:
@@ -200,7 +200,7 @@ class CpuLauncher(Launcher):
             in_place = [("in_place", self._plan(kernel.in_place, usual=True))] if self.binds else []
             return [*in_place, *super().cases()]
         suits = sc.and_(kernel.usual.condition, *(u.condition for u in self._upgrades.values()))
-        trials = dict.fromkeys(_trial(each.instruction) for each in self._upgrades.values())
+        trials = dict.fromkeys(trial_of(each.instruction) for each in self._upgrades.values())
         condition = " && ".join([tight(on_host(suits)), *trials])
         return [(condition, self._plan(kernel.usual, usual=True)), ("", [self._falling_back])]
 

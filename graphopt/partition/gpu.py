@@ -17,7 +17,7 @@ from graphopt.fusion.kernel import Kernel
 from graphopt.fusion.plan.attention import AttentionNest
 from graphopt.ir import scalar as sc
 from graphopt.ir.attention import OPERATORS
-from graphopt.ir.composites import CONV_BIAS, UNPACK, composite, with_own_bias
+from graphopt.ir.composites import CONV_BIAS, FILTERS, UNPACK, composite, with_own_bias
 from graphopt.ir.dtypes import FLOAT32
 from graphopt.ir.graph import Graph
 from graphopt.ir.model import Call, Device, members
@@ -90,7 +90,7 @@ def _is_depthwise(node: Node) -> bool:
 def _has_plain_weights(convolution: Node) -> bool:
     """onnxruntime finds its quantised operators by the nodes that make their weights."""
     weights = (value.node for value in convolution.operands[1:] if value.present)
-    return all(node.is_leaf or node.kind in (UNPACK, "Cast") for node in weights)
+    return all(node.is_leaf or node.kind in (UNPACK, FILTERS, "Cast") for node in weights)
 
 
 def _with_biases_apart(graph: Graph) -> Graph:

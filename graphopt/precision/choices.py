@@ -11,6 +11,7 @@ from graphopt.ir.graph import Graph
 from graphopt.ir.infer.control import typed_bodies
 from graphopt.ir.node import Node, Value
 from graphopt.ir.operators import is_understood
+from graphopt.ir.quantisation import NarrowProducts
 
 Precision = Literal["fp16", "bf16", "int8", "int4"]
 # "bytes" is the quicker kind of int8: weights of 7 bits, which meet rows of 8 bits and not of 16.
@@ -52,9 +53,9 @@ class Conversion(abc.ABC):
         """What errs on any provider as the converted graph may on some."""
         return self.applied(chosen)
 
-    def in_bfloat16(self, chosen: Assignment) -> set[Value]:
-        """The converted graph's weights whose products may round their rows to bfloat16."""
-        return set()
+    def products(self, chosen: Assignment) -> NarrowProducts:
+        """What the CPU's plan must know of the converted graph."""
+        return NarrowProducts()
 
 
 def precision_of(rung: Rung) -> Precision:

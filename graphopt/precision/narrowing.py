@@ -36,7 +36,7 @@ from graphopt.verify.trials import Side
 
 _AIM = 0.9  # of a bound on an error: the kernels round otherwise than the trials do
 # How far rows of bytes err depends on their outliers, of which made-up inputs say little.
-_AIM_WITH_BYTES = 0.65
+_AIM_WITH_BYTES = 0.6
 
 
 def budget_of(precision: Precision, limits: Sequence[Limit], graph: Graph) -> tuple[Limit, ...]:
@@ -89,7 +89,7 @@ class Narrowing:
         self._search = Search(self._conversion.candidates, self._measure)
         rungs = self._search.narrowest(self._conversion.ladder)
         self.graph: Graph = self._conversion.applied(rungs)
-        self.in_bfloat16 = self._conversion.in_bfloat16(rungs)
+        self.products = self._conversion.products(rungs)
         self._chosen = {candidate: precision_of(rung) for candidate, rung in rungs.items()}
         self._wanted = precision_of(self._conversion.ladder[0])
         is_met = self._wanted in self._chosen.values()

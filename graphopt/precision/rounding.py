@@ -1,10 +1,12 @@
-"""Rounding a weight to fewer bits."""
+"""Rounding a weight to fewer bits, and rows as the kernels round them."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from graphopt.ir.dtypes import BFLOAT16, DType
+from graphopt.ir.dtypes import BFLOAT16, FLOAT32, DType
+from graphopt.ir.making import Maker
+from graphopt.ir.node import Value, constant
 from graphopt.ir.quantisation import GROUP, Blocks
 from graphopt.ir.tensor import Array
 
@@ -61,7 +63,9 @@ def _int4_scales(blocks: Array) -> Array:
 def _with_zero_points(blocks: Array, largest: int) -> tuple[Array, Array]:
     """The scales and zero points that spread each block over the codes from 0 to `largest`."""
     low, high = blocks.min(1, keepdims=True, initial=0), blocks.max(1, keepdims=True, initial=0)
-    scales = rounded((high - low) / (largest - 0.5), BFLOAT16)
+    # With four bits to a scale, float16 holds each weight, where that is stored whole.
+    fractions, exponents = np.frexp((high - low) / largest)
+    scales = np.ldexp(np.ceil(fractions * 16) / 16, exponents)
     return scales, np.clip(_steps(-low, scales), 0, largest)
 
 
@@ -89,3 +93,27 @@ def quantised(columns: Array, blocks: Blocks, bits: int) -> tuple[Array, Array, 
     by_block = blocks.width, blocks.count
     own_zeros = zeros.reshape(by_block) if bits < blocks.bits else None
     return codes.reshape(*by_block, -1), scales.reshape(by_block), own_zeros
+
+
+def quantised_filters(weight: Array) -> list[Array]:
+    """A Conv's codes, scales and zero points. Each tap has its own blocks of the channels."""
+    width, channels = weight.shape[:2]
+    size = next(size for size in _BLOCK_SIZES[8] if channels % size == 0)
+    columns = np.moveaxis(weight, 1, -1).reshape(width, -1)
+    codes, *by_block = quantised(columns, Blocks(columns.shape[1], width, 8, size), 7)
+    return [codes, *(np.reshape(each, (width, -1, 1)) for each in by_block if each is not None)]
+
+
+def in_bytes(rows: Value, depth: int, block_size: int, make: Maker) -> Value:
+    """Each block of a row is rounded to 127ths of its largest element."""
+    padded, padding = make.reshape(make.cast(rows, FLOAT32), -1, depth), -depth % block_size
+    if padding:
+        zeros = make("Mul", make.peak(padded, [1]), constant(np.zeros(padding, np.float32)))
+        padded = make("Concat", padded, zeros, axis=1)
+    blocks = make.reshape(padded, -1, block_size)
+    steps = make("Add", make("Div", make.peak(blocks, [1]), 127), 1e-35)
+    nearest = make("Mul", make("Floor", make("Add", make("Div", blocks, steps), 0.5)), steps)
+    if padding:
+        by_row = make.reshape(nearest, -1, depth + padding)
+        nearest = make("Gather", by_row, make.integers(range(depth)), axis=1)
+    return make.cast(make("Reshape", nearest, make("Shape", rows)), rows.dtype)

@@ -16,7 +16,7 @@ from graphopt.ir.model import Model
 from graphopt.ir.node import Node, Value, constant
 from graphopt.ir.operators import known
 from graphopt.ir.packing import OPSET_WITH_BFLOAT16, narrowest_type, stored_weight
-from graphopt.ir.quantisation import BLOCKWISE, BYTE_ROWS, GROUP, Blocks
+from graphopt.ir.quantisation import BLOCKWISE, BYTE_ROWS, GROUP, Blocks, NarrowProducts, filters_of
 from graphopt.ir.tensor import Tensor
 from graphopt.precision.choices import (
     KEPT_BY_USER,
@@ -27,7 +27,14 @@ from graphopt.precision.choices import (
     Rung,
     everywhere,
 )
-from graphopt.precision.rounding import blocks_for, quantised, rounded, row_sizes
+from graphopt.precision.rounding import (
+    blocks_for,
+    in_bytes,
+    quantised,
+    quantised_filters,
+    rounded,
+    row_sizes,
+)
 
 LEAST_WEIGHTS = 1 << 12  # in a tensor that is worth narrowing
 _BITS = {"int4": 4, "bytes": 7, "int8": 8}
@@ -67,7 +74,13 @@ def _is_depth_last(reader: Node) -> bool:
 def _integer_limit(weight: Tensor, readers: Sequence[Node]) -> str:
     """Why the weight cannot be quantised, if it cannot."""
     if any(reader.kind.startswith("Conv") for reader in readers):
-        return "onnxruntime has no convolution by quantised blocks"
+        is_dense = all(n.kind == "Conv" and n.attribute("group", 1) == 1 for n in readers)
+        takes_bytes = is_dense and weight.dtype is FLOAT32 and weight.shape[1] % GROUP == 0
+        return (
+            ""
+            if takes_bytes
+            else f"its convolution is not dense over a multiple of {GROUP} channels"
+        )
     if len(weight.shape) != 2 or len(set(map(_is_depth_last, readers))) > 1:
         return "it is not read as one matrix"
     if weight.shape[_is_depth_last(readers[0])] <= GROUP // 2:
@@ -111,6 +124,7 @@ class NarrowWeights(Conversion):
                     self._readers.setdefault(weight, []).append(node)
         self.candidates = [self._candidate(weight, keep) for weight in self._readers]
         self._quantised, self._in_16_bits = cache(self._quantise), cache(self._round)
+        self._filters = cache(self._quantise_filters)
 
     def _candidate(self, weight: Value, keep: Sequence[str]) -> Candidate:
         tensor, readers = known(weight.tensor), self._readers[weight]
@@ -123,6 +137,9 @@ class NarrowWeights(Conversion):
         allowed = [each for each in self.ladder if each in _BITS or tensor.dtype is FLOAT32]
         if limit := _integer_limit(tensor, readers):
             allowed = [each for each in allowed if each not in _BITS]
+        elif readers[0].kind == "Conv":
+            limit = "a convolution's weights have 7 bits or 16"
+            allowed = [each for each in allowed if each not in ("int4", "int8")]
         elif any(reader.kind == "Gather" for reader in readers):
             is_tied = any(reader.kind != "Gather" for reader in readers)
             unfit = ("int4",) if is_tied else BYTE_RUNGS
@@ -146,13 +163,27 @@ class NarrowWeights(Conversion):
             None if factors is None else constant(factors, f"{weight.name}_rows"),
         )
 
+    def _quantise_filters(self, weight: Value) -> tuple[Value, Sequence[Value]]:
+        """The weight as it is rounded, and what that is made of."""
+        tensor = known(weight.tensor)
+        parts = [constant(part, weight.name) for part in quantised_filters(tensor.array())]
+        codes, scales, zeros = (known(part.tensor) for part in parts)
+        return constant(filters_of(codes, scales, zeros, tensor.shape), weight.name), parts
+
     def _round(self, weight: Value) -> Value:
         """bfloat16 gains nothing by becoming float16. The reverse gains quicker products."""
         is_short = narrowest_type(known(weight.tensor), self._make.opset) in (BFLOAT16, self._short)
         return weight if is_short else in_16_bits(weight, self._short)
 
-    def in_bfloat16(self, chosen: Assignment) -> set[Value]:
-        return {self._in_16_bits(each.node.out) for each, rung in chosen.items() if rung == "bf16"}
+    def _is_filter(self, weight: Value) -> bool:
+        return self._readers[weight][0].kind == "Conv"
+
+    def products(self, chosen: Assignment) -> NarrowProducts:
+        def having(rung: Rung) -> list[Value]:
+            return [each.node.out for each in chosen if chosen[each] == rung]
+
+        filters = map(self._filters, filter(self._is_filter, having("bytes")))
+        return NarrowProducts(set(map(self._in_16_bits, having("bf16"))), dict(filters))
 
     def applied(self, chosen: Assignment) -> Graph:
         rungs = {candidate.node.out: rung for candidate, rung in chosen.items()}
@@ -160,8 +191,14 @@ class NarrowWeights(Conversion):
         def visit(old: Node, node: Node) -> Sequence[Value] | None:
             if old.out in rungs and rungs[old.out] not in _BITS:
                 return [self._in_16_bits(old.out)]
+            if old.out in rungs and self._is_filter(old.out):
+                return [self._filters(old.out)[0]]
             weight = stored_weight(old.operand(_READERS.get(old.kind, 0)))
-            if rungs.get(weight) not in _BITS or old not in self._readers[weight]:
+            if (
+                rungs.get(weight) not in _BITS
+                or old not in self._readers[weight]
+                or old.kind == "Conv"
+            ):
                 return None
             made = self._quantised(weight, rungs[weight])
             if node.kind == "Gather":
@@ -175,40 +212,32 @@ class NarrowWeights(Conversion):
 
     def simulated(self, chosen: Assignment) -> Graph:
         """With the rows rounded as the kernels may round them, whatever onnxruntime would do."""
-        weights, make = self.in_bfloat16(chosen), self._make
-        in_bytes = {
+        products, make = self.products(chosen), self._make
+        matrices = {
             (made := self._quantised(each.node.out, rung)).codes: made.blocks
             for each, rung in chosen.items()
-            if rung in BYTE_RUNGS
+            if rung in BYTE_RUNGS and not self._is_filter(each.node.out)
         }
 
         def visit(_: Node, node: Node) -> Sequence[Value] | None:
             rows, weight = node.operand(0), node.operand(1)
-            if node.kind == BLOCKWISE and (blocks := in_bytes.get(weight)):
-                operands = [self._in_bytes(rows, blocks), *node.operands[1:]]
+            if node.kind == BLOCKWISE and (blocks := matrices.get(weight)):
+                operands = [in_bytes(rows, blocks.depth, blocks.size, make), *node.operands[1:]]
                 return Node(node.op, operands, blocks.attributes).outputs
-            if _READERS.get(node.kind) != 1 or stored_weight(weight) not in weights:
+            if node.kind == "Conv" and weight in products.filters:
+                (depth, *taps), codes = known(weight.tensor).shape[1:], products.filters[weight][0]
+                last = (0, *range(2, len(taps) + 2), 1)
+                pixels = in_bytes(
+                    make("Transpose", rows, perm=last), depth, known(codes.tensor).shape[-1], make
+                )
+                rows = make("Transpose", pixels, perm=tuple(np.argsort(last).tolist()))
+            elif _READERS.get(node.kind) == 1 and stored_weight(weight) in products.bfloat16:
+                rows = make.cast(make.cast(rows, BFLOAT16), FLOAT32)
+            else:
                 return None
-            rows = make.cast(make.cast(rows, BFLOAT16), FLOAT32)
             return node.with_operands([rows, *node.operands[1:]]).outputs
 
         return everywhere(self.applied(chosen), lambda graph: graph.transform(visit))
-
-    def _in_bytes(self, rows: Value, blocks: Blocks) -> Value:
-        make, depth = self._make, blocks.count * blocks.size
-        padded = make.reshape(make.cast(rows, FLOAT32), -1, blocks.depth)
-        if depth > blocks.depth:
-            zeros = make(
-                "Mul", make.peak(padded, [1]), constant(np.zeros(depth - blocks.depth, np.float32))
-            )
-            padded = make("Concat", padded, zeros, axis=1)
-        by_block = make.reshape(padded, -1, blocks.size)
-        steps = make("Add", make("Div", make.peak(by_block, [1]), 127), 1e-35)
-        nearest = make("Mul", make("Floor", make("Add", make("Div", by_block, steps), 0.5)), steps)
-        kept = make(
-            "Gather", make.reshape(nearest, -1, depth), constant(np.arange(blocks.depth)), axis=1
-        )
-        return make.cast(make("Reshape", kept, make("Shape", rows)), rows.dtype)
 
     def _product(self, node: Node, weight: _Quantised, takes_bytes: bool) -> Value:
         domain, _, name = BLOCKWISE.partition("::")

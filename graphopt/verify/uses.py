@@ -13,7 +13,7 @@ import onnx
 from graphopt.ir import dtypes
 from graphopt.ir import operators as ops
 from graphopt.ir import scalar as sc
-from graphopt.ir.composites import UNPACK
+from graphopt.ir.composites import FILTERS, UNPACK
 from graphopt.ir.graph import Graph
 from graphopt.ir.infer.control import typed_bodies
 from graphopt.ir.node import Node, Value, upstream
@@ -190,7 +190,9 @@ def _bounds(node: Node, place: int) -> list[tuple[Expr, Expr]]:
     kind, sizes = node.kind, list[Expr]()
     if kind == BLOCKWISE and place == 1 and node.attribute("bits") == 8:
         sizes = [sc.const(BYTE_CODES)] * (node.attribute("accuracy_level") == BYTE_ROWS)
-    if kind in ("Gather", "GatherElements", "Scatter", "ScatterElements") and place == 1:
+    elif kind == FILTERS and place != 1:
+        sizes = [sc.const(BYTE_CODES)]
+    elif kind in ("Gather", "GatherElements", "Scatter", "ScatterElements") and place == 1:
         sizes = [dims(node)[ops.axis_of(node)]]
     elif kind in ("GatherND", "ScatterND") and place == 1:
         first = node.attribute("batch_dims", 0)

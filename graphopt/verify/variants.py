@@ -12,7 +12,7 @@ import onnx
 from graphopt.io.lowering import graph_of, lower
 from graphopt.io.runtime import RuntimeFailure, Session
 from graphopt.ir import operators as ops
-from graphopt.ir.composites import UNPACK
+from graphopt.ir.composites import FILTERS, UNPACK
 from graphopt.ir.dtypes import FLOAT32, FLOAT64, DType
 from graphopt.ir.graph import Graph
 from graphopt.ir.infer.control import typed_bodies
@@ -117,9 +117,10 @@ def shaken(model: Model) -> Model:
 
     def shake_rows(product: Node, salt: Value) -> Value:
         value = product.operand(0)
-        amplitude = _BYTE_ROW_SHAKE if quantises(product) else _ROW_SHAKE
+        is_conv = product.kind == "Conv"
+        amplitude = _BYTE_ROW_SHAKE if is_conv or quantises(product) else _ROW_SHAKE
         x = make.cast(value, FLOAT32)
-        peak = make("Add", make.peak(x, [-1]), 2.0**-100)
+        peak = make("Add", make.peak(x, [1 if is_conv else -1]), 2.0**-100)
         moves = make("Mul", noise(make("Div", x, peak), salt, amplitude), peak)
         return make.cast(make("Add", x, moves), value.dtype)
 
@@ -140,7 +141,7 @@ def shaken(model: Model) -> Model:
             first, least = old.operand(0), _term_shake(old)
             if old.kind in _SUMMING and _is_float(first) and (least or not _rounds(first.node)):
                 node = node.with_operands([shake(node.operand(0), salt, least), *node.operands[1:]])
-            if old.kind == BLOCKWISE:
+            if old.kind == BLOCKWISE or old.operand(1).kind == FILTERS:
                 node = node.with_operands([shake_rows(node, salt), *node.operands[1:]])
             return [
                 shake(new, salt) if _is_float(new) and new.slot not in old.omitted else new

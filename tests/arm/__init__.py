@@ -70,15 +70,15 @@ def _numbers(*numbers):
 
 
 class ArmSession:
-    """It stands in for an InferenceSession, on a core that has nothing beyond NEON."""
+    """It stands in for an InferenceSession. The default core has nothing beyond NEON."""
 
-    def __init__(self, model, library, threads=2):
+    def __init__(self, model, library, threads=2, core="cortex-a72"):
         root = _root()
         arguments = [root / "libonnxruntime.so", model, library, str(threads)]
         self._command = [
             "qemu-aarch64",
             "-cpu",
-            "cortex-a72",
+            core,
             "-L",
             root,
             root / "server",

@@ -11,6 +11,7 @@ from functools import partial, reduce
 
 from graphopt.fusion.decompose import reducers, winograd
 from graphopt.fusion.decompose.primitives import Formula, Index, Refusal
+from graphopt.fusion.decompose.quantised import BlockWeight, blockwise_product
 from graphopt.fusion.decompose.registry import CPU_DECOMPOSITIONS, Site
 from graphopt.fusion.decompose.sliding import (
     MOST_TAPS,
@@ -23,11 +24,14 @@ from graphopt.fusion.decompose.sliding import (
     under_tap,
     with_bias,
 )
+from graphopt.fusion.decompose.words import Word
 from graphopt.ir import scalar as sc
+from graphopt.ir.composites import operands_of_filters
 from graphopt.ir.dtypes import BOOL, FLOAT32, INT64
-from graphopt.ir.node import Node
+from graphopt.ir.node import Node, Value
 from graphopt.ir.operators import known
 from graphopt.ir.packing import PANEL
+from graphopt.ir.quantisation import Blocks
 from graphopt.ir.scalar import Expr
 from graphopt.ir.types import Shape
 from graphopt.ir.windows import Window, windows
@@ -223,6 +227,23 @@ def _by_winograd(site: Site, padded: Formula, frame: Sequence[Window]) -> Formul
     return Formula(program, site[0].dtype, site.shape, result_at)
 
 
+def _in_bytes(
+    site: Site, padded: Formula, frame: Sequence[Window], operands: Sequence[Value]
+) -> Formula:
+    """Each pixel's channels are rounded as a row of a matrix is."""
+    (batch, width, *sizes), (codes, scales, zeros) = site.shape, map(site.tensor, operands)
+    _, count, size = map(int, codes.shape)
+    weight = BlockWeight(Blocks(count * size, int(width), 8, size), Word.QUAD, codes, scales, zeros)
+
+    def pixel_under(pixel: Index, tap: Index) -> Index:
+        return pixel[0], *under_tap(frame, pixel[1:], tap)
+
+    image, taps = _channels_last(padded), site[1].shape[2:]
+    return _channels_first(
+        blockwise_product(image, weight, (batch, *sizes, width), taps, pixel_under)
+    )
+
+
 def _skips_padding(frame: Sequence[Window], width: Expr, depth: Expr) -> bool:
     """A dilated window may be wider than its image. A signal is long beside its padding."""
     is_sparse = any(window.dilation > 1 and window.before.hi > 0 for window in frame)
@@ -239,6 +260,8 @@ def _convolution(site: Site) -> Formula:
             return with_bias(site, _depthwise_product(site, frame))
         return with_bias(site, depthwise(site, _in_memory(site[0]), frame))
     margins = [(w.before, w.after) for w in frame]
+    if operands := operands_of_filters(site.node.operand(1)):
+        return with_bias(site, _in_bytes(site, _padded(site[0], margins), frame, operands))
     if uses_winograd(site.node):
         return with_bias(site, _by_winograd(site, _padded(site[0], margins), frame))
     if skips := _skips_padding(frame, width, depth):

@@ -18,6 +18,7 @@ from graphopt.fusion.decompose.primitives import (
     Index,
     Program,
     Refusal,
+    linear,
     load,
 )
 from graphopt.fusion.decompose.registry import CPU_DECOMPOSITIONS, Site
@@ -26,7 +27,7 @@ from graphopt.ir import scalar as sc
 from graphopt.ir.dtypes import FLOAT32, INT8, INT32, UINT8, DType
 from graphopt.ir.quantisation import BLOCKWISE, DEQUANTISE, GROUP, QUANTISE, Blocks
 from graphopt.ir.scalar import Expr
-from graphopt.ir.types import shape_of
+from graphopt.ir.types import Shape, shape_of
 
 rule = CPU_DECOMPOSITIONS.on
 _HALF = GROUP // 2
@@ -102,6 +103,16 @@ def _quantised(rows: Formula, blocks: Blocks, word: Word) -> _Rows:
     return _Rows(words, scales.stored("scales"), shares.stored("shares"))
 
 
+class BlockWeight(NamedTuple):
+    """Its `codes` are packed for this `word`."""
+
+    blocks: Blocks
+    word: Word
+    codes: Formula
+    scales: Formula
+    zeros: Formula | None
+
+
 @rule(BLOCKWISE)
 def _blockwise(site: Site) -> Formula:
     """How the weight is packed says which words it is for."""
@@ -111,59 +122,75 @@ def _blockwise(site: Site) -> Formula:
         sc.eq(site[0].shape[-1], blocks.depth), "the matrices of a product do not fit"
     )
     try:
-        _words_of_weight(site, blocks, Word.QUAD).at((sc.ZERO,) * 4, sc.TRUE)
+        _words_of(site[1], blocks, Word.QUAD).at((sc.ZERO,) * 4, sc.TRUE)
         word = Word.QUAD
     except Refusal:
         word = Word.PAIR
-    result = _blockwise_product(site, blocks, word)
+    weight = BlockWeight(blocks, word, site[1], site[2], site.optional(3))
+    result = blockwise_product(site[0], weight, site.shape)
     bias = site.optional(5)
     return result if bias is None else site.program.pointwise(sc.add, result, bias)
 
 
-def _words_of_weight(site: Site, blocks: Blocks, word: Word) -> Formula:
+def _words_of(codes: Formula, blocks: Blocks, word: Word) -> Formula:
     """As [width, blocks, groups, steps]."""
     group, own_bytes = blocks.group(word.elements), 4 // word.elements
     outer, steps = (blocks.width, blocks.count, blocks.size // group), group * blocks.bits // 32
-    weight = site[1].view(shape_of((*outer, word.elements, steps, own_bytes)))
+    weight = codes.view(shape_of((*outer, word.elements, steps, own_bytes)))
 
     def element(index: Index, guard: Expr) -> Expr:
         def byte(number: int) -> Expr:
             part, later = shape_of(divmod(number, own_bytes))
             return weight.at((*index[:3], part, index[3], later), guard)
 
-        return _word(site.program, byte)
+        return _word(codes.program, byte)
 
-    return Formula(site.program, INT32, shape_of((*outer, steps)), element)
+    return Formula(codes.program, INT32, shape_of((*outer, steps)), element)
 
 
-def _blockwise_product(site: Site, blocks: Blocks, word: Word) -> Formula:
-    """A pair has room to take its zero point off. For bytes, that comes off each block's sum."""
-    bits, width, count = blocks.bits, sc.const(blocks.width), sc.const(blocks.count)
-    rows, weight = _quantised(site[0], blocks, word), _words_of_weight(site, blocks, word)
-    scales, fields = site[2].view((width, count)), 32 // word.elements // bits
-    zeros = (given := site.optional(3)) and given.view((width, sc.const(blocks.zero_bytes)))
+def _zero_point(weight: BlockWeight, column: Expr, block: Expr, guard: Expr) -> Expr:
+    blocks, bits = weight.blocks, weight.blocks.bits
+    if weight.zeros is None:
+        return sc.const(1 << bits - 1, INT32)
+    zeros = weight.zeros.view(shape_of((blocks.width, blocks.zero_bytes)))
+    byte = sc.cast(zeros.at((column, block * bits // 8), guard), INT32)
+    shifted = sc.call("shift_right", byte, sc.cast(block * bits % 8, INT32))
+    return byte if bits == 8 else sc.call("bit_and", shifted, sc.const(15, INT32))
 
-    def zero_of(column: Expr, block: Expr, guard: Expr) -> Expr:
-        if zeros is None:
-            return sc.const(1 << bits - 1, INT32)
-        byte = sc.cast(zeros.at((column, block * bits // 8), guard), INT32)
-        shifted = sc.call("shift_right", byte, sc.cast(block * bits % 8, INT32))
-        return byte if bits == 8 else sc.call("bit_and", shifted, sc.const(15, INT32))
+
+def blockwise_product(
+    left: Formula,
+    weight: BlockWeight,
+    shape: Shape,
+    taps: Shape = (),
+    row_under: Callable[[Index, Index], Index] = lambda row, tap: row,
+) -> Formula:
+    """For a convolution, each of the `taps` meets another row of `left`, with its own blocks.
+
+    A pair has room to take its zero point off. For bytes, that comes off each block's sum.
+    """
+    blocks, word = weight.blocks, weight.word
+    of_row = replace(blocks, depth=blocks.depth // int(sc.product(taps)))
+    rows, words = _quantised(left, of_row, word), _words_of(weight.codes, blocks, word)
+    scales = weight.scales.view(shape_of((blocks.width, blocks.count)))
+    by_block = (*taps, sc.const(of_row.count))
+    fields, rank = 32 // word.elements // blocks.bits, len(shape)
 
     def term(index: Index, guard: Expr) -> Expr:
-        *row, column, block, group, step, field = index
-        own, zero = (*row, block, sc.ZERO, sc.ZERO), zero_of(column, block, guard)
-        left = rows.words.at((*row, block, group, step * fields + field), guard)
-        loaded = weight.at((column, block, group, step), guard)
-        right = _field_of(loaded, word, field, bits, zero if word is Word.PAIR else zero * 0)
-        product = sc.cast(sc.call(word.product, left, right), FLOAT32)
+        (*result, column), (*tap, own, group, step, field) = index[:rank], index[rank:]
+        row, block = row_under((*result,), (*tap,)), linear((*tap, own), by_block)
+        of_block, zero = (*row, own, sc.ZERO, sc.ZERO), _zero_point(weight, column, block, guard)
+        numbers = rows.words.at((*row, own, group, step * fields + field), guard)
+        loaded = words.at((column, block, group, step), guard)
+        right = _field_of(loaded, word, field, blocks.bits, zero if word is Word.PAIR else zero * 0)
+        product = sc.cast(sc.call(word.product, numbers, right), FLOAT32)
         if word is Word.QUAD:
-            product -= sc.cast(zero, FLOAT32) * rows.shares.at(own, guard)
-        return product * (rows.scales.at(own, guard) * scales.at((column, block), guard))
+            product -= sc.cast(zero, FLOAT32) * rows.shares.at(of_block, guard)
+        return product * (rows.scales.at(of_block, guard) * scales.at((column, block), guard))
 
-    depth, rank = (*weight.shape[1:], sc.const(fields)), len(site.shape)
-    terms = Formula(site.program, site[0].dtype, (*site.shape, *depth), term)
-    return terms.reduce(reducers.MMA, range(rank, rank + len(depth))).view(site.shape)
+    depth = (*by_block, *words.shape[2:], sc.const(fields))
+    terms = Formula(left.program, left.dtype, (*shape, *depth), term)
+    return terms.reduce(reducers.MMA, range(rank, rank + len(depth))).view(shape)
 
 
 def _exact_product(

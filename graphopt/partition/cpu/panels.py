@@ -100,7 +100,11 @@ def _integers(weight: Tensor, is_depth_last: bool) -> Panelling:
 def _blocks(node: Node, weight: Tensor) -> Panelling:
     if (blocks := Blocks.of(node)) is None:
         raise Refusal("kernels take 4 or 8 bits, in blocks of 32 to 256 with integer zero points")
-    elements = (Word.QUAD if _takes_bytes(node, blocks, weight) else Word.PAIR).elements
+    return words_of(blocks, Word.QUAD if _takes_bytes(node, blocks, weight) else Word.PAIR)
+
+
+def words_of(blocks: Blocks, word: Word) -> Panelling:
+    elements = word.elements
     group, own_bytes = blocks.group(elements), 4 // elements
     steps = group * blocks.bits // 32
     shape = (blocks.width, blocks.count * blocks.size // group, elements, steps, own_bytes)

@@ -6,7 +6,7 @@ of layout, and is back at the shared plan.
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from graphopt.cpu.products import FEW_ROWS
@@ -21,7 +21,7 @@ from graphopt.ir.graph import Graph
 from graphopt.ir.model import Device, Model
 from graphopt.ir.node import Node, Value
 from graphopt.ir.operators import known
-from graphopt.ir.quantisation import BLOCKWISE, CONVERSIONS, multiplies_bytes
+from graphopt.ir.quantisation import BLOCKWISE, CONVERSIONS, NarrowProducts, multiplies_bytes
 from graphopt.partition import attention, protected
 from graphopt.partition.cpu import products
 from graphopt.partition.cpu.images import Layouts
@@ -34,17 +34,14 @@ from graphopt.partition.reasons import Reason
 
 
 class CpuPolicy(Policy):
-    """For all the graphs of a model. Only with `nested` are weights packed in those inside.
-
-    Products by the weights that are `rounded` to bfloat16 may round their rows too.
-    """
+    """For all the graphs of a model. Only with `nested` are weights packed in those inside."""
 
     device = Device.CPU
 
     def __init__(
-        self, model: Model, partitioner: Partitioner, nested: bool, rounded: Container[Value] = ()
+        self, model: Model, partitioner: Partitioner, nested: bool, narrow: NarrowProducts
     ) -> None:
-        self._weights = Weights(model, partitioner, self, nested, rounded)
+        self._weights = Weights(model, partitioner, self, nested, narrow)
         self._layouts = Layouts(self._weights)
         self._opset, self._is_decoder = model.opsets.get("", 1), bool(caches(model.graph))
 

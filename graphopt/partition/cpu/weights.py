@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from graphopt.fusion.decompose.primitives import Refusal
+from graphopt.fusion.decompose.words import Word
 from graphopt.fusion.kernel import cut_out
 from graphopt.ir import operators as ops
+from graphopt.ir.composites import FILTERS, composite
 from graphopt.ir.dtypes import FLOAT32
 from graphopt.ir.graph import Graph
 from graphopt.ir.model import Call, Model
 from graphopt.ir.node import Node, Value
+from graphopt.ir.operators import known
 from graphopt.ir.packing import FIRST_OPSET, PANEL, Arithmetic, Packed, Panelling, stored_weight
-from graphopt.ir.quantisation import DEQUANTISE, multiplies_bytes
+from graphopt.ir.quantisation import DEQUANTISE, Blocks, NarrowProducts, multiplies_bytes
 from graphopt.ir.tensor import Tensor
-from graphopt.partition.cpu.panels import MATRIX_PRODUCTS, companions, has_panels, panelling_of
+from graphopt.partition.cpu.panels import (
+    MATRIX_PRODUCTS,
+    companions,
+    has_panels,
+    panelling_of,
+    words_of,
+)
 from graphopt.partition.partitioner import Partitioner, Policy
 from graphopt.partition.protected import is_free
 from graphopt.partition.reasons import Reason
@@ -54,11 +63,11 @@ class Weights:
         partitioner: Partitioner,
         policy: Policy,
         nested: bool,
-        rounded: Container[Value],
+        narrow: NarrowProducts,
     ) -> None:
         self._partitioner, self._policy = partitioner, policy
         self._main_graph, self._nested = model.graph, nested
-        self._rounded = rounded
+        self._narrow = narrow
         self._opset = model.opsets.get("", 1)
         self._decided: dict[Value, Packed | Refusal] = {}
         self._companions: dict[tuple[Value, Panelling], Packed] = {}
@@ -95,14 +104,29 @@ class Weights:
 
     def _unpacked(self, node: Node, slot: int, packed: Packed) -> dict[int, list[Node]]:
         nodes, value = [packed.unpacking(self._opset)], node.operand(slot)
+        if value in self._narrow.filters:
+            nodes = self._from_bytes(value)
         if value.tensor is None:  # the weight's transpose
             nodes.append(value.node.with_operands([nodes[0].out]))
         found = {slot: nodes}
         for other, key in companions(node).items():
-            if key not in self._companions:
-                self._companions[key] = Packed.of(*key, self._opset)
-            found[other] = [self._companions[key].unpacking(self._opset)]
+            found[other] = [self._unpacking_of(*key)]
         return found
+
+    def _unpacking_of(self, companion: Value, panelling: Panelling) -> Node:
+        if (key := (companion, panelling)) not in self._companions:
+            self._companions[key] = Packed.of(*key, self._opset)
+        return self._companions[key].unpacking(self._opset)
+
+    def _from_bytes(self, weight: Value) -> list[Node]:
+        codes, *by_block = self._narrow.filters[weight]
+        width, count, size = known(codes.tensor).shape
+        nodes = [
+            self._unpacking_of(codes, words_of(Blocks(count * size, width, 8, size), Word.QUAD))
+        ]
+        nodes += [self._unpacking_of(v, Panelling.by_first_axis((width, count))) for v in by_block]
+        shape = known(weight.tensor).shape
+        return [*nodes, composite(FILTERS, self._opset, *(node.out for node in nodes), shape=shape)]
 
     def _pack(self, weight: Value) -> Packed:
         if (tensor := weight.tensor) is None or not tensor.size:
@@ -130,7 +154,7 @@ class Weights:
                 raise Refusal(Reason.GROWING_WEIGHT)
         for reading in readings:
             self._screen(reading)
-        arithmetic = Arithmetic.BFLOAT16 if weight in self._rounded else Arithmetic.FLOAT32
+        arithmetic = Arithmetic.BFLOAT16 if weight in self._narrow.bfloat16 else Arithmetic.FLOAT32
         if arithmetic is Arithmetic.FLOAT32 and _can_be_split(tensor, panelling):
             arithmetic = Arithmetic.SPLIT
         packed = Packed.of(weight, panelling, self._opset, arithmetic)
