@@ -237,7 +237,7 @@ def test_convolutions_multiply_bytes_and_are_plain_without_the_library(window, t
         f"""(float[N,32,{sizes}] x) => (float[N,40,{",".join("?" * len(window))}] y) {{
             a = Conv<pads = {ones * 2}>(x, u, bias) b = Relu(a) c = Conv(b, v) d = Relu(c)
             y = Conv<strides = {[2] * len(window)}, dilations = {[2] * len(window)}>(d, w) }}""",
-        u=(256, 32, *window), bias=(256,), v=(64, 256, *ones), w=(40, 64, *window),
+        u=(64, 32, *window), bias=(64,), v=(512, 64, *ones), w=(40, 512, *window),
     )  # fmt: skip
     result = graphopt.optimize(model, target="cpu", precision="int8")
     assert result.stats["verification"]["status"] == "passed"

@@ -145,7 +145,7 @@ def tiled(product: Product, tiling: Tiling) -> Schedule:
     across = domain.clone()
 
     scaled = () if product.term.scale is None else domain.express(product.term.scale).free
-    depth = tuple(axis for axis in steps if axis.index not in scaled)
+    depth = tuple(itertools.takewhile(lambda axis: axis.index not in scaled, steps[::-1]))[::-1]
     ahead = []
     if product.is_in_panels and volume(nest.columns).is_const and not _is_small(product):
         ahead = _ahead(product, tiling, domain, tile, steps, (vectors, lane))
