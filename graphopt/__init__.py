@@ -9,7 +9,8 @@ from graphopt.version import VERSION
 if TYPE_CHECKING:
     from graphopt.api import extract, optimize
     from graphopt.result import Result
-    from graphopt.serving import load
+    from graphopt.serving.enabling import enable
+    from graphopt.serving.sessions import kernels_in_use, load
 
 __version__ = VERSION
 __all__ = [
@@ -19,13 +20,22 @@ __all__ = [
     "Result",
     "VerificationError",
     "__version__",
+    "enable",
     "extract",
+    "kernels_in_use",
     "load",
     "optimize",
 ]
 
 # Imported on first use: onnx takes a second to import, and `--help` should not.
-_HOMES = {"extract": "api", "optimize": "api", "Result": "result", "load": "serving"}
+_HOMES = {
+    "extract": "api",
+    "optimize": "api",
+    "Result": "result",
+    "load": "serving.sessions",
+    "kernels_in_use": "serving.sessions",
+    "enable": "serving.enabling",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -15,6 +15,7 @@ from graphopt.folder_result import FolderResult, files_in
 from graphopt.io.reading import Source
 from graphopt.io.runtime import blaming_invalid
 from graphopt.job import Job, Request
+from graphopt.ledger import fingerprint
 from graphopt.optimization import compile_together
 from graphopt.padding.outputs import Reading
 from graphopt.result import Result
@@ -46,7 +47,10 @@ def optimize_folder(folder: Path, request: Request) -> FolderResult:
     others = [name for name in files if name not in results and folder / name not in weights]
     sources = figures.annotated_sources([run.optimised.graph for run in runs], build)
     stats = _stats(results) | {"seconds": round(time.perf_counter() - started, 3)}
-    return FolderResult(folder, results, others, stats, build.libraries, sources)
+    # A file says nothing of the weights that lie outside it.
+    whole = (name for name, job in jobs.items() if not job.run.source.data_files)
+    originals = {fingerprint(folder / name): name for name in whole}
+    return FolderResult(folder, results, others, stats, build.libraries, sources, originals)
 
 
 @contextmanager

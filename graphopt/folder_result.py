@@ -12,13 +12,21 @@ from typing import Any
 from graphopt.errors import InputError
 from graphopt.files import keep_private, staging_beside, turn_in
 from graphopt.io.writing import data_path
-from graphopt.ledger import carry_over, held_in, read_ledger, refuse_losses, write_ledger
+from graphopt.ledger import (
+    FOLDER_LEDGER,
+    ORIGINALS,
+    carry_over,
+    held_in,
+    read_ledger,
+    refuse_losses,
+    write_ledger,
+)
 from graphopt.platforms import Platform
-from graphopt.result import Result, library_files, write_library
-from graphopt.serving import FOLDER_LIBRARY, library_reference
+from graphopt.result import Result, library_files, own_library, write_library
+from graphopt.serving import genai
+from graphopt.serving.libraries import FOLDER_LIBRARY, library_reference
 from graphopt.version import FORMAT_VERSION
 
-_LEDGER = "graphopt.json"  # it lists what graphopt wrote, which a later run may replace
 _PERMISSIONS = stat.S_IRWXU | stat.S_IRWXG | stat.S_IRWXO  # and no set-user-ID on a copy
 
 
@@ -35,13 +43,13 @@ def _walk(folder: Path) -> list[Path]:
 
 def files_in(folder: Path) -> list[Path]:
     """Less those of hidden folders such as .git, and the library of an earlier run."""
-    own = {_LEDGER, *(path.name for path in library_files(Path(FOLDER_LIBRARY)))}
+    own = {FOLDER_LEDGER, *(path.name for path in library_files(Path(FOLDER_LIBRARY)))}
     is_ours = bool(_written(folder))
     return [name for name in _walk(folder) if not (is_ours and name.parts[0] in own)]
 
 
 def _written(folder: Path) -> set[str]:
-    files = read_ledger(folder / _LEDGER).get("files")
+    files = read_ledger(folder / FOLDER_LEDGER).get("files")
     return set(map(str, files)) if isinstance(files, list) else set()
 
 
@@ -54,7 +62,7 @@ def refuse_replacing(target: Path, source: Path) -> None:
     """Refuse an output folder that holds anything but what graphopt wrote, as it wrote it."""
     _refuse_place(target, source)
     with turn_in(target.resolve().parent):  # another run may be replacing it
-        refuse_losses(target / _LEDGER, _written(target), source)
+        refuse_losses(target / FOLDER_LEDGER, _written(target), source)
 
 
 def _refuse_place(target: Path, source: Path) -> None:
@@ -78,9 +86,11 @@ class FolderResult(Result):
         stats: dict[str, Any],
         libraries: Mapping[Platform, Path],
         sources: Mapping[str, str],
+        originals: Mapping[str, Path],
     ) -> None:
         self.models, self.stats, self._libraries = models, stats, libraries
         self._folder, self._others, self._sources = folder, others, sources
+        self._by_original = {key: name.as_posix() for key, name in originals.items()}
 
     @property
     def model(self) -> Any:
@@ -94,7 +104,7 @@ class FolderResult(Result):
             (draft := staging / "new").mkdir()
             written = self._write(draft, external_data)
             with turn_in(target.parent):
-                refuse_losses(Path(path, _LEDGER), _written(target), self._folder)
+                refuse_losses(Path(path, FOLDER_LEDGER), _written(target), self._folder)
                 carry_over(target, draft)
                 _swap(draft, target, staging / "earlier")
         return {role: Path(path, each.name) for role, each in written.items()} | {
@@ -110,17 +120,22 @@ class FolderResult(Result):
         written = write_library(
             draft / FOLDER_LIBRARY, self._libraries, self._sources, self.stats, originals
         )
-        (draft / _LEDGER).touch()
+        (draft / FOLDER_LEDGER).touch()
         for name in self._others:
             if (draft / name).exists():
                 what = "weights" if name in map(data_path, self.models) else "own files"
                 raise InputError(f"{self._folder / name} has the name of the output's {what}")
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(self._folder / name, draft / name)
+            if name.name == genai.CONFIG and (library := own_library(written)):
+                genai.add_library(draft / name, library)
             (draft / name).chmod((self._folder / name).stat().st_mode & _PERMISSIONS)
         for folder in {parent for name in (*self.models, *self._others) for parent in name.parents}:
             keep_private(draft / folder, [self._folder / folder])
-        write_ledger(draft / _LEDGER, {"format": FORMAT_VERSION, "files": held_in(draft)})
+        write_ledger(
+            draft / FOLDER_LEDGER,
+            {"format": FORMAT_VERSION, "files": held_in(draft), ORIGINALS: self._by_original},
+        )
         return written
 
 

@@ -12,6 +12,8 @@ from typing import Any
 from graphopt.errors import InputError
 from graphopt.files import keep_private
 
+FOLDER_LEDGER = "graphopt.json"  # it lists what graphopt wrote, which a later run may replace
+ORIGINALS = "originals"  # in that: each optimised model, by the fingerprint of its original
 _DIGESTS = "sha256"
 
 
@@ -28,6 +30,13 @@ def held_in(folder: Path) -> list[str]:
 def _digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def fingerprint(model: Path | bytes) -> str:
+    """Its size comes first, so that most files need not be read."""
+    if isinstance(model, bytes):
+        return f"{len(model)}:{hashlib.sha256(model).hexdigest()}"
+    return f"{model.stat().st_size}:{_digest(model)}"
 
 
 def write_ledger(ledger: Path, fields: Mapping[str, Any]) -> None:

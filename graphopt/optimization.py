@@ -39,7 +39,7 @@ from graphopt.platforms import platforms_named
 from graphopt.precision.choices import Precision
 from graphopt.precision.narrowing import Narrowing
 from graphopt.precision.weights import stored_narrow
-from graphopt.serving import LIBRARY_KEY
+from graphopt.serving.libraries import LIBRARY_KEY
 from graphopt.verify.feeds import Sample
 from graphopt.verify.measures import Limit
 from graphopt.verify.models import Subject, verify
@@ -234,13 +234,8 @@ class Optimization:
 
     @cached_property
     def _cpu_policy(self) -> CpuPolicy:
-        nested = self.options.target == "cpu"
-        return CpuPolicy(
-            self._manager.model,
-            self._partitioner,
-            nested,
-            self._narrowed.products if self._narrowed else NarrowProducts(),
-        )
+        narrow = self._narrowed.products if self._narrowed else NarrowProducts()
+        return CpuPolicy(self._manager.model, self._partitioner, narrow)
 
     def _fuse_for_cpu(self, graph: Graph, _: Context) -> Graph:
         graph = self._partitioner.run(graph, self._cpu_policy)

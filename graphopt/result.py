@@ -220,3 +220,9 @@ class Result:
         write_model(lowered, path, external_data or self._external)
         for written in filter(Path.exists, (path, data_path(path))):
             keep_private(written, self._originals)
+
+
+def own_library(files: Mapping[str, Path]) -> Path | None:
+    """Among the files that were written: this machine's library, or else the first."""
+    roles = ("library", f"library {host().name}", *(r for r in files if r.startswith("library")))
+    return next((files[role] for role in roles if role in files), None)

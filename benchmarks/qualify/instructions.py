@@ -42,6 +42,6 @@ def products(setting, _):
             raise Failure(f"it errs by {error:.1e}")
         return {"error": error, "rate": weight.size * rows / ours / 1e9, "speed-up": stock / ours}
 
-    targets = [target for target in runnable_targets() if target.name != "baseline"]
+    targets = [target for target in runnable_targets() if target.lineage[-1].name != "baseline"]
     cases = itertools.product(targets, setting.some(MOST_ERROR), setting.some((512, 64, 1)))
     return ((f"{t.name}, {p}, {rows} rows", partial(measure, t, p, rows)) for t, p, rows in cases)

@@ -18,7 +18,7 @@ from benchmarks.image_models import NETWORKS, images
 from benchmarks.language_models import LONGEST, MODELS, decoder, step
 from benchmarks.qualify.setting import Failure, checked_error, command_json
 from benchmarks.subgraphs import SUBGRAPHS
-from graphopt.serving import find_library
+from graphopt.serving.libraries import find_library
 from graphopt.timing.stopwatch import PROVIDERS, Setup, Stopwatch, race
 
 _TYPES = ("float32", "float16")

@@ -10,7 +10,7 @@ from graphopt.fusion.decompose.attending import is_attention
 from graphopt.fusion.decompose.words import Word
 from graphopt.fusion.kernel import Kernel
 from graphopt.fusion.schedule.tensorizing import Instruction
-from graphopt.ir.composites import RELAYOUT
+from graphopt.ir.composites import RELAYOUT, UNPACK
 from graphopt.ir.model import Device
 from graphopt.ir.quantisation import BLOCKWISE, DEQUANTISE
 from graphopt.platforms import Platform, host
@@ -22,6 +22,7 @@ class Work(enum.Flag):
     """What a target may leave to onnxruntime, by having no code for the function that holds it."""
 
     NONE = 0
+    FLOATS = enum.auto()  # products of those, and whatever else reads their packed weights
     ATTENTION = enum.auto()
     IMAGES = enum.auto()
     BLOCKS = enum.auto()  # products by weights that are quantised in blocks
@@ -36,13 +37,13 @@ def _work_in(kernel: Kernel) -> Work:
         Work.BLOCKS: BLOCKWISE in kinds,
         Work.INTEGERS: not kinds.isdisjoint(("MatMulInteger", DEQUANTISE)),
     }
-    return Work(sum(work.value for work, is_there in found.items() if is_there))
+    work = Work(sum(work.value for work, is_there in found.items() if is_there))
+    return work or (Work.FLOATS if kernel.has_products or UNPACK in kinds else Work.NONE)
 
 
 @dataclass(frozen=True)
 class Target:
-    """It runs on a CPU with the `features`, each of which has a test in x86.h or arm.h. Where that
-    also has a `wider` one, onnxruntime's products would use it and win.
+    """It runs on a CPU with the `features`, each of which has a test in x86.h or arm.h.
 
     An extension of a `base` has code only for the kernels that its own `instructions` speed up.
     """
@@ -52,7 +53,6 @@ class Target:
     registers: int
     features: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()
-    wider: str = ""
     instructions: tuple[Instruction, ...] = ()
     work: Work = ~Work.NONE
     base: Target | None = None
@@ -84,17 +84,16 @@ class Target:
         return (*self.flags, f"-DGRAPHOPT_ISA={self.name}", f"-DGRAPHOPT_FOR_{self.name}", header)
 
 
-def _x86(name: str, lanes: int, registers: int, features: str, wider: str = "") -> Target:
+def _x86(name: str, lanes: int, registers: int, features: str) -> Target:
     flags = tuple(f"-m{feature}" for feature in features.split())
     own = (isa.VFMADD, isa.VPMADDWD, isa.VPMADDUBSW)
-    return Target(name, lanes, registers, tuple(features.split()), flags, wider, own)
+    return Target(name, lanes, registers, tuple(features.split()), flags, own)
 
 
 # Such CPUs are rare, and their code is the slowest to compile.
-_BASELINE = Target(
-    "baseline", 4, 16, wider="avx", instructions=(isa.MULTIPLY_THEN_ADD,), work=Work.NONE
-)
-AVX2 = _x86("avx2", 8, 16, "avx2 fma f16c", wider="avx512f")
+_BASELINE = Target("baseline", 4, 16, instructions=(isa.MULTIPLY_THEN_ADD,), work=Work.FLOATS)
+_AVX = replace(_BASELINE.extended("avx", "avx"), work=Work.NONE)  # onnxruntime's products use it
+AVX2 = _x86("avx2", 8, 16, "avx2 fma f16c")
 AVX512 = _x86("avx512", 16, 32, "avx2 fma f16c avx512f avx512vl avx512bw avx512dq")
 _AVX2_VNNI = AVX2.extended("avx2vnni", "avxvnni", isa.VPDPWSSD, isa.VPDPBUSD)
 _VNNI = AVX512.extended("avx512vnni", "avx512vnni", isa.VPDPWSSD, isa.VPDPBUSD)
@@ -105,16 +104,17 @@ _NEON = Target(
     "neon",
     register_lanes=4,
     registers=32,
-    wider="sme",
     instructions=(isa.FMLA, isa.SMULL_PAIRS, isa.SMULL_QUADS),
     work=~Work.INTEGERS,
 )
 _DOTPROD = _NEON.extended("dotprod", "asimddp", isa.SDOT)
 _MMLA = _DOTPROD.extended("mmla", "i8mm bf16", isa.SMMLA, isa.BFMMLA)
+# onnxruntime multiplies floats by SME's matrices, in products and convolutions.
+_SME = replace(_MMLA.extended("sme", "sme"), work=Work.ATTENTION | Work.BLOCKS)
 
 _BY_MACHINE = {
-    "x86_64": (_BASELINE, AVX2, _AVX2_VNNI, AVX512, _VNNI, _BF16, _AMX),
-    "aarch64": (_NEON, _DOTPROD, _MMLA),
+    "x86_64": (_BASELINE, _AVX, AVX2, _AVX2_VNNI, AVX512, _VNNI, _BF16, _AMX),
+    "aarch64": (_NEON, _DOTPROD, _MMLA, _SME),
 }
 _PORTABLE = (Target("baseline", register_lanes=4, registers=16),)
 

@@ -24,7 +24,8 @@ from graphopt.ir.model import Device, Model
 from graphopt.ir.text import listing, quoted
 from graphopt.optimization import FORMAT_KEY, Optimization, Options
 from graphopt.passes.context import TargetOption
-from graphopt.serving import library_path, read_library
+from graphopt.serving.header import read_header
+from graphopt.serving.libraries import library_path, read_library
 
 _LARGEST_WEIGHTS = 5
 
@@ -81,7 +82,7 @@ def model_listing(path: Path, hashes: bool) -> list[str]:
 
 def of_model(path: Path) -> dict[str, Any]:
     source = Source(path)
-    model, library = import_with_calls(source), library_path(path, source.proto)
+    model, library = import_with_calls(source), library_path(path, read_header(path).metadata)
     kernels = [
         {
             "name": name,

@@ -25,12 +25,13 @@ from graphopt.explain.wording import (
     tuning_note,
     verdict_notes,
 )
-from graphopt.io.reading import Source
-from graphopt.io.runtime import CPU, CPU_ONLY_KEY, CUDA
+from graphopt.io.runtime import CPU, CUDA
 from graphopt.ir.model import Device
+from graphopt.ir.operators import known
 from graphopt.ir.text import printable, quoted
-from graphopt.platforms import host
-from graphopt.serving import cuda_options
+from graphopt.result import own_library
+from graphopt.serving.cuda import cuda_options
+from graphopt.serving.header import read_header
 
 _COLOURS = {"passed": "green", "failed": "red", "inconclusive": "yellow", "skipped": "yellow"}
 _DEVICE_LABELS = {Device.ALL: "", Device.CPU: "CPU: ", Device.GPU: "GPU: "}
@@ -215,16 +216,13 @@ def _model_table(models: Mapping[str, Mapping[str, Any]]) -> Table:
 def _serving_lines(stats: Mapping[str, Any], files: Mapping[str, Path]) -> Iterator[str]:
     """For a folder's first model, and for this machine if it has a library."""
     model = str((files.get("model") or files["folder"] / min(stats["models"])).absolute())
-    roles = ("library", *(f"library {name}" for name in (host().name, *stats["platforms"])))
-    library = str(next(files[role] for role in roles if role in files).absolute())
+    library = str(known(own_library(files)).absolute())
     yield "options = onnxruntime.SessionOptions()"
-    if not stats["cuda_architectures"] and any(kernel["cpu_only"] for kernel in stats["kernels"]):
-        yield f"options.add_session_config_entry({CPU_ONLY_KEY!r}, '1')"
     yield f"options.register_custom_ops_library({library!r})"
     if not stats["cuda_architectures"]:
         yield f"session = onnxruntime.InferenceSession({model!r}, options)"
         return
-    settings = cuda_options(Source(model).proto.graph)
+    settings = cuda_options(read_header(Path(model)).inputs)
     why = "  # cuDNN's attention would stall on each new shape" * bool(settings)
     yield f"cuda = {(CUDA, settings)!r}{why}"
     yield f"session = onnxruntime.InferenceSession({model!r}, options, [cuda, {CPU!r}])"

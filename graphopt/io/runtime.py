@@ -13,7 +13,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -75,28 +75,33 @@ def installation_warnings() -> list[str]:
     return [f"onnxruntime has overwritten onnxruntime-gpu; to restore it: {python} {cure}"]
 
 
+def as_binary(model: Path) -> bytes | None:
+    """A model that was saved as text. Only for such a name is onnx imported."""
+    if model.suffix in (".onnx", ".ort"):
+        return None
+    from graphopt.io.formats import is_text, parse_text
+
+    return parse_text(model).SerializeToString() if is_text(model) else None
+
+
 def openable(model: bytes | Path, options: Any) -> bytes | Path:
     """onnxruntime opens only a binary model with a UTF-8 path, but its data in any folder."""
     if isinstance(model, bytes):
         return model
     model = Path(model)
-    if str(model).isprintable() and model.suffix == ".onnx":
-        return model
-    from graphopt.io.formats import is_text, parse_text
-
-    if str(model).isprintable() and not is_text(model):
+    if (binary := as_binary(model)) is None and str(model).isprintable():
         return model
     key = "session.model_external_initializers_file_folder_path"
     options.add_session_config_entry(key, os.fsencode(model.absolute().parent))
-    return parse_text(model).SerializeToString() if is_text(model) else model.read_bytes()
+    return binary or model.read_bytes()
 
 
-def declare_providers(options: Any, names: Collection[str]) -> None:
+def declare_cpu_only(options: Any, is_cpu_only: bool) -> None:
     """Tell a library whether to register the kernels that only the CPU has, unless it is told."""
     try:
         options.get_session_config_entry(CPU_ONLY_KEY)
     except RuntimeError:
-        options.add_session_config_entry(CPU_ONLY_KEY, str(int(set(names) <= {CPU})))
+        options.add_session_config_entry(CPU_ONLY_KEY, str(int(is_cpu_only)))
 
 
 def open_session(
@@ -109,7 +114,7 @@ def open_session(
     import onnxruntime as ort
 
     options.log_severity_level = 4
-    declare_providers(options, [provider[0]])
+    declare_cpu_only(options, provider[0] == CPU)
     model = openable(model, options)
     try:
         for path in filter(None, libraries):

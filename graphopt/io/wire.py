@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import mmap
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from google.protobuf.message import DecodeError
 
+Data: TypeAlias = bytes | mmap.mmap
 MODEL_GRAPH, GRAPH_INITIALIZER, TENSOR_RAW_DATA = 7, 5, 9
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 
@@ -19,7 +20,7 @@ class Field(NamedTuple):
     end: int
 
 
-def _varint(data: mmap.mmap, at: int, end: int) -> tuple[int, int]:
+def _varint(data: Data, at: int, end: int) -> tuple[int, int]:
     value = 0
     for position in range(at, min(end, at + 10)):
         value |= (data[position] & 0x7F) << 7 * (position - at)
@@ -28,7 +29,7 @@ def _varint(data: mmap.mmap, at: int, end: int) -> tuple[int, int]:
     raise DecodeError("a number is cut off")
 
 
-def fields(data: mmap.mmap, start: int, end: int) -> Iterator[Field]:
+def fields(data: Data, start: int, end: int) -> Iterator[Field]:
     while start < end:
         tag, at = _varint(data, start, end)
         if tag & 7 == _DELIMITED:

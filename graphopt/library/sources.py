@@ -100,10 +100,7 @@ def _operands(name: str, values: Sequence[Value]) -> str:
 
 def _tests(target: Target) -> str:
     runs_here = " && ".join(f"cpu::has_{feature}()" for feature in target.features) or "true"
-    outruns = (
-        f"!cpu::has_{target.wider}()" if target.wider else str(bool(target.instructions)).lower()
-    )
-    return f'    {{"{target.name}", [] {{ return {runs_here}; }}, [] {{ return {outruns}; }}}},'
+    return f'    {{"{target.name}", [] {{ return {runs_here}; }}}},'
 
 
 def library_source(

@@ -56,7 +56,6 @@ class Reason(Enum):
     HUGE_WEIGHT = "onnxruntime could not unpack a weight this large ahead of time"
     GROWING_WEIGHT = "its weight would grow by being packed"
     SHARED_WEIGHT = "its weight is needed in another layout too"
-    NESTED_WEIGHT = "in a nested graph, its weight would take twice the memory with no kernel"
 
     def __str__(self) -> str:
         return self.value

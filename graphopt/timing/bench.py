@@ -18,7 +18,7 @@ from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
 from graphopt.io.runtime import RuntimeFailure
 from graphopt.io.shapes import with_fixed_shapes
-from graphopt.serving import find_library
+from graphopt.serving.libraries import find_library
 from graphopt.timing.stopwatch import Setup, Spread, Stopwatch, race, rounds
 from graphopt.timing.workload import varied_sizes, working_device, workloads
 from graphopt.verify import feeds as inputs

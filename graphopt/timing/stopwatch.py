@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 
 from graphopt.errors import InputError
-from graphopt.io.reading import Source
 from graphopt.io.runtime import CPU, CUDA, RuntimeFailure, open_session
 from graphopt.ir import dtypes
-from graphopt.serving import cuda_options
+from graphopt.serving.cuda import cuda_options
+from graphopt.serving.header import read_header
 from graphopt.verify.feeds import Feeds
 
 PROVIDERS = {"cpu": CPU, "cuda": CUDA}
@@ -47,9 +46,9 @@ class Spread:
 def _provider_options(model: bytes | Path, setup: Setup) -> dict[str, str]:
     if setup.device != "cuda":
         return {}
-    proto = onnx.load_from_string(model) if isinstance(model, bytes) else Source(model).proto
+    inputs = read_header(model if isinstance(model, bytes) else Path(model)).inputs
     # A captured graph has one shape, whatever the model allows.
-    return {"enable_cuda_graph": "1"} if setup.cuda_graph else cuda_options(proto.graph)
+    return {"enable_cuda_graph": "1"} if setup.cuda_graph else cuda_options(inputs)
 
 
 class Stopwatch:

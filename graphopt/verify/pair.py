@@ -14,7 +14,8 @@ from graphopt.io.runtime import CPU, CUDA, RuntimeFailure, has_gpu
 from graphopt.ir.model import Device, Model
 from graphopt.ir.node import Node
 from graphopt.padding.outputs import Reading
-from graphopt.serving import find_library, library_path
+from graphopt.serving.header import read_header
+from graphopt.serving.libraries import find_library, library_path
 from graphopt.verify import feeds, worker
 from graphopt.verify.compare import Tolerance
 from graphopt.verify.coverage import called_kernels, check_in_model, doubt_of_unchecked
@@ -125,7 +126,7 @@ def verify_files(
         "inputs": ", ".join(map(str, inputs)) or None,
         "input_sets": [sample.label for sample in given],
         "libraries": [
-            str(library_path(path, side.model.shell))
+            str(library_path(path, read_header(path).metadata))
             for path, side in ((first, a), (second, b))
             if side.library
         ],

@@ -21,7 +21,7 @@ from graphopt.ir.graph import Graph
 from graphopt.ir.model import Model
 from graphopt.ir.node import Value
 from graphopt.ir.operators import is_random
-from graphopt.serving import cuda_options
+from graphopt.serving.cuda import cuda_options
 from graphopt.verify.feeds import Feeds
 from graphopt.verify.pinning import pinned
 from graphopt.verify.worker import Allowance, Opening, RemoteSession, Worker, worker
@@ -87,7 +87,7 @@ class Trials:
             provider,
             self._custom_ops,
             threads,
-            cuda_options(side.model.graph.shell),
+            cuda_options(info.SerializeToString() for info in side.model.graph.shell.input),
             side.every_kernel,
         )
 

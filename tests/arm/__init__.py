@@ -17,7 +17,7 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 
-from graphopt import optimization, serving
+from graphopt import optimization
 from graphopt.cpu.targets import targets
 from graphopt.gpu import nvrtc
 from graphopt.io import runtime
@@ -26,6 +26,7 @@ from graphopt.ir.hashing import digest
 from graphopt.library.cache import cache_folder, cached
 from graphopt.library.toolchain import Compiler
 from graphopt.platforms import PLATFORMS
+from graphopt.serving import libraries
 from tests import emulator
 from tests.fuzz import batches
 
@@ -140,13 +141,13 @@ def emulate_arm(monkeypatch, folder):
     """From here on, libraries are built for ARM, and a Session runs them there."""
     native, models = runtime.open_session, itertools.count()
 
-    def open_session(model, options, libraries, provider):
-        if libraries[-1] is None:
-            return native(model, options, libraries, provider)
+    def open_session(model, options, paths, provider):
+        if paths[-1] is None:
+            return native(model, options, paths, provider)
         if isinstance(model, bytes):
             data, model = model, folder / f"arm-{next(models)}.onnx"
             model.write_bytes(data)
-        return ArmSession(model, libraries[-1], options.intra_op_num_threads or 2)
+        return ArmSession(model, paths[-1], options.intra_op_num_threads or 2)
 
     def out_of_reach(*_):
         pytest.skip("it needs a library for this machine")
@@ -173,5 +174,5 @@ def emulate_arm(monkeypatch, folder):
     monkeypatch.setattr(runtime, "open_session", open_session)
     monkeypatch.setattr(emulator, "device_sources", out_of_reach)
     monkeypatch.setattr(nvrtc, "_library", lambda: None)
-    monkeypatch.setattr(serving, "_path_by_content", out_of_reach)
+    monkeypatch.setattr(libraries, "_path_by_content", out_of_reach)
     monkeypatch.setattr(ort.SessionOptions, "register_custom_ops_library", register_here)

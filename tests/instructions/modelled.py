@@ -44,7 +44,6 @@ def use_models_of(name, monkeypatch, folder, error=0):
     target = BASE.extended(f"like_{name}_{error}", "", *own)
     target = replace(target, flags=(*target.flags, f"-I{folder}", f"-I{HERE}"))
     monkeypatch.setitem(targets._BY_MACHINE, host().machine, (BASE, target))
-    monkeypatch.setenv("GRAPHOPT_MAX_ISA", "any")
 
 
 def modelled_calls(path):

@@ -33,13 +33,21 @@ def failed_trials(target, compiler, folder, *runner):
     return subprocess.check_output([*runner, folder / "trials"], text=True).split()
 
 
-@pytest.mark.parametrize("target", runnable_targets()[1:], ids=lambda target: target.name)
+@pytest.mark.parametrize(
+    "target",
+    [each for each in runnable_targets()[1:] if each.instructions],
+    ids=lambda target: target.name,
+)
 def test_this_cpus_instructions_agree_with_their_models(target, tmp_path):
     assert not failed_trials(target, Compiler.find(), tmp_path)
 
 
 @needs_qemu
-@pytest.mark.parametrize("target", targets(arm.ARM), ids=lambda target: target.name)
+@pytest.mark.parametrize(
+    "target",
+    [each for each in targets(arm.ARM) if each.instructions],
+    ids=lambda target: target.name,
+)
 def test_arms_instructions_agree_with_their_models(target, tmp_path):
     runner = ["qemu-aarch64", "-cpu", CORES[target.name], "-L", arm.LIBRARIES.parent]
     assert not failed_trials(target, Compiler.find(arm.ARM), tmp_path, *runner)

@@ -43,9 +43,7 @@ class Built:
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GRAPHOPT_MAX_ISA", "any")  # or one below the machine's best is not used
-        yield Built(tmp_path_factory.mktemp("attention"))
+    return Built(tmp_path_factory.mktemp("attention"))
 
 
 def assert_close(got, want):
@@ -159,7 +157,6 @@ def test_decoding_rests_on_rfactors_replay(tmp_path, monkeypatch):
         return replay(domain, root[1:] if domain.bound_to(Binding.TILE) else root)
 
     monkeypatch.setattr(Domain, "_replayed_on", forgetful)
-    monkeypatch.setenv("GRAPHOPT_MAX_ISA", "any")
     batch, case = Batch(tmp_path), TAKEN[CROSS]
     model = batch.optimize(case).SerializeToString()
     session = Session(model, batch.library(runnable_instruction_sets()[-1]))

@@ -160,7 +160,6 @@ def test_onnxruntime_is_back_at_the_plan_for_all_devices(cpu_only, tmp_path):
 
 
 def test_the_library_and_load_find_out_that_there_is_only_a_cpu(tmp_path, monkeypatch):
-    monkeypatch.setenv("GRAPHOPT_MAX_ISA", "any")
     path = saved(linear(64, 64), tmp_path)
 
     def operators(open_with):

@@ -57,7 +57,9 @@ def test_rows_of_bytes_err_by_half_a_step_and_alike_on_each_target(form, tmp_pat
     model.graph.node[0].attribute.pop()
     (want,) = run(model, {"x": rounded})
     results = []
-    for isa in (target.name for target in runnable_targets() if target.name != "baseline"):
+    for isa in (
+        target.name for target in runnable_targets() if target.lineage[-1].name != "baseline"
+    ):
         monkeypatch.setenv("GRAPHOPT_MAX_ISA", isa)
         results += served(path).run({"x": x})
         assert abs(results[-1] - want).max() < 1e-4 * abs(want).max()

@@ -32,10 +32,8 @@ RIGHT, _, HOLES = PATTERNS[:3]
 def built(tmp_path_factory):
     """The optimised models, and their one library."""
     batch = Batch(tmp_path_factory.mktemp("padding"))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GRAPHOPT_MAX_ISA", "any")
-        models = {case: batch.optimize(case) for case in (*SPARING, OUTWEIGHED)}
-        yield models, batch.library(runnable_instruction_sets()[-1])
+    models = {case: batch.optimize(case) for case in (*SPARING, OUTWEIGHED)}
+    return models, batch.library(runnable_instruction_sets()[-1])
 
 
 def live_rows(case, feeds, built):

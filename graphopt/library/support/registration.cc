@@ -13,6 +13,7 @@ struct CustomOp : OrtCustomOp {
   const Operator* op;
   Launcher launcher;
   bool on_gpu;
+  const char* notice;  // of the kernels that its sessions lack, if those are on the CPU
 };
 
 const CustomOp& self(const OrtCustomOp* op) { return *static_cast<const CustomOp*>(op); }
@@ -52,12 +53,9 @@ OrtStatus* prepare(Kernel& kernel, const OrtKernelInfo* info, bool on_gpu) {
   return error ? error_status(api, ort::kFail, kernel.op->name, error) : nullptr;
 }
 
-OrtStatus* warn_of_cpu(const OrtApi* api, const OrtKernelInfo* info) {
+bool is_first_notice() {
   static bool has_warned;
-  if (__atomic_exchange_n(&has_warned, true, __ATOMIC_RELAXED)) return nullptr;
-  return warn(api, info,
-              "graphopt: kernels that were made for a GPU run on the CPU. For the CPU's own, set "
-              "the session's config entry graphopt.cpu_only to 1 before registering the library.");
+  return !__atomic_exchange_n(&has_warned, true, __ATOMIC_RELAXED);
 }
 
 OrtStatus* create_kernel(const OrtCustomOp* custom, const OrtApi* api, const OrtKernelInfo* info,
@@ -70,7 +68,8 @@ OrtStatus* create_kernel(const OrtCustomOp* custom, const OrtApi* api, const Ort
   OrtStatus* status = prepare(*kernel, info, on_gpu);
   if (!status && op.is_random) status = prepare_generator(*kernel, info);
   if (!status && on_gpu && op.factor.type) status = prepare_products(*kernel, info);
-  if (!status && !on_gpu && op.device == Device::GPU) status = warn_of_cpu(api, info);
+  const char* notice = on_gpu ? nullptr : self(custom).notice;
+  if (!status && notice && is_first_notice()) status = warn(api, info, notice);
   if (status) destroy_kernel(kernel);
   *state = status ? nullptr : kernel;
   return status;
@@ -83,13 +82,14 @@ OrtStatus* compute(void* state, OrtKernelContext* context) {
   return call.finish();
 }
 
-CustomOp custom_op(const Operator& op, Launcher launcher, bool on_gpu) {
+CustomOp custom_op(const Operator& op, Launcher launcher, bool on_gpu, const char* notice) {
   using Op = const OrtCustomOp*;
   CustomOp made = {};
   made.version = ort::kVersion;
   made.op = &op;
   made.launcher = launcher;
   made.on_gpu = on_gpu;
+  made.notice = notice;
   made.GetName = [](Op o) { return self(o).op->name; };
   made.GetExecutionProviderType = [](Op o) {
     return self(o).on_gpu ? "CUDAExecutionProvider" : "CPUExecutionProvider";
@@ -112,7 +112,8 @@ CustomOp custom_op(const Operator& op, Launcher launcher, bool on_gpu) {
 }
 
 // The ops that a session gets: those that all devices share, those and one device's own, or all.
-enum Selection { kShared, kWithCpus, kWithGpus, kEvery, kSelections };
+enum Selection { kShared, kSharedByGuess, kWithCpus, kWithGpus, kEvery, kSelections };
+constexpr const char* kPlans[] = {"shared", "shared", "cpu", "cuda", "every"};
 
 // Sessions keep pointers to a domain and its ops, so those are never freed, and the library is
 // never unloaded.
@@ -126,6 +127,15 @@ bool is_at_least(const OrtApiBase* base, int release) {
          (major > 1 || minor >= release);
 }
 
+constexpr int kNotSaid = -1;
+constexpr char kCpuOnlyVariable[] = "GRAPHOPT_CPU_ONLY";
+
+OrtStatus* parse_switch(const OrtApi* api, const char* name, const char* text, int* value) {
+  *value = !strcmp(text, "1");
+  const bool is_known = *value || !strcmp(text, "0");
+  return is_known ? nullptr : error_status(api, ort::kInvalidArgument, name, "it is 0 or 1");
+}
+
 // `value` is left as it is if the options have no such entry.
 OrtStatus* read_switch(const OrtApi* api, const OrtSessionOptions* options, const char* key,
                        int* value) {
@@ -135,30 +145,39 @@ OrtStatus* read_switch(const OrtApi* api, const OrtSessionOptions* options, cons
   char text[64];
   size_t size = sizeof text;
   if (OrtStatus* status = ort::GetSessionConfigEntry(api, options, key, text, &size)) return status;
-  *value = !strcmp(text, "1");
-  const bool is_known = *value || !strcmp(text, "0");
-  return is_known ? nullptr : error_status(api, ort::kInvalidArgument, key, "it is 0 or 1");
+  return parse_switch(api, key, text, value);
+}
+
+// A build with one of these is installed for its sake. Others, such as CoreML and OpenVINO, come
+// with packages that mostly serve on the CPU.
+bool is_accelerator(const char* provider) {
+  static constexpr const char* kPrefixes[] = {"CANN", "Dml", "MIGraphX", "NvTensorRT", "QNN", "ROCM"};
+  for (const char* prefix : kPrefixes)
+    if (!strncmp(provider, prefix, strlen(prefix))) return true;
+  return false;
 }
 
 struct Devices {
-  bool cpu_alone, gpu;
+  bool cpu_alone, gpu, is_guessed;
   const char* obstacle;  // to running the kernels on the GPU
 };
 
 // An op with no kernel for a session's device would run on the CPU, between two copies. Left out,
-// it is inlined. The providers are not chosen yet, so the options say, or else what is installed.
+// it is inlined. The providers are not chosen yet, so the options say, or else the environment, or
+// else what is installed.
 OrtStatus* guess_devices(const OrtApi* api, const OrtSessionOptions* options, Devices* devices) {
-  constexpr int kNotSaid = -1;
   int cpu_only = kNotSaid, count, gpus = 0;
   if (OrtStatus* status = read_switch(api, options, "graphopt.cpu_only", &cpu_only)) return status;
+  if (const char* text = getenv(kCpuOnlyVariable); text && *text && cpu_only == kNotSaid)
+    if (OrtStatus* status = parse_switch(api, kCpuOnlyVariable, text, &cpu_only)) return status;
   char** names;
   if (OrtStatus* status = ort::GetAvailableProviders(api, &names, &count)) return status;
   bool has_cuda = false, has_others = false;
   for (int i = 0; i < count; ++i) {
-    const auto is = [&](const char* prefix) { return !strncmp(names[i], prefix, strlen(prefix)); };
-    has_cuda |= is("CUDA");
-    has_others |= !(is("CUDA") || is("Tensorrt") || is("CPU") || is("Azure"));
+    has_cuda |= !strcmp(names[i], "CUDAExecutionProvider");
+    has_others |= is_accelerator(names[i]);
   }
+  devices->is_guessed = cpu_only == kNotSaid;
   devices->obstacle = has_cuda && cpu_only != 1 ? survey_gpus(&gpus) : nullptr;
   devices->gpu = gpus > 0;
   devices->cpu_alone = cpu_only == kNotSaid ? !devices->gpu && !has_others : cpu_only;
@@ -176,22 +195,44 @@ Launcher cpu_launcher(const Operator& op, int target, Selection selection) {
   return op.device == Device::ALL || selection == needed ? op.cpu[target] : nullptr;
 }
 
+int cpu_kernels_left_out(int target, Selection selection) {
+  int count = 0;
+  for (const Operator& op : kOperators)
+    count += op.device == Device::CPU && !cpu_launcher(op, target, selection);
+  return count;
+}
+
+const char* notice_of(int target, Selection selection) {
+  if (selection == kWithGpus || (selection == kSharedByGuess && cpu_kernels_left_out(target, selection)))
+    return "graphopt: this session runs on the CPU without the CPU's own kernels, since it seemed "
+           "to be for another device. Set its config entry graphopt.cpu_only to 1 before "
+           "registering the library, or set GRAPHOPT_CPU_ONLY=1.";
+  if (selection == kWithCpus && cpu_kernels_left_out(target, selection) && !getenv("GRAPHOPT_MAX_ISA"))
+    return "graphopt: some products are left to onnxruntime, whose own are quicker on this CPU.";
+  return nullptr;
+}
+
 OrtStatus* create_domain(const OrtApi* api, int target, Selection selection) {
   auto* next = static_cast<CustomOp*>(malloc(2 * kOperators.count * sizeof(CustomOp)));
   if (!next) return error_status(api, ort::kFail, kDomain, "out of memory");
   OrtCustomOpDomain* made;
   if (OrtStatus* status = ort::CreateCustomOpDomain(api, kDomain, &made)) return status;
+  const char* notice = notice_of(target, selection);
+  bool is_empty = true;
   for (const Operator& op : kOperators) {
     const Launcher on_cpu = cpu_launcher(op, target, selection);
     if (!on_cpu) continue;
+    is_empty = false;
     for (int on_gpu = 0; on_gpu < (op.cuda ? 2 : 1); ++on_gpu) {
-      *next = custom_op(op, on_gpu ? op.cuda : on_cpu, on_gpu);
+      *next = custom_op(op, on_gpu ? op.cuda : on_cpu, on_gpu, notice);
       if (OrtStatus* status = ort::CustomOpDomain_Add(api, made, next++)) {
         ort::ReleaseCustomOpDomain(api, made);
         return status;
       }
     }
   }
+  // No kernel will be there to say it.
+  if (is_empty && notice && selection != kWithGpus && is_first_notice()) warn(api, notice);
   domains[target][selection] = made;
   return nullptr;
 }
@@ -205,13 +246,17 @@ void warn_of_obstacle(const OrtApi* api, const char* obstacle) {
 
 // Models of one architecture have one domain, which onnxruntime refuses to meet twice. Their
 // libraries are different files, so it is the options that remember.
-OrtStatus* add_once(const OrtApi* api, OrtSessionOptions* options, OrtCustomOpDomain* domain) {
+OrtStatus* add_once(const OrtApi* api, OrtSessionOptions* options, int target, Selection selection) {
   int is_added;
   if (OrtStatus* status = ort::HasSessionConfigEntry(api, options, kDomain, &is_added))
     return status;
   if (is_added) return nullptr;
-  if (OrtStatus* status = ort::AddCustomOpDomain(api, options, domain)) return status;
-  return ort::AddSessionConfigEntry(api, options, kDomain, "registered");
+  if (OrtStatus* status = ort::AddCustomOpDomain(api, options, domains[target][selection]))
+    return status;
+  char report[64];  // as graphopt.kernels_in_use reads it
+  snprintf(report, sizeof report, "%s %s %d", kPlans[selection], kTargets.items[target].name,
+           cpu_kernels_left_out(target, selection));
+  return ort::AddSessionConfigEntry(api, options, kDomain, report);
 }
 
 }  // namespace
@@ -231,10 +276,9 @@ GRAPHOPT_EXPORT OrtStatus* RegisterCustomOps(OrtSessionOptions* options, const O
     return nullptr;
   }
   const int target = best_target();
-  const bool is_quick = getenv("GRAPHOPT_MAX_ISA") || kTargets.items[target].outruns_runtime();
-  Selection selection = kShared;
+  Selection selection = devices.is_guessed ? kSharedByGuess : kShared;
   if (every_kernel) selection = kEvery;
-  else if (devices.cpu_alone && is_quick) selection = kWithCpus;
+  else if (devices.cpu_alone) selection = kWithCpus;
   else if (devices.gpu && kCudaRelease) selection = kWithGpus;
   system::Lock lock;
   if (!is_set_up) {
@@ -243,7 +287,6 @@ GRAPHOPT_EXPORT OrtStatus* RegisterCustomOps(OrtSessionOptions* options, const O
     has_shape_reference = is_at_least(base, ort::kShapeReferenceRelease);
     has_sync_stream = is_at_least(base, ort::kSyncStreamRelease);
   }
-  OrtCustomOpDomain* const& domain = domains[target][selection];
-  OrtStatus* status = domain ? nullptr : create_domain(api, target, selection);
-  return status ? status : add_once(api, options, domain);
+  OrtStatus* status = domains[target][selection] ? nullptr : create_domain(api, target, selection);
+  return status ? status : add_once(api, options, target, selection);
 }

@@ -7,12 +7,11 @@ namespace graphopt {
 
 using Launcher = void (*)(Call&);
 
-constexpr int kMostTargets = 8;
+constexpr int kMostTargets = 16;
 
 struct Target {
   const char* name;
   bool (*runs_here)();
-  bool (*outruns_runtime)();  // in products
 };
 
 struct Operand {

@@ -34,14 +34,12 @@ from graphopt.partition.reasons import Reason
 
 
 class CpuPolicy(Policy):
-    """For all the graphs of a model. Only with `nested` are weights packed in those inside."""
+    """For all the graphs of a model."""
 
     device = Device.CPU
 
-    def __init__(
-        self, model: Model, partitioner: Partitioner, nested: bool, narrow: NarrowProducts
-    ) -> None:
-        self._weights = Weights(model, partitioner, self, nested, narrow)
+    def __init__(self, model: Model, partitioner: Partitioner, narrow: NarrowProducts) -> None:
+        self._weights = Weights(model, partitioner, self, narrow)
         self._layouts = Layouts(self._weights)
         self._opset, self._is_decoder = model.opsets.get("", 1), bool(caches(model.graph))
 

@@ -62,11 +62,9 @@ class Weights:
         model: Model,
         partitioner: Partitioner,
         policy: Policy,
-        nested: bool,
         narrow: NarrowProducts,
     ) -> None:
         self._partitioner, self._policy = partitioner, policy
-        self._main_graph, self._nested = model.graph, nested
         self._narrow = narrow
         self._opset = model.opsets.get("", 1)
         self._decided: dict[Value, Packed | Refusal] = {}
@@ -166,8 +164,6 @@ class Weights:
 
     def _screen(self, reading: _Reading) -> None:
         graph = reading.graph
-        if graph is not self._main_graph and not self._nested:
-            raise Refusal(Reason.NESTED_WEIGHT)
         self._partitioner.screen(reading.node, graph, self._policy)
         if (node := reading.product) is None:
             return

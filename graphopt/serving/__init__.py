@@ -1,0 +1,1 @@
+"""Opening an optimised model with its library. It needs onnxruntime, and no other package."""
