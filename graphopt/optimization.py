@@ -29,6 +29,7 @@ from graphopt.library.build import Build, build_library, library_id
 from graphopt.padding.outputs import suggestions
 from graphopt.padding.skipping import RowSkipping
 from graphopt.padding.wide_masks import with_narrow_masks
+from graphopt.partition.cpu.hoisting import with_unpacking_hoisted
 from graphopt.partition.cpu.policy import CpuPolicy
 from graphopt.partition.gpu import fuse_for_gpu
 from graphopt.partition.partitioner import Partitioner
@@ -205,6 +206,7 @@ class Optimization:
             self._manager.run_on_whole(_narrowing(lambda *_: stored_narrow(self._manager.model)))
             self._manager.run(_skipping(self._skip_padding))
             self._manager.run(_fusing(Device.GPU, self._fuse_for_gpu))
+            self._manager.run_on_whole(_fusing(Device.CPU, self._hoist_unpacking))
         finally:
             self.optimised = _stamped(self.model_of(self._manager.graph))
 
@@ -246,6 +248,9 @@ class Optimization:
 
     def _fuse_for_gpu(self, graph: Graph, _: Context) -> Graph:
         return fuse_for_gpu(graph, self._partitioner)
+
+    def _hoist_unpacking(self, graph: Graph, _: Context) -> Graph:
+        return with_unpacking_hoisted(graph, self._partitioner)
 
     def keep_steps(self) -> list[PassStep]:
         """A list that gets each step. Graphs share most of their nodes, so this is cheap."""

@@ -33,7 +33,7 @@ def upgrades(kernel: Kernel, target: Target) -> dict[Nest, Upgrade]:
     """For the nests of the usual plan."""
     found, plan = {}, kernel.usual
     for nest in plan.nests if target.base and kernel.device is Device.CPU else ():
-        if (product := Product.of(nest, plan.program.sizes)) is not None:
+        if (product := Product.of(nest, plan.sizes)) is not None:
             options = (_upgrade(product, each, kernel, target) for each in target.instructions)
             if upgrade := next(filter(None, options), None):
                 found[nest] = upgrade

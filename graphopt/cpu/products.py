@@ -28,6 +28,7 @@ from graphopt.ir.operators import known
 from graphopt.ir.scalar import Expr
 
 _MOST_VECTORS = 4  # of a tile
+_NARROW_VECTORS = 2
 _MOST_TILE_ROWS = 8  # more rows than the first-level cache has ways would evict one another
 _BLOCK_ROWS = 144
 _BLOCK_ROWS_OF_BLOCKS = 256  # such instructions are so quick that staging a panel weighs more
@@ -78,6 +79,12 @@ def tiling_for(
     most = 1 if product.is_depthwise else min(_MOST_VECTORS, room // 2)
     vectors = max(range(1, most + 1), key=worth)
     rows = height(vectors)
+    if total and total <= _NARROW_VECTORS and not product.is_depthwise:
+        # One tile takes the whole width, and leaves out the registers that hold only padding.
+        used = math.ceil(int(volume(product.wide)) / target.register_lanes)
+        if used < total * parts:
+            free = target.registers - instruction.spare_registers - reserved
+            vectors, rows = total, min(free // used - 1, _MOST_TILE_ROWS)
     heights = (*range(2, rows, 2), rows)
     return Tiling("product", instruction, heights, vectors, stages_panel=not product.is_in_panels)
 
@@ -167,7 +174,9 @@ def tiled(product: Product, tiling: Tiling) -> Schedule:
             across.bind(Binding.UNROLLED, terms)
         at = None if is_single else pieces
         schedule.stage(product.term.right, "panel", at, Memory.SHARED, layout, loops)
-    schedule.tensorize(Tensorized(tiling.instruction, depth, rows, vectors, tiling.heights, ahead))
+    width = min(wide.extent.hi, tiling.vectors * LANES)
+    tensorized = Tensorized(tiling.instruction, depth, rows, vectors, tiling.heights, ahead, width)
+    schedule.tensorize(tensorized)
     return schedule
 
 

@@ -29,10 +29,19 @@ class Work(enum.Flag):
     INTEGERS = enum.auto()  # products of two matrices of bytes
 
 
+_PAIRED = Work.FLOATS | Work.ATTENTION | Work.BLOCKS
+
+
+def can_be_paired(kernel: Kernel) -> bool:
+    return _work_in(kernel) in _PAIRED
+
+
 def _work_in(kernel: Kernel) -> Work:
+    if kernel.is_paired:
+        return _PAIRED
     kinds = {node.kind for node in kernel.body.nodes}
     found = {
-        Work.ATTENTION: kernel.is_paired or any(map(is_attention, kernel.usual.program.stages)),
+        Work.ATTENTION: any(map(is_attention, kernel.usual.program.stages)),
         Work.IMAGES: RELAYOUT in kinds,
         Work.BLOCKS: BLOCKWISE in kinds,
         Work.INTEGERS: not kinds.isdisjoint(("MatMulInteger", DEQUANTISE)),

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import numpy as np
+
 from graphopt.fusion.cost import plan_cost
 from graphopt.fusion.decompose import CPU_DECOMPOSITIONS, SHAPE_OPERANDS, decompose, reducers
 from graphopt.fusion.decompose.primitives import Program, Refusal
@@ -21,7 +23,7 @@ from graphopt.ir.dtypes import DType
 from graphopt.ir.graph import Graph
 from graphopt.ir.hashing import digest, graph_hashes
 from graphopt.ir.model import CALL_DOMAIN, Call, Device, flattened, members
-from graphopt.ir.node import DeviceData, Node, Origin, Value
+from graphopt.ir.node import DeviceData, Node, Origin, Value, constant
 from graphopt.ir.operators import VIEWS, is_random, known, with_defaults
 from graphopt.ir.packing import Arithmetic
 from graphopt.ir.quantisation import CONVERSIONS
@@ -41,6 +43,12 @@ class Plan:
     nests: Sequence[Nest]
     assumed: Mapping[Expr, Expr] = field(default_factory=dict)
 
+    @cached_property
+    def sizes(self) -> dict[Expr, Expr]:
+        """Of the program's buffers, and of those that planning has added."""
+        targets = (stage.target for nest in self.nests for stage in nest.stages)
+        return {each.symbol: each.size for each in targets} | self.program.sizes
+
     @property
     def condition(self) -> Expr:
         return sc.and_(*(sc.eq(dim, size) for dim, size in self.assumed.items()))
@@ -51,8 +59,8 @@ class Kernel:
 
     With `row_axes`, it skips dead rows. One with a `precondition` on its dims finds the live rows.
     That has its usual plan alone, and gives an empty result at any other sizes. One that is
-    paired makes or takes the parts of a mask. Its function has the whole, and is the body of the
-    kernel that it `replaces`.
+    paired does with less than its function, which is the body of the kernel that it `replaces`: the
+    parts of a mask for the whole, or a packed weight. A library registers all of those or none.
     """
 
     def __init__(
@@ -94,7 +102,7 @@ class Kernel:
         nodes = sorted(members(self.body), key=lambda node: node.kind not in CPU_DECOMPOSITIONS)
         telling = dict.fromkeys(node.op.name for node in nodes if node.op.name not in VIEWS)
         stem = "".join(list(telling or self.operators)[:_NAMED_OPERATORS])
-        stem = stem if self.precondition is None else "LiveRows"
+        stem = (stem or "StandIn") if self.precondition is None else "LiveRows"
         return f"{self.device.value}{stem}_{self.key}"
 
     @property
@@ -274,3 +282,13 @@ def cut_out(
     outer = sc.Rewrite(around.likely if around else {})
     sizes = {dim: outer(likely(size)) for size, dim in dims.items()}
     return Kernel(body, sizes, device), list(parameters)
+
+
+def stand_in(value: Value) -> Value:
+    """What a paired kernel gives in the place of a tensor that only functions' bodies read."""
+    return constant(np.zeros((1,) * known(value.type.rank), value.dtype.numpy))
+
+
+def unread(value: Value) -> Value:
+    """A paired kernel's input for such a stand-in."""
+    return DeviceData(Type(value.dtype, stand_in(value).shape)).out

@@ -53,7 +53,8 @@ def windows(node: Node) -> list[Window]:
     found = [Window(*each) for each in fields]
     if mode == b"NOTSET":
         return found
-    is_plain = node.kind == "Conv" and max(dilations) == 1 and "pads" not in node.attributes
+    is_plain = node.kind in ("AveragePool", "Conv", "MaxPool") and max(dilations) == 1
+    is_plain &= not any(node.attribute("pads", ())) and not node.attribute("ceil_mode")
     if not is_plain or mode not in (b"VALID", b"SAME_UPPER", b"SAME_LOWER"):
         raise NotKnown
     return found if mode == b"VALID" else [_same(each, mode == b"SAME_LOWER") for each in found]

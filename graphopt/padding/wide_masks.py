@@ -11,16 +11,14 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
-import numpy as np
-
 from graphopt.fusion.decompose.primitives import Refusal
-from graphopt.fusion.kernel import Kernel, call_of, cut_out
+from graphopt.fusion.kernel import Kernel, call_of, cut_out, stand_in, unread
 from graphopt.io.lowering import graph_of
 from graphopt.ir import operators as ops
 from graphopt.ir.graph import Graph
 from graphopt.ir.making import Maker
 from graphopt.ir.model import Call, Device, flattened
-from graphopt.ir.node import DeviceData, Node, Origin, Value, constant, upstream
+from graphopt.ir.node import DeviceData, Node, Origin, Value, upstream
 from graphopt.ir.operators import known
 from graphopt.ir.rows import ELEMENTWISE
 from graphopt.ir.types import Type, fresh_shape
@@ -37,14 +35,6 @@ _CHEAP = ELEMENTWISE | ops.VIEWS | {"ConstantOfShape", "Expand", "Pad", "Range",
 def _is_wide(value: Value) -> bool:
     sizes = (value.shape or ())[-2:]
     return len(sizes) == 2 and min(size.hi for size in sizes) >= _LEAST_LENGTH
-
-
-def _stand_in(value: Value) -> Value:
-    return constant(np.zeros((1,) * known(value.type.rank), value.dtype.numpy))
-
-
-def _unread(value: Value) -> Value:
-    return DeviceData(Type(value.dtype, _stand_in(value).shape)).out
 
 
 def with_narrow_masks(graph: Graph, partitioner: Partitioner, make: Maker) -> Graph:
@@ -87,8 +77,8 @@ class _Pairing:
         inner = dict(zip(results, flattened(whole.body).apply(operands), strict=True))
         parts = _parts_of(inner[mask], outer := set(self._graph.nodes))
         own = [part for part in parts if part.node not in outer]
-        given = [_stand_in(v) if v == mask else inner[v] for v in results]
-        function = graph_of(whole.body.inputs, [*whole.body.outputs, *map(_stand_in, own)])
+        given = [stand_in(v) if v == mask else inner[v] for v in results]
+        function = graph_of(whole.body.inputs, [*whole.body.outputs, *map(stand_in, own)])
         origin = call_of(whole, makers, operands, results).origin
         maker = self._call(
             self._kernel(operands, [*given, *own], whole), function, operands, origin
@@ -118,12 +108,12 @@ class _Pairing:
         taken: Sequence[Value],
     ) -> Call:
         """Its kernel reads the parts and not the mask, and its function the reverse."""
-        operands = [_unread(value) if value in masks else value for value in old.operands]
+        operands = [unread(value) if value in masks else value for value in old.operands]
         results = old.with_operands([masks.get(value, value) for value in old.operands]).outputs
         kernel = self._kernel([*operands, *parts], results, self._partitioner.kernels[old.op.name])
         if not is_one_nest(kernel):
             raise Refusal(Reason.UNTILED_ATTENTION)
-        function = graph_of([*old.function.inputs, *map(_unread, parts)], old.function.outputs)
+        function = graph_of([*old.function.inputs, *map(unread, parts)], old.function.outputs)
         call = self._call(kernel, function, taken, old.origin)
         call.known_types = old.types
         return call

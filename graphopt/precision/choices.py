@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from graphopt.ir.graph import Graph
-from graphopt.ir.infer.control import typed_bodies
 from graphopt.ir.node import Node, Value
 from graphopt.ir.operators import is_understood
 from graphopt.ir.quantisation import NarrowProducts
@@ -67,16 +66,6 @@ def carried_count(node: Node) -> int | None:
     if node.kind == "Scan" and node.op.version > _SCAN_WITH_BATCH:
         return len(node.inputs) - int(node.attribute("num_scan_inputs"))
     return len(node.inputs[2:]) if node.kind == "Loop" else None
-
-
-def with_typed_bodies(graph: Graph) -> Graph:
-    def visit(_: Node, node: Node) -> Sequence[Value] | None:
-        if not node.bodies or not is_understood(node):
-            return None
-        bodies = {name: with_typed_bodies(body) for name, body in typed_bodies(node).items()}
-        return node.with_bodies(bodies, node.captured).outputs
-
-    return graph.transform(visit)
 
 
 def everywhere(graph: Graph, rewrite: Callable[[Graph], Graph]) -> Graph:

@@ -12,6 +12,7 @@ from graphopt.errors import InputError
 from graphopt.io.runtime import CPU, RuntimeFailure
 from graphopt.ir.caches import caches
 from graphopt.ir.graph import Graph
+from graphopt.ir.infer.control import with_typed_bodies
 from graphopt.ir.model import Model
 from graphopt.ir.node import Value
 from graphopt.precision.choices import (
@@ -21,7 +22,6 @@ from graphopt.precision.choices import (
     Conversion,
     Precision,
     precision_of,
-    with_typed_bodies,
 )
 from graphopt.precision.halves import Halves
 from graphopt.precision.peaks import measured_peaks

@@ -5,6 +5,7 @@ import pytest
 from onnx import numpy_helper
 
 import graphopt
+from benchmarks.language_models import Size, decoder, step
 from tests.helpers import assert_same, draw, run
 from tests.instructions.modelled import BASE, EXTENSIONS, modelled_calls, use_models_of
 from tests.kernels.test_products import layer, linear
@@ -100,11 +101,21 @@ def convolutions():
 
 @pytest.mark.parametrize(
     ("kind", "precision"),
-    [("layer", None), ("layer", "bf16"), ("padded", None), ("padded", "int8"), ("images", "bf16")],
+    [
+        ("decoder", None),
+        ("layer", None),
+        ("layer", "bf16"),
+        ("padded", None),
+        ("padded", "int8"),
+        ("images", "bf16"),
+    ],
 )
 def test_whole_models_pass_their_check_on_amx(kind, precision, tmp_path, monkeypatch):
     if kind == "padded":
         model, feeds = Transformer("mean", layers=1).model, feed(40)
+    elif kind == "decoder":
+        size = Size(layers=1, heads=1, key_heads=1, hidden=64)
+        model, feeds = decoder(size, "float32", cached=True), step(size, "float32", 1, 5, 40)
     else:
         model = layer("float32") if kind == "layer" else convolutions()
         feeds = draw(model, B=2, N=37, H=14, W=15)

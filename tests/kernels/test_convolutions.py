@@ -39,6 +39,13 @@ PLANAR = {
         (16, 400, 3, 3),
     ),
     "transposed": ("ConvTranspose<strides = [2, 2], pads = [1, 1, 1, 1]>", 9, (9, 18, 4, 4)),
+    "transposed to one": ("ConvTranspose<strides = [2, 2]>", 24, (24, 1, 2, 2)),
+    "transposed to three": (
+        "ConvTranspose<strides = [2, 3], pads = [1, 2, 0, 1], output_padding = [1, 0]>",
+        9,
+        (9, 3, 4, 6),
+    ),
+    "a vector and a half": ("Conv<pads = [0, 0, 1, 1]>", 12, (24, 12, 2, 2)),
 }
 LINEAR = {
     "dilated": ("Conv<dilations = [5], pads = [15, 15]>", 130, (17, 130, 7)),
@@ -71,7 +78,10 @@ def network():
             both = Concat<axis = 1>(a, c) m = Conv(both, mix)
             g0 = GlobalAveragePool(m) g1 = Conv(g0, gate) g = HardSigmoid(g1) e = Mul(m, g)
             p = MaxPool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>(e)
-            q = AveragePool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(p)
+            upper = MaxPool<kernel_shape = [2, 2], auto_pad = "SAME_UPPER">(p)
+            lower = AveragePool<kernel_shape = [2, 4], strides = [1, 2],
+                auto_pad = "SAME_LOWER">(upper)
+            q = AveragePool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(lower)
             near = Resize(q, , twice) far = Resize<mode = "linear">(q, , twice) up = Add(near, far)
             y = Conv<pads = [1, 1, 1, 1]>(up, head)
             mean = GlobalAveragePool(q) pooled = Flatten(mean) }""",
@@ -109,7 +119,7 @@ def test_every_convolution_but_the_small_depthwise_is_tiled():
         for product in filter(None, products):
             assert product.tall
             tiled["winograd" if product.repeat else product.is_in_panels] += 1
-    assert tiled == {True: len(PLANAR) - 2, "winograd": 1}
+    assert tiled == {True: len(PLANAR) - 4, False: 2, "winograd": 1}  # few channels are not packed
 
 
 @pytest.mark.parametrize("taps", TAPS)

@@ -15,6 +15,7 @@ from graphopt.cli import main
 from graphopt.cpu.targets import targets
 from graphopt.io.runtime import CPU
 from graphopt.library.launchers import CpuLauncher
+from graphopt.partition.cpu import hoisting
 from tests.fuzz.batches import runnable_instruction_sets
 from tests.helpers import assert_same, draw, parse, run
 from tests.kernels.weighted import final_graph, saved, served, with_weights
@@ -228,3 +229,37 @@ def test_external_data_is_aligned_for_mapping(tmp_path):
     assert int({each.key: each.value for each in weight.external_data}["offset"]) % 4096 == 0
     feeds = draw(linear(1024, 512))
     assert_same(served(path).run(feeds), run(linear(1024, 512), feeds))
+
+
+@pytest.mark.parametrize("precision", [None, "int8"])
+def test_branches_get_kernels_and_share_one_copy_of_a_weight_without_them(
+    precision, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(hoisting, "_LEAST_BYTES", 0)
+    model = with_weights(
+        """(float[N,64] x, bool a, bool b) => (float[N,80] y) { y = If(a) <
+            then_branch = g () => (float[N,80] p) { p = MatMul(x, w) },
+            else_branch = h () => (float[N,80] q) { q = If(b) <
+                then_branch = i () => (float[N,80] r) { t = MatMul(x, w) r = Tanh(t) },
+                else_branch = j () => (float[N,80] s) { s = MatMul(x, v) }> }> }""",
+        "bfloat16", w=(64, 80), v=(64, 80),
+    )  # fmt: skip
+    result = graphopt.optimize(model, arch="sm_80", precision=precision)
+    assert result.stats["verification"]["status"] == "passed"
+    path = result.save(tmp_path / "model.onnx")["model"]
+    for a, b in ((True, True), (False, True), (False, False)):
+        feeds = draw(model, N=5) | {"a": np.array(a), "b": np.array(b)}
+        for got in (graphopt.load(path).run(None, feeds), run(path, feeds)):
+            assert_same(got, run(model, feeds), 0.05 if precision else 1e-5)
+    final_graph(path, tmp_path, "1")
+    assert "MatMul" not in {n.op_type[:6] for n in nested(tmp_path / "final.onnx", "node")}
+    final_graph(path, tmp_path)
+    large = [w for w in nested(tmp_path / "final.onnx", "initializer") if np.prod(w.dims) > 4000]
+    assert len(large) == 2
+
+
+def nested(path, field):
+    graphs = [onnx.load(path).graph]
+    for graph in graphs:
+        graphs += [a.g for node in graph.node for a in node.attribute if a.HasField("g")]
+        yield from getattr(graph, field)

@@ -8,16 +8,17 @@ namespace {
 
 GRAPHOPT_INLINE Ints splat(int32 word) { return Ints{} + word; }
 
-// One that works on registers adds the products of their lanes to the sums.
-template <auto Instruction, class Sum, class T>
+// One that works on registers adds the products of their lanes to the sums. A register that
+// lies beyond the first `Lanes` is left out.
+template <auto Instruction, int Lanes = kLanes, class Sum, class T>
 GRAPHOPT_INLINE void mma(Vec<Sum>& sums, T number, const Vec<T>& vector) {
   const auto spread = splat(number);
-  EACH_PART(Instruction(sums.part[p], spread, vector.part[p]))
+  EACH_PART(if (p * kWidth < Lanes) Instruction(sums.part[p], spread, vector.part[p]))
 }
 
-template <auto Instruction>
+template <auto Instruction, int Lanes = kLanes>
 GRAPHOPT_INLINE void mma(Real& sums, const Real& numbers, const Real& vector) {
-  EACH_PART(Instruction(sums.part[p], vector.part[p], numbers.part[p]))
+  EACH_PART(if (p * kWidth < Lanes) Instruction(sums.part[p], vector.part[p], numbers.part[p]))
 }
 
 // One that works on a block reads its words from memory, and sets the sums of its first `rows`.

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 
 from graphopt.fusion.decompose import reducers, winograd
-from graphopt.fusion.decompose.primitives import Formula, Index, Refusal
+from graphopt.fusion.decompose.primitives import Formula, Index, Refusal, unravel
 from graphopt.fusion.decompose.quantised import BlockWeight, blockwise_product
 from graphopt.fusion.decompose.registry import CPU_DECOMPOSITIONS, Site
 from graphopt.fusion.decompose.sliding import (
@@ -297,6 +297,11 @@ def _transposed_convolution(site: Site) -> Formula:
     site.program.require(fits, "the channels of a ConvTranspose do not fit its weights")
     phases = tuple(sc.const(window.stride) for window in frame)
     taps = tuple(window.taps // window.stride for window in frame)
+    if (
+        width.hi <= MOST_DOTTED_CHANNELS <= (width * sc.product(phases)).hi
+        and max(map(int, phases)) > 1
+    ):
+        return with_bias(site, _with_phases_in_lanes(site, frame, phases, taps))
     rounds = tuple(map(sc.ceil_div, sizes, phases))
     margins = []
     for window, own, length in zip(frame, taps, rounds, strict=True):
@@ -330,6 +335,47 @@ def _transposed_convolution(site: Site) -> Formula:
     return with_bias(site, whole)
 
 
+def _with_phases_in_lanes(
+    site: Site, frame: Sequence[Window], phases: Shape, taps: Shape
+) -> Formula:
+    """For few channels: a pixel gives all its phases at once. The padding is cut off last."""
+    (batch, width, *sizes), weight, count = site.shape, site[1], len(frame)
+    rounds = [sc.ceil_div(size + w.before, w.stride) for size, w in zip(sizes, frame, strict=True)]
+    margins = [
+        (own - 1, sc.maximum(length - w.size, 0))
+        for own, length, w in zip(taps, rounds, frame, strict=True)
+    ]
+    image = _in_memory(_padded(site[0], margins))
+    shape, lanes = (batch, *rounds), (*phases, width)
+
+    def term(index: Index, guard: Expr) -> Expr:
+        (number, *place), lane, (*tap, source) = (
+            index[: count + 1],
+            index[count + 1],
+            index[count + 2 :],
+        )
+        *phase, channel = unravel(lane, lanes)
+        under = (at + own - 1 - step for at, own, step in zip(place, taps, tap, strict=True))
+        own_taps = (step * stride + at for step, stride, at in zip(tap, phases, phase, strict=True))
+        return image.at((number, source, *under), guard) * weight.at(
+            (source, channel, *own_taps), guard
+        )
+
+    depth = (*taps, weight.shape[0])
+    terms = Formula(site.program, site[0].dtype, (*shape, sc.product(lanes), *depth), term)
+    sums = terms.reduce(reducers.MMA, range(count + 2, len(terms.shape)))
+    by_phase = (
+        sums.view((*shape, sc.product(lanes))).stored("phases", always=True).view((*shape, *lanes))
+    )
+
+    def source(index: Index) -> Index:
+        shifted = [at + window.before for at, window in zip(index[2:], frame, strict=True)]
+        whole, own = (map(op, shifted, phases) for op in (Expr.__floordiv__, Expr.__mod__))
+        return index[0], *whole, *own, index[1]
+
+    return by_phase.moved(site.shape, source)
+
+
 def _swapped(index: Index) -> Index:
     return index[1], index[0], *index[2:]
 
@@ -338,7 +384,9 @@ def _swapped(index: Index) -> Index:
 def _pooling(site: Site) -> Formula:
     site.refuse_outputs(1)
     frame, image, is_max = fixed_windows(site), _in_memory(site[0]), site.node.kind == "MaxPool"
-    if any(w.dilation > 1 or max(w.before.hi, w.after.hi) >= int(w.taps) for w in frame):
+    given = [w for w in frame if w.before.is_const and w.after.is_const]  # `auto_pad` adds less
+    is_hollow = any(max(w.before.hi, w.after.hi) >= int(w.taps) for w in given)
+    if is_hollow or any(window.dilation > 1 for window in frame):
         raise Refusal("a window of it may hold nothing but padding")
     site.program.require(sc.and_(*(w.size > 0 for w in frame)), "an image to be pooled is empty")
     counts_padding, rounds_up = map(site.node.attribute, ("count_include_pad", "ceil_mode"))

@@ -162,18 +162,21 @@ class Formula:
     def map(self, function: Callable[[Expr], Expr], dtype: DType | None = None) -> Formula:
         return self.program.pointwise(function, self, dtype=dtype)
 
-    def stored(self, name: str, unrolled: int | None = None) -> Formula:
+    def stored(self, name: str, unrolled: int | None = None, always: bool = False) -> Formula:
         """Computed once into scratch memory, unless it lies in memory along its last axis.
 
         Each place along the `unrolled` axis has a stage of its own, so that they can share work.
+        With `always`, a product is stored too, so that its readers do not become its epilogue.
         """
         index, stages = positions("i", self.shape), self.program.stages
         indices = [index]
         if unrolled is not None:
             places = map(sc.const, range(int(self.shape[unrolled])))
             indices = [tuple(at if i is index[unrolled] else i for i in index) for at in places]
-        elif is_in_memory(value := self.at(index, sc.TRUE)) and (
-            index[-1] is sc.ZERO or sc.coefficient_of(value.args[1], index[-1]) is sc.ONE
+        elif (
+            not always
+            and is_in_memory(value := self.at(index, sc.TRUE))
+            and (index[-1] is sc.ZERO or sc.coefficient_of(value.args[1], index[-1]) is sc.ONE)
         ):
             return self
         symbol = sc.symbol(f"{name}{len(stages)}", self.dtype.computed_as)

@@ -6,6 +6,7 @@ import abc
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from graphopt.fusion.decompose.primitives import extent
 from graphopt.fusion.emit.scopes import indented
 from graphopt.fusion.emit.syntax import HostCode, c_type, tight
 from graphopt.fusion.emit.values import ValuePrinter
@@ -148,7 +149,9 @@ class Printer(ValuePrinter):
             number = self.vector(left) if self.varies(left) else self.scalar(left)
             for column, vector in enumerate(vectors):
                 sums = self.local(mma.sums, sc.const(row * len(vectors) + column))
-                self.line(f"mma<{mma.instruction}>({sums}, {number}, {vector});")
+                lanes = (mma.columns or 0) - column * (whole := int(extent(self.function.lane)))
+                kept = f", {lanes}" * (0 < lanes < whole)
+                self.line(f"mma<{mma.instruction}{kept}>({sums}, {number}, {vector});")
         self.scopes.forget(mma.sums)
 
     def _block_mma(self, mma: statements.BlockMma) -> None:

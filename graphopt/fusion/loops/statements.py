@@ -79,6 +79,7 @@ class Mma:
     sums: Expr
     left: Sequence[Expr]
     right: Sequence[Expr]
+    columns: int | None  # beyond which the lanes need no sums
 
 
 @dataclass(frozen=True)

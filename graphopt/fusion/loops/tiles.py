@@ -132,7 +132,9 @@ class Tiles:
         count, zero = height * width, sc.const(0, sums.dtype)
         yield Declare(sums, count)
         yield from (Assign([sums], sc.const(slot), [zero]) for slot in range(count))
-        yield from self._along_depth([Mma(tile.instruction.name, sums, left, right)], live, ahead)
+        yield from self._along_depth(
+            [Mma(tile.instruction.name, sums, left, right, tile.columns)], live, ahead
+        )
 
     def _along_depth(
         self, body: Sequence[Statement], live: Expr, ahead: Sequence[Prefetch]

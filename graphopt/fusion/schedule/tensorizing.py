@@ -55,6 +55,7 @@ class Tensorized:
     vectors: Axis
     heights: Sequence[int]
     ahead: Sequence[Expr] = ()
+    columns: int | None = None  # that are ever real, among its vectors' lanes
 
     def __str__(self) -> str:
         tile = f"{self.rows.name} x {self.vectors.name}"

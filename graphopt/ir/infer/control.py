@@ -12,6 +12,7 @@ from graphopt.ir.infer.registry import TYPE_RULES
 from graphopt.ir.infer.schemas import from_type_proto
 from graphopt.ir.model import Call
 from graphopt.ir.node import Node, Value
+from graphopt.ir.operators import is_understood
 from graphopt.ir.scalar import Expr
 from graphopt.ir.types import Type, fresh_dim, join
 
@@ -87,6 +88,16 @@ def _outside(type: Type, operands: Iterable[Value]) -> Type:
     known = [d for value in operands for d in (*(value.shape or ()), *(value.type.values or ()))]
     outer = frozenset[Expr]().union(*(d.free for d in known))
     return Type(type.dtype, tuple(d if d.free <= outer else fresh_dim() for d in type.shape))
+
+
+def with_typed_bodies(graph: Graph) -> Graph:
+    def visit(_: Node, node: Node) -> Sequence[Value] | None:
+        if not node.bodies or not is_understood(node):
+            return None
+        bodies = {name: with_typed_bodies(body) for name, body in typed_bodies(node).items()}
+        return node.with_bodies(bodies, node.captured).outputs
+
+    return graph.transform(visit)
 
 
 def result_types(body: Graph) -> list[Type]:

@@ -15,6 +15,7 @@ from graphopt.ir import operators as ops
 from graphopt.ir.composites import FILTERS, composite
 from graphopt.ir.dtypes import FLOAT32
 from graphopt.ir.graph import Graph
+from graphopt.ir.infer.control import with_typed_bodies
 from graphopt.ir.model import Call, Model
 from graphopt.ir.node import Node, Value
 from graphopt.ir.operators import known
@@ -71,7 +72,7 @@ class Weights:
         self._companions: dict[tuple[Value, Panelling], Packed] = {}
         self._readings: dict[Value, list[_Reading]] = {}
         self._shown: set[Value] = set()  # as the results of a graph
-        for graph in model.graph.all_graphs():
+        for graph in with_typed_bodies(model.graph).all_graphs():
             self._shown.update(map(stored_weight, graph.outputs))
             for node in graph.nodes:
                 for slot, value in enumerate(
