@@ -13,6 +13,7 @@ from typing import Any, Literal, get_args
 import onnx
 
 from graphopt import figures
+from graphopt.account import account_of
 from graphopt.editing.opset import with_opset
 from graphopt.errors import InputError
 from graphopt.fusion.kernel import Kernel
@@ -329,6 +330,11 @@ class Optimization:
         can_skip = {SKIPPING_PASS, FUSING_PASSES[Device.CPU]} <= self.options.enabled
         return list(suggestions(self._manager.model, self._manager.plain, can_skip))
 
+    @cached_property
+    def _account(self) -> dict[str, Any]:
+        devices = _DEVICES[self.options.target] if "fuse" in self.options.enabled else ()
+        return account_of(self.optimised.graph, devices, self._partitioner.reason_of)
+
     def stats(self) -> dict[str, Any]:
         return {
             "format": FORMAT_VERSION,
@@ -337,6 +343,7 @@ class Optimization:
             "bytes": {"before": self.source.size, "after": size_of(self.lowered)},
             **self.history.stats(self.lowered.alias_count),
             **figures.fusion_stats(self.optimised, self.kernels, self.build),
+            "account": self._account,
             "padding": list(map(asdict, self._row_skipping.findings)),
             "suggestions": self._suggestions,
             **self._tuned,

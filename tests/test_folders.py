@@ -46,7 +46,7 @@ def test_one_library_serves_every_model_and_the_rest_is_copied(cli):
     assert written == {*MODELS, *OTHERS, *ours}
     assert {name: (out / name).read_bytes() for name in OTHERS} == OTHERS
     assert not (out / "config.json").is_symlink()
-    assert "3, served by 2 kernels" in said and "onnx/deep/twin.onnx" in said
+    assert "2 kernels for" in said and "onnx/deep/twin.onnx" in said
     assert said.count("To serve it") == 1
     assert (
         "export.opt/graphopt.so" in cli("verify export/encoder.onnx export.opt/encoder.onnx").stdout

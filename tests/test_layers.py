@@ -8,7 +8,8 @@ import graphopt
 
 LAYERS = """errors version files | ledger platforms | ir | io | passes fusion editing
     | cpu gpu | partition library | padding
-    | serving | verify figures result | precision timing folder_result | optimization | explain
+    | serving | verify account figures result
+    | precision timing folder_result | optimization | explain
     | diff job
     | folder | api
     | cli | __init__ __main__"""

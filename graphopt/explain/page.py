@@ -12,7 +12,7 @@ from typing import Any
 
 from graphopt.explain.listings import difference
 from graphopt.explain.record import Record, by_reason
-from graphopt.explain.wording import fault_rows, precision_notes, verdict_notes
+from graphopt.explain.wording import account_rows, fault_rows, precision_notes, verdict_notes
 from graphopt.figures import calls_by_kernel, interface, operator_counts
 from graphopt.ir.graph import Graph
 from graphopt.ir.text import Lister, quoted
@@ -82,6 +82,7 @@ def _data(
         "model": run.source.path.name if run.source.path else run.original.graph.shell.name,
         **{key: stats[key] for key in ("graphopt", "target", "nodes", "bytes", "fusions")},
         "status": "stopped" if stopped else stats["verification"]["status"],
+        "account": account_rows(stats["account"]),
         "notes": [*verdict_notes(stats["verification"]), *narrowed, *stats["warnings"]],
         "fault": fault_rows(stats["fault"]) if stats.get("fault") else stopped,
         **interface(run.original),

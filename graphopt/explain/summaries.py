@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import onnx
-
+from graphopt.account import account_of
 from graphopt.explain.listings import entries
 from graphopt.explain.record import Record
 from graphopt.explain.recorder import Recorder
@@ -18,9 +16,9 @@ from graphopt.io.fused import import_with_calls
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
 from graphopt.io.runtime import blaming_invalid
-from graphopt.io.validity import graphs_of
 from graphopt.ir.composites import NOTES
-from graphopt.ir.model import Device, Model
+from graphopt.ir.graph import Graph
+from graphopt.ir.model import Call, Device, Model, members
 from graphopt.ir.text import listing, quoted
 from graphopt.optimization import FORMAT_KEY, Optimization, Options
 from graphopt.passes.context import TargetOption
@@ -44,29 +42,15 @@ def _weights(model: Model) -> dict[str, Any]:
     return {"count": len(tensors), "bytes": dict(by_type), "largest": largest}
 
 
-def _own_kernels(proto: onnx.ModelProto, model: Model, device: Device) -> list[dict[str, Any]]:
-    """All the other figures see through one device's kernels, to the nodes and weights inside."""
-    functions = {f.name: f for f in proto.functions if f.domain == model.call_domain}
+def _kernels_for(device: Device, graph: Graph) -> list[dict[str, Any]]:
+    def operators(call: Call) -> list[str]:
+        own = (node for node in members(call.function) if node.origin.doc not in NOTES.values())
+        return [node.op.name for node in own]
 
-    def calls(nodes: Iterable[onnx.NodeProto]) -> Iterator[str]:
-        for node in nodes:
-            if node.domain == model.call_domain and node.op_type in functions:
-                yield from (node.op_type, *calls(functions[node.op_type].node))
-            for graph in graphs_of(node):
-                yield from calls(graph.node)
-
-    def operators(name: str) -> Iterator[str]:
-        for node in functions[name].node:
-            if node.domain == model.call_domain and node.op_type in functions:
-                yield from operators(node.op_type)
-            elif node.op_type != "Constant" and node.doc_string not in NOTES.values():
-                yield node.op_type
-
-    uses = Counter(calls(proto.graph.node))
     return [
-        {"name": name, "operators": list(operators(name)), "uses": uses[name]}
-        for name in functions
-        if Device.of(name) is device
+        {"name": name, "operators": operators(calls[0]), "uses": len(calls)}
+        for name, calls in calls_by_kernel(graph).items()
+        if calls[0].device is device
     ]
 
 
@@ -83,14 +67,7 @@ def model_listing(path: Path, hashes: bool) -> list[str]:
 def of_model(path: Path) -> dict[str, Any]:
     source = Source(path)
     model, library = import_with_calls(source), library_path(path, read_header(path).metadata)
-    kernels = [
-        {
-            "name": name,
-            "operators": [node.op.name for node in calls[0].function.operators()],
-            "uses": len(calls),
-        }
-        for name, calls in calls_by_kernel(model.graph).items()
-    ]
+    whole = import_with_calls(source, tuple(Device)).graph if model.library_id else model.graph
     return {
         "bytes": source.size,
         "producer": f"{model.shell.producer_name} {model.shell.producer_version}".strip(),
@@ -102,9 +79,10 @@ def of_model(path: Path) -> dict[str, Any]:
         "weights": _weights(model),
         "optimised": any(entry.key == FORMAT_KEY for entry in model.shell.metadata_props),
         "library": read_library(library, model.call_domain)[0] if model.library_id else None,
-        "kernels": kernels,
-        "cpu_kernels": _own_kernels(source.proto, model, Device.CPU),
-        "gpu_kernels": _own_kernels(source.proto, model, Device.GPU),
+        "kernels": _kernels_for(Device.ALL, model.graph),
+        "cpu_kernels": _kernels_for(Device.CPU, whole),
+        "gpu_kernels": _kernels_for(Device.GPU, whole),
+        "account": account_of(whole, Device if model.library_id else ()),
     }
 
 
@@ -140,5 +118,5 @@ def of_record(record: Record) -> dict[str, Any]:
         "refusals": [asdict(refusal) for refusal in record.refusals],
         "not_attention": [asdict(refusal) for refusal in record.not_attention],
         **{key: record.stats.get(key) for key in ("verification", "fault", "error")},
-        **{key: record.stats.get(key) for key in ("padding", "suggestions")},
+        **{key: record.stats.get(key) for key in ("account", "padding", "suggestions")},
     }

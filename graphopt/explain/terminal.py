@@ -16,6 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from graphopt.explain.wording import (
+    account_rows,
     counted,
     fault_rows,
     mention,
@@ -25,8 +26,7 @@ from graphopt.explain.wording import (
     tuning_note,
     verdict_notes,
 )
-from graphopt.io.runtime import CPU, CUDA
-from graphopt.ir.model import Device
+from graphopt.io.runtime import CPU, CPU_ONLY_KEY, CUDA
 from graphopt.ir.operators import known
 from graphopt.ir.text import printable, quoted
 from graphopt.result import own_library
@@ -34,8 +34,7 @@ from graphopt.serving.cuda import cuda_options
 from graphopt.serving.header import read_header
 
 _COLOURS = {"passed": "green", "failed": "red", "inconclusive": "yellow", "skipped": "yellow"}
-_DEVICE_LABELS = {Device.ALL: "", Device.CPU: "CPU: ", Device.GPU: "GPU: "}
-_SHOWN_KERNELS = 12
+_SHOWN_LEFT = 3
 _SHOWN_OUTPUTS = 8
 _PIPED_WIDTH = 100_000  # a pipe has no edge, and a folded name cannot be searched for
 Cell = str | Text
@@ -129,32 +128,19 @@ def _show_outputs(outputs: Sequence[Mapping[str, Any]]) -> None:
         show("", table(("Output", ">Largest error", ">Relative", ">Cosine", ">Top-1"), rows))
 
 
-def _kernel_table(kernels: list[dict[str, Any]]) -> Table:
-    """A row for each structure: kernels that differ only in their sizes go together."""
-    families: dict[tuple[Device, str], list[dict[str, Any]]] = {}
-    for kernel in kernels:
-        families.setdefault((Device.of(kernel["name"]), kernel["structure"]), []).append(kernel)
-    rows = [
-        (sum(k["uses"] for k in f), len(f), _DEVICE_LABELS[device] + " ".join(f[0]["operators"]))
-        for (device, _), f in families.items()
-    ]
-    shown: list[Sequence[object]] = [*sorted(rows, key=lambda row: -row[0])[:_SHOWN_KERNELS]]
-    if len(rows) > _SHOWN_KERNELS:
-        shown.append(("", "", f"and {len(rows) - _SHOWN_KERNELS} more"))
-    return table((">Uses", ">Kernels", "Fused operators"), shown)
-
-
 def show_summary(stats: Mapping[str, Any], files: Mapping[str, Path]) -> None:
+    """What was gained and how to serve it come first."""
     nodes, size, models = stats["nodes"], stats["bytes"], stats.get("models")
-    stages = [f"{nodes['before']:,}", f"{nodes['simplified']:,} simplified"]
-    stages += [f"{nodes['after']:,} fused"] * bool(stats["fusions"])
-    rows: list[tuple[str, Cell]] = [
-        ("Nodes", " -> ".join(stages)),
-        ("Size", f"{decimal(size['before'])} -> {decimal(size['after'])}"),
-    ]
-    if stats["target"] != "onnx":
+    gains: list[tuple[str, Cell]] = [*account_rows(stats.get("account", {}), _SHOWN_LEFT)]
+    if models and stats["kernels"]:
         kernels = counted(len(stats["kernels"]), "kernel")
-        rows.append(("Fusions", f"{stats['fusions']:,}, served by {kernels}"))
+        gains.append(("Library", f"{kernels} for {counted(len(models), 'model')}"))
+    gains.append(("Nodes", f"{nodes['before']:,} -> {nodes['after']:,}"))
+    gains.append(("Size", f"{decimal(size['before'])} -> {decimal(size['after'])}"))
+    show(facts(gains))
+    if stats["platforms"]:
+        show("\nTo serve it:", *(f"  {line}" for line in _serving_lines(stats, files)))
+    rows: list[tuple[str, Cell]] = []
     for name, own in (models or {"": stats}).items():
         if "precision" in own:
             notes = [name] * bool(name) + precision_notes(own["precision"])
@@ -173,14 +159,10 @@ def show_summary(stats: Mapping[str, Any], files: Mapping[str, Path]) -> None:
         rows.append(("Platforms", f"compiled for {', '.join(foreign)} but not run"))
     rows.append(("Verification", verdict(stats["verification"])))
     rows.append(_wrote(files))
-    show(facts(rows))
+    show("", facts(rows))
     if models:
         show("", _model_table(models))
     _show_outputs(stats["verification"]["outputs"])
-    if stats["kernels"]:
-        show("", _kernel_table(stats["kernels"]))
-    if stats["platforms"]:
-        show("\nTo serve it:", *(f"  {line}" for line in _serving_lines(stats, files)))
 
 
 def show_part(stats: Mapping[str, Any], files: Mapping[str, Path]) -> None:
@@ -218,6 +200,8 @@ def _serving_lines(stats: Mapping[str, Any], files: Mapping[str, Path]) -> Itera
     model = str((files.get("model") or files["folder"] / min(stats["models"])).absolute())
     library = str(known(own_library(files)).absolute())
     yield "options = onnxruntime.SessionOptions()"
+    if not stats["cuda_architectures"] and any(kernel["cpu_only"] for kernel in stats["kernels"]):
+        yield f"options.add_session_config_entry({CPU_ONLY_KEY!r}, '1')"
     yield f"options.register_custom_ops_library({library!r})"
     if not stats["cuda_architectures"]:
         yield f"session = onnxruntime.InferenceSession({model!r}, options)"

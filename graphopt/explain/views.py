@@ -12,7 +12,13 @@ from rich.table import Table
 
 from graphopt.explain.record import Mention, RecordedRewrite
 from graphopt.explain.terminal import Cell, facts, show, table, verdict
-from graphopt.explain.wording import counted, fault_rows, padding_note, suggestion_note
+from graphopt.explain.wording import (
+    account_rows,
+    counted,
+    fault_rows,
+    padding_note,
+    suggestion_note,
+)
 from graphopt.ir.text import printable, quoted
 
 _DIFF_COLOURS = {"+": "green", "-": "red"}
@@ -45,7 +51,7 @@ def show_model(found: Mapping[str, Any]) -> None:
         ("Size", decimal(found["bytes"])),
         ("Producer", (found["producer"] or "not named") + ", optimised" * found["optimised"]),
         ("Opsets", f"{opsets}; IR version {found['ir_version']}"),
-        ("Nodes", f"{found['nodes']:,}"),
+        *(account_rows(found["account"]) or [("Nodes", f"{found['nodes']:,}")]),
         ("Operators", ", ".join(f"{name} {n:,}" for name, n in found["operators"].items())),
         ("Constants", ": ".join(filter(None, (f"{weights['count']:,}", by_type)))),
     ]
@@ -89,7 +95,9 @@ def show_record(found: Mapping[str, Any]) -> None:
     show(table((">Step", "Pass", ">Nodes", ">Change", ">Rewrites", ">ms"), rows))
     if found["kernels"]:
         show("", _kernels(found["kernels"]))
-    if reasons := Counter(refusal["reason"] for refusal in found["refusals"]).most_common():
+    if found["account"]:
+        show("", facts(account_rows(found["account"])))
+    elif reasons := Counter(refusal["reason"] for refusal in found["refusals"]).most_common():
         show("", table((">Times", "Not fused, because"), (row[::-1] for row in reasons)))
     if found["not_attention"]:
         show("", _not_attention(found["not_attention"]))

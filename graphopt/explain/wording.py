@@ -9,6 +9,9 @@ from typing import Any
 from graphopt.explain.record import Mention
 from graphopt.ir.text import quoted
 
+_DEVICE_TITLES = {"cpu": "On a CPU", "cuda": "On CUDA"}
+_LEAST_SHARE = 0.01  # that is worth a line in a summary
+
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
@@ -84,3 +87,24 @@ def padding_note(found: Mapping[str, Any]) -> str:
 
 def suggestion_note(advice: Mapping[str, str]) -> str:
     return f"{advice['option']} {shlex.quote(advice['value'])}, if {advice['if']}"
+
+
+def _left_note(left: Mapping[str, Any]) -> str:
+    note = f"{left['share']:4.0%} in {left['count']:,} {quoted(left['operator'])}"
+    note += f": {left['reason']}" if left["reason"] else ""
+    return f"{note} ({left['flag']} would take it)" if left["flag"] else note
+
+
+def account_rows(account: Mapping[str, Any], most: int | None = None) -> list[tuple[str, str]]:
+    """For each device, its kernels, and then what is left: all of it, or the `most` that matter."""
+    rows = []
+    for device, own in account.items():
+        calls = f"{counted(own['calls'], 'call')} of {counted(own['kernels'], 'kernel')}"
+        left = counted(sum(each["count"] for each in own["left"]), "node")
+        title = f"{own['share']:.0%} of the work is in {calls}; onnxruntime keeps {left}"
+        shown = [each for each in own["left"] if most is None or each["share"] >= _LEAST_SHARE]
+        rows += [
+            (_DEVICE_TITLES[device], title),
+            *(("", _left_note(each)) for each in shown[:most]),
+        ]
+    return rows

@@ -1,12 +1,13 @@
 """Importing a model that graphopt wrote, with its fusions as calls and not inlined.
 
-The functions that are for one device alone are inlined, which leaves plain products and weights.
+The functions that are for one device alone are inlined unless they are asked for. That leaves plain
+products and weights.
 """
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import onnx
@@ -20,22 +21,22 @@ from graphopt.ir.model import CALL_DOMAIN, Call, Device, Model
 from graphopt.ir.node import Node, Value
 
 
-def import_with_calls(source: Source) -> Model:
+def import_with_calls(source: Source, devices: Collection[Device] = (Device.ALL,)) -> Model:
     """An error names the file, since a command may have been given two."""
     try:
-        return _imported(source)
+        return _imported(source, devices)
     except InputError as error:
         raise InputError(f"{source.path or 'the model'}: {error}") from None
 
 
-def _imported(source: Source) -> Model:
+def _imported(source: Source, devices: Collection[Device]) -> Model:
     proto = source.proto
     check_text(*(function.domain for function in proto.functions))
     domain = next((f.domain for f in proto.functions if f.domain.startswith(f"{CALL_DOMAIN}.")), "")
     if not domain:
         return import_model(source)
-    shared = (f for f in proto.functions if f.domain == domain and Device.of(f.name) is Device.ALL)
-    bodies = {function.name: _body(function, proto.ir_version) for function in shared}
+    kept = (f for f in proto.functions if f.domain == domain and Device.of(f.name) in devices)
+    bodies = {function.name: _body(function, proto.ir_version) for function in kept}
     bare = copy.copy(source)  # without their functions, the calls are imported as they stand
     bare.proto = copy.deepcopy(proto)
     bare.proto.ClearField("functions")
@@ -53,6 +54,8 @@ def _imported(source: Source) -> Model:
         if (len(body.inputs), len(body.outputs)) != (len(node.operands), node.output_count):
             raise InputError(f"the node {node} does not fit the function that it calls")
         typed = body.retyped([value.type for value in node.operands], [])
+        if Device.of(node.op.name) is not Device.ALL:  # it may call others
+            typed = typed.transform(visit, equivalent=False)
         return Call(node.op.name, typed, node.operands, node.origin).outputs
 
     graph = model.graph.transform(visit, equivalent=False)

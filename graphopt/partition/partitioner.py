@@ -16,10 +16,10 @@ from graphopt.fusion.kernel import Kernel, call_of, cut_out
 from graphopt.ir.composites import RELAYOUT, inverse
 from graphopt.ir.graph import Graph
 from graphopt.ir.model import Device
-from graphopt.ir.node import Node, Value
+from graphopt.ir.node import Node, Origin, Value
 from graphopt.partition.groups import Grouping
 from graphopt.partition.members import is_shape_arithmetic
-from graphopt.partition.reasons import MAX_RANK, Reason
+from graphopt.partition.reasons import FOR_THE_CPU, MAX_RANK, Reason
 
 Step = Callable[[Node, "Partition"], Sequence[Node]]  # the group to claim around a node, if any
 
@@ -56,6 +56,7 @@ class Partitioner:
     keep: Sequence[str] = ()
     kernels: dict[str, Kernel] = field(default_factory=dict)  # by name
     refusals: dict[tuple[Node, ...], object] = field(default_factory=dict)  # each with its reason
+    by_origin: dict[tuple[Device, str, Origin], object] = field(default_factory=dict)  # the same
     _planned: dict[str, Kernel | Refusal] = field(default_factory=dict)  # by key
     _left: dict[tuple[Policy, Graph], Mapping[Node, Reason]] = field(default_factory=dict)
 
@@ -64,6 +65,13 @@ class Partitioner:
         partition = Partition(self, graph, policy, around)
         policy.choose(partition)
         return partition.rebuilt()
+
+    def reason_of(self, device: Device, node: Node) -> object:
+        """Why that device's plan, or else the shared one, left the node out. It may be a copy."""
+        own, shared = (
+            self.by_origin.get((d, node.op.name, node.origin)) for d in (device, Device.ALL)
+        )
+        return own or (None if device is Device.GPU and shared in FOR_THE_CPU else shared)
 
     def planned(self, kernel: Kernel) -> Kernel:
         """Or else refused. Equal layers have equal keys, so each is planned once."""
@@ -112,6 +120,10 @@ class Partition(Grouping):
     def refuse(self, reason: object, *nodes: Node) -> None:
         if any(map(self.policy.explains, nodes)):
             self._partitioner.refusals[nodes] = reason
+        for node in nodes:
+            key = self.policy.device, node.op.name, node.origin
+            if len(nodes) == 1 or key not in self._partitioner.by_origin:
+                self._partitioner.by_origin[key] = reason
 
     def kernel(self, nodes: Sequence[Node]) -> Kernel:
         kernel, _ = self._cut_out(*self.policy.function(nodes, self.results(nodes)))

@@ -13,6 +13,7 @@ MAX_RANK = 12
 class Reason(Enum):
     # Of a node, on any device.
     KEPT = "--keep names it"
+    NO_RULE = "kernels do not hold this operator"
     TAKEN = "it is in another kernel"
     CONSTANT = "it does not depend on any input"
     SHAPE_ARITHMETIC = "it is shape arithmetic"
@@ -38,6 +39,7 @@ class Reason(Enum):
     FOLDED_OPERAND = "onnxruntime folds the scale or the transpose before it into the product"
 
     # On a GPU.
+    GPU_LIBRARY = "on a GPU, it stays with cuBLAS, cuDNN or onnxruntime's own kernel"
     ON_HOST = "on a GPU, onnxruntime computes it on the host, where it is needed"
     NEEDS_COPY = "a kernel would need an operand copied between the host and a GPU"
     LANDS_ON_HOST = "on a GPU, onnxruntime would run the kernel on the host"
@@ -59,3 +61,25 @@ class Reason(Enum):
 
     def __str__(self) -> str:
         return self.value
+
+
+# Those that are judgements of speed, which `--fuse always` overrules.
+OVERRULED = frozenset(
+    {
+        Reason.BLOCKED_LAYOUT,
+        Reason.BY_LANE,
+        Reason.CONV_EPILOGUE,
+        Reason.DEARER_TOGETHER,
+        Reason.FEW_CHANNELS,
+        Reason.FOLDED_OPERAND,
+        Reason.GROWING_WEIGHT,
+        Reason.LOSING_REGION,
+        Reason.NO_GAIN,
+        Reason.NOT_A_WEIGHT,
+        Reason.NOTHING_SAVED,
+        Reason.QUANTISED,
+        Reason.QUANTISED_EPILOGUE,
+        Reason.SMALL_WEIGHT,
+    }
+)
+FOR_THE_CPU = frozenset({Reason.BLOCKED_LAYOUT, Reason.BY_LANE, Reason.CONV_EPILOGUE})

@@ -106,7 +106,8 @@ function showSummary() {
     make("div", bar("div.bar.before", before / most), bar("div.bar", after / most)),
   ]);
   const ends = (role) => data[`${role}s`].map((end) => [role, end.name, end.type]);
-  const fault = data.fault.map((row) => make("tr", ...row.map((cell) => make("td", cell))));
+  const rows = (cells) => cells.map((row) => make("tr", ...row.map((cell) => make("td", cell))));
+  const fault = rows(data.fault);
   document.title = `${data.model} - graphopt`;
   add(
     "summary",
@@ -119,6 +120,7 @@ function showSummary() {
       card("Fusions", `${number(data.fusions)}, in ${counted(data.kernels.length, "kernel")}`),
       card("Verification", data.status, `.${data.status}`),
     ),
+    make("table", ...rows(data.account)),
     make("p", data.notes.join("; ")),
     fault.length ? make("div.fault", make("table", ...fault)) : "",
     make(
