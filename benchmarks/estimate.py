@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import sass
-from benchmarks.planning import gpu_kernels, kernel_sizes
+from benchmarks.planning import gpu_kernels, kernel_sizes, taken
 from benchmarks.subgraphs import SUBGRAPHS
 from graphopt.fusion.decompose.primitives import extent
 from graphopt.fusion.loops import statements
@@ -130,15 +130,15 @@ def estimated(printed, sizes, tensor_bytes):
     return Launch(function.schedule, seconds, instructions, registers, occupancy)
 
 
-def taken(decisions, sizes):
+def _launched(decisions, sizes):
     """The schedules that are launched. A product that is left to onnxruntime is not estimated."""
     for each in decisions:
         if isinstance(each, Fork):
-            yield from taken(
+            yield from _launched(
                 [each.direct] if sc.evaluate(each.condition, sizes) else each.steps, sizes
             )
         elif isinstance(each, Choice):
-            yield from each.taken(sizes)
+            yield from taken(each, sizes)
 
 
 def tables(plan):
@@ -154,7 +154,7 @@ def launches(kernel, dims):
     plan, launcher = kernel.usual, CudaLauncher(kernel)
     functions = [
         emitter.emit("kernel", schedule, plan.program.inputs, True, launcher.quick)
-        for schedule in taken(launcher.choices(plan, usual=True), sizes)
+        for schedule in _launched(launcher.choices(plan, usual=True), sizes)
     ]
     buffers = [*plan.program.inputs, *(b for each in functions for b in each.function.writes)]
     tensor_bytes = {b.symbol: sc.evaluate(b.size, sizes) * b.symbol.dtype.size for b in buffers}

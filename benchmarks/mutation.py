@@ -33,11 +33,11 @@ from graphopt.ir.hashing import digest
 from graphopt.ir.node import Node, constant
 from graphopt.library.build import build_library, library_id
 from graphopt.optimization import Optimization, Options
+from graphopt.verify.judging.reference import Criteria, Reference
 from graphopt.verify.models import verify
 from graphopt.verify.pair import verify_files
-from graphopt.verify.reference import Criteria, Reference
-from graphopt.verify.trials import Side, trials
-from graphopt.verify.worker import Allowance
+from graphopt.verify.running.trials import Side, trials
+from graphopt.verify.running.worker import Allowance
 
 LEAST_CHANGE, NOISE_MARGIN = 1e-3, 2
 ALLOWANCE = Allowance(seconds=120, bytes=4 << 30)

@@ -36,3 +36,8 @@ def kernel_sizes(kernel, dims):
         dim: sc.evaluate(size, {free: dims[free.name] for free in size.free})
         for dim, size in kernel.likely.items()
     }
+
+
+def taken(choice, sizes):
+    """The schedules that a launcher picks at these sizes."""
+    return next(found for condition, found in choice.options if sc.evaluate(condition, sizes))

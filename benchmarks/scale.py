@@ -23,8 +23,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-import graphopt.api
 import graphopt.diff.render
+import graphopt.driver.api
 import graphopt.explain.terminal
 from graphopt.cli import main as command
 

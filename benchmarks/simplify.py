@@ -17,9 +17,9 @@ import onnx
 from onnx import helper
 
 from examples import list_and_concat
-from graphopt.figures import node_count
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
+from graphopt.results.figures import node_count
 
 TOOLS = {
     "graphopt": "graphopt optimize {input} -o {output} --target onnx --no-verify",

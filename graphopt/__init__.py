@@ -7,8 +7,8 @@ from graphopt.errors import BuildError, GraphoptError, InputError, VerificationE
 from graphopt.version import VERSION
 
 if TYPE_CHECKING:
-    from graphopt.api import extract, optimize
-    from graphopt.result import Result
+    from graphopt.driver.api import extract, optimize
+    from graphopt.results.model import Result
     from graphopt.serving.enabling import enable
     from graphopt.serving.sessions import kernels_in_use, load
 
@@ -29,9 +29,9 @@ __all__ = [
 
 # Imported on first use: onnx takes a second to import, and `--help` should not.
 _HOMES = {
-    "extract": "api",
-    "optimize": "api",
-    "Result": "result",
+    "extract": "driver.api",
+    "optimize": "driver.api",
+    "Result": "results.model",
     "load": "serving.sessions",
     "kernels_in_use": "serving.sessions",
     "enable": "serving.enabling",

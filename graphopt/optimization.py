@@ -12,8 +12,6 @@ from typing import Any, Literal, get_args
 
 import onnx
 
-from graphopt import figures
-from graphopt.account import account_of
 from graphopt.editing.opset import with_opset
 from graphopt.errors import InputError
 from graphopt.fusion.kernel import Kernel
@@ -41,12 +39,14 @@ from graphopt.platforms import platforms_named
 from graphopt.precision.choices import Precision
 from graphopt.precision.narrowing import Narrowing
 from graphopt.precision.weights import stored_narrow
+from graphopt.results import figures
+from graphopt.results.account import account_of
 from graphopt.serving.libraries import LIBRARY_KEY
-from graphopt.verify.feeds import Sample
-from graphopt.verify.measures import Limit
+from graphopt.verify.inputs.feeds import Sample
+from graphopt.verify.judging.measures import Limit
+from graphopt.verify.judging.reference import Criteria, Reference, Verdict
 from graphopt.verify.models import Subject, verify
-from graphopt.verify.reference import Criteria, Reference, Verdict
-from graphopt.verify.trials import Side, trials
+from graphopt.verify.running.trials import Side, trials
 from graphopt.version import FORMAT_VERSION, VERSION
 
 Fuse = Literal["auto", "always", "never"]

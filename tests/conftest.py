@@ -4,8 +4,11 @@ import pytest
 from hypothesis import settings
 
 import graphopt
+from graphopt.cpu import targets
 from graphopt.io.runtime import has_gpu
+from graphopt.platforms import host
 from tests.arm import emulate_arm
+from tests.fuzz.batches import runnable_targets
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -32,6 +35,15 @@ def _on_arm_if_asked(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         if request.config.getoption("--arm"):
             emulate_arm(patch, tmp_path_factory.mktemp("arm"))
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _only_the_targets_that_run_here(request):
+    """Compiling the others is a third of a build. A module marked `every_target` has them all."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.node.get_closest_marker("every_target"):
+            patch.setitem(targets._BY_MACHINE, host().machine, tuple(runnable_targets()))
         yield
 
 

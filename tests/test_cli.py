@@ -39,7 +39,10 @@ def test_the_summary_says_what_happened_and_its_lines_serve_the_model(graphopt, 
     ]
     for fact in ("100% of the work is in 1 call", "3 -> 1", "compiled for sm_80, sm_90", "passed"):
         assert fact in result.stdout
-    lines = [line.strip() for line in result.stdout.partition("To serve it:")[2].partition("\n\n")[0].splitlines()]
+    lines = [
+        line.strip()
+        for line in result.stdout.partition("To serve it:")[2].partition("\n\n")[0].splitlines()
+    ]
     code = "\n".join(["import onnxruntime", *lines, "print(session.get_outputs()[0].name)"])
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "y\n"
     assert "('CUDAExecutionProvider', {'sdpa_kernel': '631'})" in code

@@ -17,7 +17,7 @@ from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
 from graphopt.io.runtime import CPU, CUDA, RuntimeFailure, Session
 from graphopt.timing.stopwatch import Setup, Stopwatch
-from graphopt.verify import trials
+from graphopt.verify.running import trials
 from tests.helpers import parse
 
 WITHOUT_CUDNN = {"sdpa_kernel": "631"}

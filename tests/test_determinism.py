@@ -9,6 +9,8 @@ import onnx
 from examples import transformer_block
 from tests.helpers import parse
 
+pytestmark = pytest.mark.every_target
+
 TWO_KERNELS = """(float[B,16] x, float[B,16] z) => (float[B,16] y, float[B,16] w) {
     a = Sigmoid(x) y = Mul(a, z) b = Abs(z) w = Neg(b) }"""
 

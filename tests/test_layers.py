@@ -8,10 +8,7 @@ import graphopt
 
 LAYERS = """errors version files | ledger platforms | ir | io | passes fusion editing
     | cpu gpu | partition library | padding
-    | serving | verify account figures result
-    | precision timing folder_result | optimization | explain
-    | diff job
-    | folder | api
+    | serving | verify results | precision timing | optimization | explain | diff | driver
     | cli | __init__ __main__"""
 
 

@@ -16,8 +16,8 @@ from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
 from graphopt.precision.rounding import blocks_for, quantised
 from graphopt.precision.samples import lifelike_sample
-from graphopt.verify.reference import Criteria, Reference
-from graphopt.verify.trials import Side, trials
+from graphopt.verify.judging.reference import Criteria, Reference
+from graphopt.verify.running.trials import Side, trials
 from tests.helpers import draw, operators, parse, run
 from tests.kernels.weighted import final_graph, saved, served, with_weights
 

@@ -42,7 +42,7 @@ def extract(
     A node's name stands for its outputs. An input of the model that the part still needs stays
     an input.
     """
-    from graphopt import api
+    from graphopt.driver import api
     from graphopt.explain import terminal
 
     if not inputs and not outputs:

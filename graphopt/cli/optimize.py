@@ -111,28 +111,30 @@ def optimize(
     """
     # A graph is many small objects, and few of them are garbage: least of all the older ones.
     gc.set_threshold(200_000, 1000)
-    from graphopt import api, folder_result, result
+    from graphopt.driver import api
     from graphopt.explain import terminal
+    from graphopt.results.folder import default_folder, refuse_replacing
+    from graphopt.results.model import default_output, paths_of, refuse_overwriting
 
     extras = {"report": options["report"], "dumps": options["dump_dir"]}
     explained = {role: path for role, path in extras.items() if path is not None}
     if model.is_dir():
-        output = output or folder_result.default_folder(model)
-        folder_result.refuse_replacing(output, model)
+        output = output or default_folder(model)
+        refuse_replacing(output, model)
         for path in explained.values():
             if path.resolve().is_relative_to(output.resolve()):
                 raise InputError(f"{path} cannot be inside {output}, which is replaced whole")
         if report := explained.get("report"):  # each model has its own
             explained["report"] = report.with_stem(f"{report.stem}.*")
     else:
-        output = output or result.default_output(model)
-        result.refuse_overwriting(output, [model])
+        output = output or default_output(model)
+        refuse_overwriting(output, [model])
     taken = dict.fromkeys(options["inputs"], "the file of inputs")
     taken |= dict.fromkeys(options["custom_ops"], "the library of custom operators")
-    for path in result.paths_of(output):
+    for path in paths_of(output):
         if path.resolve() in (each.resolve() for each in options["custom_ops"]):
             raise InputError(f"writing {path} would overwrite the library of custom operators")
-    taken |= dict.fromkeys(result.paths_of(output), "the output")
+    taken |= dict.fromkeys(paths_of(output), "the output")
     for path, role in taken.items():
         if path.resolve() in (each.resolve() for each in explained.values()):
             raise InputError(f"{path} is {role}, and cannot be anything else as well")

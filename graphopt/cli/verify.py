@@ -41,9 +41,9 @@ def verify(
     """
     from graphopt.explain.terminal import show_comparison, warn_if_inconclusive
     from graphopt.padding.outputs import Reading
-    from graphopt.verify.measures import limits_of
+    from graphopt.verify.judging.measures import limits_of
+    from graphopt.verify.judging.reference import Criteria
     from graphopt.verify.pair import verify_files
-    from graphopt.verify.reference import Criteria
 
     criteria = Criteria(rtol, atol, limits_of(**bounds))
     found = verify_files(a, b, inputs, criteria, custom_ops, strict, Reading(padding, last_token))

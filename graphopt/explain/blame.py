@@ -13,15 +13,15 @@ from typing import Any
 from graphopt.explain.record import Mention
 from graphopt.explain.recorder import identity
 from graphopt.explain.reproducer import Reproducer, cuts, storable
-from graphopt.figures import calls_by_kernel
 from graphopt.ir.model import Call, Device, Model, members
 from graphopt.ir.node import Node
 from graphopt.optimization import FUSING_PASSES, OPSET_STEP, Optimization, Options
 from graphopt.passes.manager import PassStep
+from graphopt.results.figures import calls_by_kernel
 from graphopt.verify.divergence import first_divergence
-from graphopt.verify.reference import Reference
-from graphopt.verify.trials import Side
-from graphopt.verify.variants import inlined
+from graphopt.verify.judging.reference import Reference
+from graphopt.verify.running.trials import Side
+from graphopt.verify.running.variants import inlined
 
 _MAX_FAULTS = 4  # that are looked for, one behind another
 _MAX_GLOBS = 4  # beyond which one --skip is the shorter way out

@@ -11,12 +11,12 @@ from graphopt.explain.fusions import kernel_texts
 from graphopt.explain.page import page
 from graphopt.explain.record import RecordedPass
 from graphopt.explain.recorder import Recorder
-from graphopt.figures import calls_by_kernel
 from graphopt.files import replacing
 from graphopt.io.lowering import lower
 from graphopt.ir.text import Line
 from graphopt.optimization import Optimization
 from graphopt.passes.manager import PassStep
+from graphopt.results.figures import calls_by_kernel
 
 
 class Explainer:

@@ -13,10 +13,10 @@ from typing import Any
 from graphopt.explain.listings import difference
 from graphopt.explain.record import Record, by_reason
 from graphopt.explain.wording import account_rows, fault_rows, precision_notes, verdict_notes
-from graphopt.figures import calls_by_kernel, interface, operator_counts
 from graphopt.ir.graph import Graph
 from graphopt.ir.text import Lister, quoted
 from graphopt.optimization import Optimization
+from graphopt.results.figures import calls_by_kernel, interface, operator_counts
 
 _SUPPORT = Path(__file__).parent / "support"
 

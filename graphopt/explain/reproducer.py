@@ -17,7 +17,6 @@ import onnx
 from onnx import helper
 
 from graphopt.errors import InputError
-from graphopt.figures import node_count
 from graphopt.files import staging_beside
 from graphopt.io.importing import import_model
 from graphopt.io.lowering import graph_of, lower
@@ -27,11 +26,12 @@ from graphopt.io.writing import write_model
 from graphopt.ir.model import Model
 from graphopt.ir.node import DeviceData, Node, Value
 from graphopt.optimization import Optimization, Options
-from graphopt.verify import feeds as inputs
-from graphopt.verify.feeds import Feeds
-from graphopt.verify.reference import Reference
-from graphopt.verify.trials import Side
-from graphopt.verify.variants import inlined
+from graphopt.results.figures import node_count
+from graphopt.verify.inputs import feeds as inputs
+from graphopt.verify.inputs.feeds import Feeds
+from graphopt.verify.judging.reference import Reference
+from graphopt.verify.running.trials import Side
+from graphopt.verify.running.variants import inlined
 from graphopt.version import FORMAT_VERSION, VERSION
 
 _MODEL, _INPUTS, _MANIFEST = "model.onnx", "inputs.npz", "reproducer.json"

@@ -7,11 +7,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from graphopt.account import account_of
 from graphopt.explain.listings import entries
 from graphopt.explain.record import Record
 from graphopt.explain.recorder import Recorder
-from graphopt.figures import calls_by_kernel, interface, node_count, operator_counts
 from graphopt.io.fused import import_with_calls
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
@@ -22,6 +20,8 @@ from graphopt.ir.model import Call, Device, Model, members
 from graphopt.ir.text import listing, quoted
 from graphopt.optimization import FORMAT_KEY, Optimization, Options
 from graphopt.passes.context import TargetOption
+from graphopt.results.account import account_of
+from graphopt.results.figures import calls_by_kernel, interface, node_count, operator_counts
 from graphopt.serving.header import read_header
 from graphopt.serving.libraries import library_path, read_library
 

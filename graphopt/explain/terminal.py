@@ -29,7 +29,7 @@ from graphopt.explain.wording import (
 from graphopt.io.runtime import CPU, CPU_ONLY_KEY, CUDA
 from graphopt.ir.operators import known
 from graphopt.ir.text import printable, quoted
-from graphopt.result import own_library
+from graphopt.results.model import own_library
 from graphopt.serving.cuda import cuda_options
 from graphopt.serving.header import read_header
 

@@ -28,11 +28,11 @@ from graphopt.precision.peaks import measured_peaks
 from graphopt.precision.samples import lifelike_samples
 from graphopt.precision.search import Search, Trial
 from graphopt.precision.weights import BYTE_RUNGS, NarrowWeights
-from graphopt.verify import measures
-from graphopt.verify.cases import given_cases
-from graphopt.verify.measures import Limit
-from graphopt.verify.reference import Reference
-from graphopt.verify.trials import Side
+from graphopt.verify.inputs.cases import given_cases
+from graphopt.verify.judging import measures
+from graphopt.verify.judging.measures import Limit
+from graphopt.verify.judging.reference import Reference
+from graphopt.verify.running.trials import Side
 
 _AIM = 0.9  # of a bound on an error: the kernels round otherwise than the trials do
 # How far rows of bytes err depends on their outliers, of which made-up inputs say little.

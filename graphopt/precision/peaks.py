@@ -15,8 +15,8 @@ from graphopt.ir.making import Maker
 from graphopt.ir.model import Model
 from graphopt.ir.node import DeviceData, Node, Value, constant
 from graphopt.precision.choices import carried_count
-from graphopt.verify.feeds import Feeds
-from graphopt.verify.trials import Side, Trials
+from graphopt.verify.inputs.feeds import Feeds
+from graphopt.verify.running.trials import Side, Trials
 
 _OPSET_WITH_WHERE = 9
 _UNSEEN = -math.inf  # which is also the maximum of an empty tensor

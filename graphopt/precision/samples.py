@@ -11,9 +11,9 @@ from graphopt.ir import scalar as sc
 from graphopt.ir.caches import LENGTH_AXIS, caches
 from graphopt.ir.graph import Graph
 from graphopt.ir.operators import known
-from graphopt.verify.compare import is_float
-from graphopt.verify.feeds import Feeds, Sample, flipped
-from graphopt.verify.reference import Reference
+from graphopt.verify.inputs.feeds import Feeds, Sample, flipped
+from graphopt.verify.judging.compare import is_float
+from graphopt.verify.judging.reference import Reference
 
 _MIXING = ("Conv", "ConvTranspose", "Gather", "Gemm", "MatMul")
 

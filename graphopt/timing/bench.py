@@ -21,8 +21,8 @@ from graphopt.io.shapes import with_fixed_shapes
 from graphopt.serving.libraries import find_library
 from graphopt.timing.stopwatch import Setup, Spread, Stopwatch, race, rounds
 from graphopt.timing.workload import varied_sizes, working_device, workloads
-from graphopt.verify import feeds as inputs
-from graphopt.verify.feeds import Feeds
+from graphopt.verify.inputs import feeds as inputs
+from graphopt.verify.inputs.feeds import Feeds
 from graphopt.version import FORMAT_VERSION
 
 _PROFILED_RUNS = 5

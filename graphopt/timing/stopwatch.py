@@ -17,7 +17,7 @@ from graphopt.io.runtime import CPU, CUDA, RuntimeFailure, open_session
 from graphopt.ir import dtypes
 from graphopt.serving.cuda import cuda_options
 from graphopt.serving.header import read_header
-from graphopt.verify.feeds import Feeds
+from graphopt.verify.inputs.feeds import Feeds
 
 PROVIDERS = {"cpu": CPU, "cuda": CUDA}
 _TURN_SECONDS = 0.005  # long enough to hide the clock, and the wait for a GPU

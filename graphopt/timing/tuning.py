@@ -34,9 +34,9 @@ from graphopt.partition.partitioner import Partitioner
 from graphopt.partition.reasons import Reason
 from graphopt.timing.stopwatch import Setup, Stopwatch, race
 from graphopt.timing.workload import working_device, workloads
-from graphopt.verify.feeds import Feeds
+from graphopt.verify.inputs.feeds import Feeds
 from graphopt.verify.kernels import alone
-from graphopt.verify.trials import Side, trials
+from graphopt.verify.running.trials import Side, trials
 
 _SECONDS_PER_KERNEL = 0.5
 _RUN_BYTES, _MAX_COPIES = 16 << 20, 16

@@ -11,8 +11,8 @@ from graphopt.io.shapes import with_fixed_shapes
 from graphopt.ir.model import Model
 from graphopt.ir.scalar import Expr
 from graphopt.ir.types import input_label
-from graphopt.verify.feeds import Feeds, made_up
-from graphopt.verify.guessing import Guesser
+from graphopt.verify.inputs.feeds import Feeds, made_up
+from graphopt.verify.inputs.guessing import Guesser
 
 _USUAL_LENGTH = 128
 _VARIED_SHAPES = 16

@@ -18,10 +18,10 @@ from graphopt.ir.graph import Graph
 from graphopt.ir.infer.control import typed_bodies
 from graphopt.ir.model import Model
 from graphopt.ir.node import Node, Value, constant, upstream
-from graphopt.verify.compare import Tolerance, difference, misfit
-from graphopt.verify.feeds import Feeds, Sample
-from graphopt.verify.guessing import Guesser
-from graphopt.verify.trials import Side, Trials
+from graphopt.verify.inputs.feeds import Feeds, Sample
+from graphopt.verify.inputs.guessing import Guesser
+from graphopt.verify.judging.compare import Tolerance, difference, misfit
+from graphopt.verify.running.trials import Side, Trials
 
 _RUNS = 3  # of the original, each on samples of its own
 _GUESSES = 8

@@ -10,9 +10,9 @@ import onnx
 from graphopt.io.runtime import CPU, RuntimeFailure
 from graphopt.io.validity import graphs_of
 from graphopt.ir.model import CALL_DOMAIN, Device
-from graphopt.verify.reference import Reference
-from graphopt.verify.rounding import Finding
-from graphopt.verify.trials import Side
+from graphopt.verify.judging.reference import Reference
+from graphopt.verify.judging.rounding import Finding
+from graphopt.verify.running.trials import Side
 
 _OUT_OF_REACH = "the inputs do not reach it, or the library has no code for it on this processor"
 

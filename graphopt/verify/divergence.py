@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from graphopt.io.runtime import CPU, RuntimeFailure
 from graphopt.ir.graph import Graph
 from graphopt.ir.node import Node, Value, upstream
-from graphopt.verify.compare import Tolerance, difference
-from graphopt.verify.reference import Reference
-from graphopt.verify.trials import Side
+from graphopt.verify.judging.compare import Tolerance, difference
+from graphopt.verify.judging.reference import Reference
+from graphopt.verify.running.trials import Side
 
 # Tensors are fetched some at a time, since all of them may not fit in memory.
 _BATCH, _MAX_BATCHES = 128, 16

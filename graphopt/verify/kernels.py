@@ -19,17 +19,17 @@ from graphopt.ir import scalar as sc
 from graphopt.ir.model import Call, Model, flattened
 from graphopt.ir.node import DeviceData, Value
 from graphopt.ir.operators import REDUCTIONS, known
-from graphopt.verify.compare import Tolerance
-from graphopt.verify.drawing import STYLES, Style, draw
-from graphopt.verify.feeds import Feeds
-from graphopt.verify.footprint import peak_bytes
-from graphopt.verify.pinning import pinned
-from graphopt.verify.rounding import Finding, Hearing, Rounding, gravest
-from graphopt.verify.sizes import are_valid
-from graphopt.verify.trials import Side, Trials
-from graphopt.verify.triviality import Triviality
-from graphopt.verify.uses import Use, uses_of
-from graphopt.verify.worker import Allowance, Crash, RemoteSession
+from graphopt.verify.inputs.drawing import STYLES, Style, draw
+from graphopt.verify.inputs.feeds import Feeds
+from graphopt.verify.inputs.footprint import peak_bytes
+from graphopt.verify.inputs.sizes import are_valid
+from graphopt.verify.inputs.triviality import Triviality
+from graphopt.verify.inputs.uses import Use, uses_of
+from graphopt.verify.judging.compare import Tolerance
+from graphopt.verify.judging.rounding import Evidence, Finding, Rounding, gravest
+from graphopt.verify.running.pinning import pinned
+from graphopt.verify.running.trials import Side, Trials
+from graphopt.verify.running.worker import Allowance, Crash, RemoteSession
 
 _SIZES = ((3, 37, 5, 19), (1, 1), (2, 131, 67), (17, 17), (1, 40009), (4099, 1))
 _EVEN_SIZES = ((2, 24, 16), (32,))  # for a body that pairs up its rows, and so takes few of those
@@ -174,10 +174,10 @@ def check_kernel(kernel: Kernel, whole: Side, trials: Trials, providers: Sequenc
         body = trials.session(nodes, threads=1)
         sessions = [trials.session(served, provider) for provider in providers]
         for (feeds, want), session in ((c, s) for c in _accepted(kernel, body) for s in sessions):
-            hearing = Hearing(rounding, feeds, _ALLOWANCE)
+            evidence = Evidence(rounding, feeds, _ALLOWANCE)
             pairs = enumerate(zip(session.run(feeds, _ALLOWANCE), want, strict=True))
             found = gravest(
-                hearing.judge(i, f"{kernel.name} y{i}", *pair, True) for i, pair in pairs
+                evidence.judge(i, f"{kernel.name} y{i}", *pair, True) for i, pair in pairs
             )
             if found.status == "failed":
                 return Finding("failed", f"a kernel differs from its nodes: {found.detail}")

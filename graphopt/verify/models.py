@@ -10,11 +10,11 @@ from graphopt.io.runtime import CPU, CUDA, has_gpu
 from graphopt.ir.model import Model
 from graphopt.library.build import Build
 from graphopt.verify.coverage import check_in_model, doubt_of_unchecked
+from graphopt.verify.judging.reference import Reference, Verdict
+from graphopt.verify.judging.rounding import Finding
 from graphopt.verify.kernels import check_kernel
-from graphopt.verify.reference import Reference, Verdict
-from graphopt.verify.rounding import Finding
-from graphopt.verify.trials import Side, Trials
-from graphopt.verify.variants import inlined
+from graphopt.verify.running.trials import Side, Trials
+from graphopt.verify.running.variants import inlined
 
 _NO_LIBRARY = "no library was built for this machine, so no kernel was checked"
 

@@ -16,13 +16,14 @@ from graphopt.ir.node import Node
 from graphopt.padding.outputs import Reading
 from graphopt.serving.header import read_header
 from graphopt.serving.libraries import find_library, library_path
-from graphopt.verify import feeds, worker
-from graphopt.verify.compare import Tolerance
 from graphopt.verify.coverage import called_kernels, check_in_model, doubt_of_unchecked
 from graphopt.verify.divergence import Divergence, first_divergence
-from graphopt.verify.reference import Criteria, Reference, Verdict
-from graphopt.verify.rounding import Finding
-from graphopt.verify.trials import Side, Trials, trials
+from graphopt.verify.inputs import feeds
+from graphopt.verify.judging.compare import Tolerance
+from graphopt.verify.judging.reference import Criteria, Reference, Verdict
+from graphopt.verify.judging.rounding import Finding
+from graphopt.verify.running import worker
+from graphopt.verify.running.trials import Side, Trials, trials
 from graphopt.version import FORMAT_VERSION
 
 _EVERYTHING = Reading()

@@ -49,6 +49,8 @@ def test_the_commands_give_the_same_counts(build, tmp_path):
     stored = json.loads(command("inspect", result, "--json"))
     assert counts(stored["account"]) == counts(account)
     assert all(kernel["uses"] for kernel in stored["cpu_kernels"])
+    compared = json.loads(command("diff", result, result, "--json"))["new"]["device_kernels"]
+    assert compared["cpu"] == sum(kernel["uses"] for kernel in stored["cpu_kernels"])
     line = f"is in {account['cpu']['calls']} calls of {account['cpu']['kernels']} kernels"
     texts = command("optimize", original, *flags), command("inspect", result), report.read_text()
     assert all(line in text for text in texts)

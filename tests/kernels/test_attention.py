@@ -6,7 +6,7 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 
-from benchmarks.planning import kernel_sizes, planned_kernels
+from benchmarks.planning import kernel_sizes, planned_kernels, taken
 from graphopt.cpu.targets import targets
 from graphopt.fusion.schedule.domain import Binding, Domain
 from graphopt.io.importing import import_model
@@ -169,7 +169,7 @@ def test_the_sizes_reach_each_variant():
     (kernel,) = planned_kernels(TAKEN[CROSS].model)
     (choice,) = CpuLauncher(kernel, targets()[-1].lineage[-1]).choices(kernel.usual, usual=True)
     dims = ({"B": batch, "N": new, "T": new + past} for batch, new, past in SIZES)
-    reached = {launch.name for each in dims for launch in choice.taken(kernel_sizes(kernel, each))}
+    reached = {launch.name for each in dims for launch in taken(choice, kernel_sizes(kernel, each))}
     assert {"attention", "attention split by keys"} <= reached
 
 

@@ -18,6 +18,8 @@ from tests.fuzz.graphs import Case
 from tests.helpers import assert_same, draw, operators, run
 from tests.kernels.weighted import final_graph, saved, served, with_weights
 
+pytestmark = pytest.mark.every_target
+
 # An operator, the channels that it takes, and its weight.
 PLANAR = {
     "pointwise": ("Conv", 24, (40, 24, 1, 1)),

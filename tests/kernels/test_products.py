@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from onnx import numpy_helper
 
 import graphopt
-from benchmarks.planning import kernel_sizes, planned_kernels
+from benchmarks.planning import kernel_sizes, planned_kernels, taken
 from graphopt.cli import main
 from graphopt.cpu.targets import targets
 from graphopt.io.runtime import CPU
@@ -19,6 +19,8 @@ from graphopt.partition.cpu import hoisting
 from tests.fuzz.batches import runnable_instruction_sets
 from tests.helpers import assert_same, draw, parse, run
 from tests.kernels.weighted import final_graph, saved, served, with_weights
+
+pytestmark = pytest.mark.every_target
 
 ROWS = (0, 1, 2, 3, 5, 7, 13, 25, 151)
 
@@ -70,7 +72,7 @@ def test_each_variant_is_right_on_each_target(depth, width, stored, isa, tmp_pat
 def test_the_rows_reach_each_variant():
     (kernel,) = planned_kernels(linear(521, 131, "bfloat16"))
     (choice,) = CpuLauncher(kernel, targets()[-1].lineage[-1]).choices(kernel.usual, usual=True)
-    reached = {choice.taken(kernel_sizes(kernel, {"N": rows}))[0].name for rows in ROWS}
+    reached = {taken(choice, kernel_sizes(kernel, {"N": rows}))[0].name for rows in ROWS}
     assert reached == {"product", "product of a few rows", "product of one row"}
 
 

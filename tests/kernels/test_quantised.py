@@ -11,6 +11,8 @@ from tests.fuzz.batches import runnable_instruction_sets, runnable_targets
 from tests.helpers import assert_same, draw, operators, parse, run
 from tests.kernels.weighted import final_graph, saved, served
 
+pytestmark = pytest.mark.every_target
+
 ROWS = (0, 1, 3, 11, 50)
 # Depth, width, bits, block size, and whether there are zero points and a bias.
 BLOCKWISE = [(256, 48, 8, 128, False), (150, 67, 4, 32, True), (512, 32, 8, 256, True)]

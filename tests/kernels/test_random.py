@@ -19,9 +19,9 @@ from graphopt.io.runtime import CUDA, Session
 from graphopt.ir.model import Device
 from graphopt.ir.operators import is_pure
 from graphopt.library import sources
+from graphopt.verify.judging.reference import Criteria
 from graphopt.verify.pair import verify_files
-from graphopt.verify.pinning import philox, pinned
-from graphopt.verify.reference import Criteria
+from graphopt.verify.running.pinning import philox, pinned
 from tests import emulator
 from tests.devices import DEVICES, run_on
 from tests.helpers import assert_same, operators, parse, run

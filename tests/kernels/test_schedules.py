@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import graphopt
-from benchmarks.planning import kernel_sizes, planned_kernels
+from benchmarks.planning import kernel_sizes, planned_kernels, taken
 from graphopt.cpu.targets import targets
 from graphopt.library.launchers import CpuLauncher
 from tests.devices import CUDA_DEVICES, DEVICES, run_on
@@ -40,7 +40,7 @@ def test_the_sizes_reach_the_cpus_schedules(name):
         for dims in case.sizes
         if "a" not in dims  # those are broadcast, and take the general plan
         for choice in choices
-        for schedule in choice.taken(kernel_sizes(kernel, dims))
+        for schedule in taken(choice, kernel_sizes(kernel, dims))
     }
     assert reached >= set(case.on_cpu.split()) > set()
 

@@ -5,9 +5,9 @@ import pytest
 
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
-from graphopt.verify import variants
-from graphopt.verify.compare import Tolerance, difference
-from graphopt.verify.trials import Side, trials
+from graphopt.verify.judging.compare import Tolerance, difference
+from graphopt.verify.running import variants
+from graphopt.verify.running.trials import Side, trials
 from tests.helpers import draw, parse, run
 
 RANDOM = np.random.default_rng(0)

@@ -10,7 +10,7 @@ from onnx import numpy_helper
 import graphopt
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
-from graphopt.verify.feeds import checked
+from graphopt.verify.inputs.feeds import checked
 from tests.helpers import parse
 
 

@@ -6,8 +6,8 @@ from benchmarks.planning import planned_kernels
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
 from graphopt.timing.workload import workloads
-from graphopt.verify.footprint import peak_bytes
-from graphopt.verify.guessing import Guesser
+from graphopt.verify.inputs.footprint import peak_bytes
+from graphopt.verify.inputs.guessing import Guesser
 from graphopt.verify.kernels import _SIZES, _sizes
 from tests.helpers import parse
 

@@ -5,9 +5,9 @@ import pytest
 
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
-from graphopt.verify.feeds import made_up
-from graphopt.verify.guessing import Guesser
-from graphopt.verify.worker import Allowance
+from graphopt.verify.inputs.feeds import made_up
+from graphopt.verify.inputs.guessing import Guesser
+from graphopt.verify.running.worker import Allowance
 from tests.helpers import parse, run
 from tests.verify.test_optimize import verdict
 

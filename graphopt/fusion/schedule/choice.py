@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -53,9 +53,6 @@ class Choice:
         if not self.is_complete:
             self.options.append((sc.TRUE, _listed(build())))
         return self
-
-    def taken(self, sizes: Mapping[Expr, int]) -> Sequence[Schedule]:
-        return next(found for condition, found in self.options if sc.evaluate(condition, sizes))
 
 
 def _listed(built: Schedule | Sequence[Schedule]) -> Sequence[Schedule]:

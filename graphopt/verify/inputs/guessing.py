@@ -14,12 +14,12 @@ from graphopt.ir import scalar as sc
 from graphopt.ir.model import Model
 from graphopt.ir.node import Value
 from graphopt.ir.scalar import Expr
-from graphopt.verify.drawing import STYLES, Style, draw
-from graphopt.verify.footprint import peak_bytes
-from graphopt.verify.sizes import Scale, Sizing
-from graphopt.verify.uses import Use, uses_of
-from graphopt.verify.variants import inlined
-from graphopt.verify.worker import Allowance
+from graphopt.verify.inputs.drawing import STYLES, Style, draw
+from graphopt.verify.inputs.footprint import peak_bytes
+from graphopt.verify.inputs.sizes import Scale, Sizing
+from graphopt.verify.inputs.uses import Use, uses_of
+from graphopt.verify.running.variants import inlined
+from graphopt.verify.running.worker import Allowance
 
 _MAX_ELEMENTS = 1 << 26
 # Where the graph does not show it, a decoder still needs one length to be the sum of two others.

@@ -22,7 +22,7 @@ from graphopt.ledger import (
     write_ledger,
 )
 from graphopt.platforms import Platform
-from graphopt.result import Result, library_files, own_library, write_library
+from graphopt.results.model import Result, library_files, own_library, write_library
 from graphopt.serving import genai
 from graphopt.serving.libraries import FOLDER_LIBRARY, library_reference
 from graphopt.version import FORMAT_VERSION

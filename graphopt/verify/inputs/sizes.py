@@ -14,7 +14,7 @@ from graphopt.ir.node import Node, Value
 from graphopt.ir.operators import NotKnown, dims, known
 from graphopt.ir.scalar import Expr
 from graphopt.ir.types import input_label, input_number, static
-from graphopt.verify.uses import cache_length
+from graphopt.verify.inputs.uses import cache_length
 
 Pairs = Iterator[tuple[Expr, Expr]]
 

@@ -11,10 +11,10 @@ from typing import Any
 from graphopt.errors import InputError
 from graphopt.io.runtime import CPU, RuntimeFailure
 from graphopt.ir.model import Model
-from graphopt.verify.feeds import Feeds, Sample, checked, flipped
-from graphopt.verify.guessing import Guesser
-from graphopt.verify.triviality import Triviality, blind_steering, has_nan
-from graphopt.verify.worker import Allowance, Overrun, RemoteSession
+from graphopt.verify.inputs.feeds import Feeds, Sample, checked, flipped
+from graphopt.verify.inputs.guessing import Guesser
+from graphopt.verify.inputs.triviality import Triviality, blind_steering, has_nan
+from graphopt.verify.running.worker import Allowance, Overrun, RemoteSession
 
 _SECOND_THOUGHTS = 4  # guesses that run, while their outputs are trivial
 # Another model may take this much longer than the reference before it counts as stuck.

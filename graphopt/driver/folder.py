@@ -9,17 +9,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from graphopt import figures
+from graphopt.driver.job import Job, Request
 from graphopt.errors import InputError, VerificationError
-from graphopt.folder_result import FolderResult, files_in
 from graphopt.io.reading import Source
 from graphopt.io.runtime import blaming_invalid
-from graphopt.job import Job, Request
 from graphopt.ledger import fingerprint
 from graphopt.optimization import compile_together
 from graphopt.padding.outputs import Reading
-from graphopt.result import Result
-from graphopt.verify.rounding import Finding, worst
+from graphopt.results import figures
+from graphopt.results.folder import FolderResult, files_in
+from graphopt.results.model import Result
+from graphopt.verify.judging.rounding import Finding, worst
 
 _DEFINING = ("format", "graphopt", "target", "platforms", "warnings")  # the same for every model
 

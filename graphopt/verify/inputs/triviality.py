@@ -12,9 +12,9 @@ from graphopt.ir.graph import Graph
 from graphopt.ir.node import Value
 from graphopt.ir.tensor import Array
 from graphopt.ir.types import input_number
-from graphopt.verify.compare import as_float, is_float, tensors
-from graphopt.verify.uses import Use
-from graphopt.verify.variants import inlined, on_data
+from graphopt.verify.inputs.uses import Use
+from graphopt.verify.judging.compare import as_float, is_float, tensors
+from graphopt.verify.running.variants import inlined, on_data
 
 _CHOOSING = ("ArgMax", "ArgMin", "TopK")
 _PASSING_ON = ops.VIEWS | {"Cast", "Gather", "Slice", "Transpose"}

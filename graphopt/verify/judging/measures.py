@@ -11,7 +11,7 @@ import numpy as np
 
 from graphopt.errors import InputError
 from graphopt.ir.tensor import Array
-from graphopt.verify.compare import as_float, distance, is_float, misfit, tensors
+from graphopt.verify.judging.compare import as_float, distance, is_float, misfit, tensors
 
 Bounds = float | Mapping[str, float] | None  # for every output, or by name; "" is all the others
 _LONG_ROW = 64  # elements, over which rounding errors even out

@@ -15,8 +15,8 @@ from graphopt.ir import dtypes
 from graphopt.ir.model import Model
 from graphopt.ir.tensor import Array
 from graphopt.ir.types import Type
-from graphopt.verify import feed_files
-from graphopt.verify.guessing import Guesser
+from graphopt.verify.inputs import feed_files
+from graphopt.verify.inputs.guessing import Guesser
 
 Feeds = dict[str, Any]
 FeedSource = Mapping[str, Any] | str | os.PathLike[str]

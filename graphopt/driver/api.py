@@ -9,23 +9,24 @@ from pathlib import Path
 
 import onnx
 
-from graphopt import figures
+from graphopt.driver.folder import optimize_folder
+from graphopt.driver.job import Request, optimize_model
 from graphopt.editing.extraction import extracted
-from graphopt.folder import optimize_folder
 from graphopt.io.importing import import_model
 from graphopt.io.lowering import lower
 from graphopt.io.reading import Source
 from graphopt.io.runtime import blaming_invalid
 from graphopt.io.writing import size_of
-from graphopt.job import Request, optimize_model
 from graphopt.optimization import Fuse, Options, Progress
 from graphopt.padding.outputs import PaddingOption, Reading
 from graphopt.passes.context import TargetOption
 from graphopt.precision.choices import Precision
-from graphopt.result import Result
-from graphopt.verify import measures, worker
-from graphopt.verify.feeds import FeedSource
-from graphopt.verify.measures import Bounds
+from graphopt.results import figures
+from graphopt.results.model import Result
+from graphopt.verify.inputs.feeds import FeedSource
+from graphopt.verify.judging import measures
+from graphopt.verify.judging.measures import Bounds
+from graphopt.verify.running import worker
 from graphopt.version import FORMAT_VERSION
 
 

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import onnx
 
-from graphopt import figures
 from graphopt.errors import InputError, VerificationError
 from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
@@ -18,12 +17,14 @@ from graphopt.io.shapes import with_fixed_shapes
 from graphopt.ir.model import Model
 from graphopt.optimization import Optimization, Options, Progress
 from graphopt.padding.outputs import Reading
-from graphopt.result import Result
-from graphopt.verify import feeds, measures
+from graphopt.results import figures
+from graphopt.results.model import Result
 from graphopt.verify.batches import freed_and_checked
-from graphopt.verify.feeds import FeedSource
-from graphopt.verify.reference import Verdict
-from graphopt.verify.trials import trials
+from graphopt.verify.inputs import feeds
+from graphopt.verify.inputs.feeds import FeedSource
+from graphopt.verify.judging import measures
+from graphopt.verify.judging.reference import Verdict
+from graphopt.verify.running.trials import trials
 
 
 @dataclass(frozen=True)

@@ -22,9 +22,9 @@ from graphopt.ir.model import Model
 from graphopt.ir.node import Value
 from graphopt.ir.operators import is_random
 from graphopt.serving.cuda import cuda_options
-from graphopt.verify.feeds import Feeds
-from graphopt.verify.pinning import pinned
-from graphopt.verify.worker import Allowance, Opening, RemoteSession, Worker, worker
+from graphopt.verify.inputs.feeds import Feeds
+from graphopt.verify.running.pinning import pinned
+from graphopt.verify.running.worker import Allowance, Opening, RemoteSession, Worker, worker
 
 
 @dataclass(frozen=True)

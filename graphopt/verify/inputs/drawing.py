@@ -12,7 +12,7 @@ from graphopt.ir import scalar as sc
 from graphopt.ir.dtypes import DType
 from graphopt.ir.scalar import Expr
 from graphopt.ir.tensor import Array
-from graphopt.verify.uses import Use
+from graphopt.verify.inputs.uses import Use
 
 Masking = Literal["padded", "holed", "full", "inverted"]
 _MASKED_SCORE = -1e4  # it fits float16

@@ -9,14 +9,14 @@ from typing import Any
 
 from graphopt.io.runtime import CPU, RuntimeFailure
 from graphopt.ir.model import Model
-from graphopt.verify import measures
-from graphopt.verify.cases import Case, Cases, doubt_of_outputs, given_cases, guessed_cases
-from graphopt.verify.compare import Tolerance
-from graphopt.verify.feeds import Feeds, Sample
-from graphopt.verify.measures import Limit, Measure
-from graphopt.verify.rounding import Finding, Hearing, Rounding, Status, gravest, worst
-from graphopt.verify.trials import Side, Trials
-from graphopt.verify.triviality import Triviality
+from graphopt.verify.inputs.cases import Case, Cases, doubt_of_outputs, given_cases, guessed_cases
+from graphopt.verify.inputs.feeds import Feeds, Sample
+from graphopt.verify.inputs.triviality import Triviality
+from graphopt.verify.judging import measures
+from graphopt.verify.judging.compare import Tolerance
+from graphopt.verify.judging.measures import Limit, Measure
+from graphopt.verify.judging.rounding import Evidence, Finding, Rounding, Status, gravest, worst
+from graphopt.verify.running.trials import Side, Trials
 
 Measures = Mapping[str, Measure]  # by output
 
@@ -71,7 +71,7 @@ class Reference:
         self.cases = self._settled(given, models)
         self.feeds: Feeds | None = next((case.feeds for case in self.cases.found), None)
         rounding = Rounding(side, trials, self.tolerance)
-        self._hearings = {c: Hearing(rounding, c.feeds, c.allowance) for c in self.cases.found}
+        self._evidence = {c: Evidence(rounding, c.feeds, c.allowance) for c in self.cases.found}
 
     def _settled(self, given: Sequence[Sample], models: Sequence[Model]) -> Cases:
         try:
@@ -161,7 +161,7 @@ class Reference:
     ) -> Finding:
         wanted = zip(self._names, case.outputs[provider], strict=True)
         return gravest(
-            self._hearings[case].judge(index, name, got.get(name), want, by_kernels)
+            self._evidence[case].judge(index, name, got.get(name), want, by_kernels)
             for index, (name, want) in enumerate(wanted)
             if self.tolerance.is_firm or not measures.is_limited(measured[name], self._limits[name])
         )

@@ -1,6 +1,6 @@
 """Telling a wrong result from one that rounding explains.
 
-Outputs that are out of tolerance get a second hearing. The reference is run in float64, and with
+Outputs that are out of tolerance are looked at again. The reference is run in float64, and with
 its roundings shaken. Those runs show how far a right result can be from it, element by element.
 If that is far, a result still passes by being about as near to float64 as the reference is.
 """
@@ -19,12 +19,12 @@ import numpy as np
 from graphopt.io.runtime import RuntimeFailure
 from graphopt.ir.model import Model
 from graphopt.ir.tensor import Array
-from graphopt.verify import variants
-from graphopt.verify.compare import Expected, Tolerance, distance, is_float, misfit, tensors
-from graphopt.verify.feeds import Feeds
-from graphopt.verify.measures import measure
-from graphopt.verify.trials import Side, Trials
-from graphopt.verify.worker import Allowance, RemoteSession
+from graphopt.verify.inputs.feeds import Feeds
+from graphopt.verify.judging.compare import Expected, Tolerance, distance, is_float, misfit, tensors
+from graphopt.verify.judging.measures import measure
+from graphopt.verify.running import variants
+from graphopt.verify.running.trials import Side, Trials
+from graphopt.verify.running.worker import Allowance, RemoteSession
 
 Status = Literal["passed", "failed", "inconclusive", "skipped"]
 _SALTS = (12345.6, 23456.7, 34567.8, 45678.9)
@@ -88,7 +88,7 @@ class Rounding:
         return None
 
 
-class Hearing:
+class Evidence:
     """What is known of a model's outputs on one set of feeds."""
 
     def __init__(self, rounding: Rounding, feeds: Feeds, allowance: Allowance) -> None:
@@ -132,7 +132,7 @@ class Hearing:
                 truth = Expected(expected.label, exact[0], tolerance)
                 wrong = missed & truth.missed(distance(ours, truth.want))
                 if not wrong.any():
-                    return _acquittal(ours, expected, missed)
+                    return _sided_with_float64(ours, expected, missed)
                 missed = wrong
             if by_kernels and self._rounding.has_products and _overflows(ours, expected, missed):
                 return Finding("inconclusive", _OVERFLOW)
@@ -179,7 +179,7 @@ def _is_as_near(got: Array, want: Array, exact: Array, disputed: Array) -> bool:
     return _rms(ours[disputed]) <= _AS_NEAR * max(_rms(theirs[disputed]), _rms(theirs))
 
 
-def _acquittal(got: Array, expected: Expected, missed: Array) -> Finding:
+def _sided_with_float64(got: Array, expected: Expected, missed: Array) -> Finding:
     if (missed & (got != got)).any():
         return Finding("inconclusive", _DROPPED_NAN)
     if not (missed & (distance(got, expected.want) > expected.broadly_allowed)).any():

@@ -1,0 +1,1 @@
+"""The route from a request to a result, for a model or a folder."""

@@ -1,0 +1,1 @@
+"""What a run gives back: its figures, and the files that it saves."""

@@ -1,0 +1,1 @@
+"""Deciding whether two outputs agree, and whether rounding explains it if they do not."""

@@ -1,0 +1,1 @@
+"""Running a model, or a variant of it, in a process of its own."""
