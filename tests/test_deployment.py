@@ -17,6 +17,7 @@ from tests.helpers import assert_same, draw, parse, run
 from tests.passes.test_attention import block
 from tests.test_library import gate, sabotage
 
+pytestmark = pytest.mark.every_target
 ROOT = Path(__file__).parent.parent
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 OLDEST_ORT = "1.18.0"

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import onnx
+import pytest
 
 from examples import transformer_block
 from tests.helpers import parse

@@ -25,7 +25,10 @@ from tests.test_library import gate, sabotage
 
 __all__ = ["cli", "save"]
 
-pytestmark = pytest.mark.skipif(host().name != "linux-x86_64", reason="it is the build machine")
+pytestmark = [
+    pytest.mark.every_target,
+    pytest.mark.skipif(host().name != "linux-x86_64", reason="it is the build machine"),
+]
 # Between them, its kernels use threads, scratch memory, libm, float16 and the matrix tiles.
 MODEL = """(float[N,259] a, float16[N,259] b)
     => (float[N,80] y, float[1,1] mean, float16[N,259] h) {

@@ -16,6 +16,7 @@ from tests.helpers import assert_same, draw, parse, run
 from tests.kernels.test_products import linear
 from tests.test_deployment import PIP, ROOT
 
+pytestmark = pytest.mark.every_target
 PLAINLY = """import onnxruntime
 options = onnxruntime.SessionOptions()
 options.register_custom_ops_library("out/graphopt.so")
