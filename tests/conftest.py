@@ -9,6 +9,7 @@ from graphopt.io.runtime import has_gpu
 from graphopt.platforms import host
 from tests.arm import emulate_arm
 from tests.fuzz.batches import runnable_targets
+from tests.instructions.modelled import EXTENSIONS, use_models_of
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -16,6 +17,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--arm", action="store_true", help="run the CPU's kernels under qemu-aarch64")
+    parser.addoption("--modelled", choices=EXTENSIONS, help="as if this CPU had that extension")
 
 
 def pytest_configure(config):
@@ -39,10 +41,12 @@ def _on_arm_if_asked(request, tmp_path_factory):
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _only_the_targets_that_run_here(request):
+def _only_the_targets_that_run_here(request, tmp_path_factory):
     """Compiling the others is a third of a build. A module marked `every_target` has them all."""
     with pytest.MonkeyPatch.context() as patch:
-        if not request.node.get_closest_marker("every_target"):
+        if name := request.config.getoption("--modelled"):
+            use_models_of(name, patch, tmp_path_factory.mktemp("models"))
+        elif not request.node.get_closest_marker("every_target"):
             patch.setitem(targets._BY_MACHINE, host().machine, tuple(runnable_targets()))
         yield
 

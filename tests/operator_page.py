@@ -17,12 +17,17 @@ _HEAD = f"""\
 
 A model may hold any operator. These are the ones that graphopt has code of its own for, in opsets
 {OLDEST_OPSET} to {NEWEST_OPSET}. `python -m tests.operator_page` writes this page from that code.
+To see those of your model:
 
-- **Fused:** it can be part of a [kernel](kernels.md), on both devices or on the CPU alone.
+```sh
+graphopt inspect model.onnx --no-plan
+```
+
+- **Fused:** it can be part of a [kernel](optimisations.md#fusions), on one device or both.
 - **Shapes:** graphopt has a rule for its result's symbolic dims. Other standard operators get what
   onnx's own inference gives.
-- **Rules:** the [passes](passes.md) whose rule tables have an entry for it. Passes that look at the
-  whole graph, such as `fold-constants` and `cse`, are not listed.
+- **Rules:** the [passes](optimisations.md#passes) whose rule tables have an entry for it.
+  Passes that look at the whole graph, such as `cse`, are not listed.
 
 | Operator | Fused | Shapes | Rules |
 |---|---|---|---|

@@ -68,7 +68,7 @@ def optimize(
     tune: bool = False,
     progress: Progress = lambda stage, fraction: None,
 ) -> Result:
-    """Optimise a model, or a folder of them. The options are the command's; see docs/usage.md.
+    """Optimise a model, or a folder of them. The options are the command's; see docs/commands.md.
 
     Raises InputError for a model or an option that is not usable, BuildError if a compiler fails,
     and VerificationError if the result differs from the original or, with `strict`, if the check

@@ -1,1 +1,1 @@
-"""Differential fuzzing. `python -m tests.fuzz --help` has the long runs; see docs/fuzzing.md."""
+"""Differential fuzzing. `python -m tests.fuzz --help` has the long runs; see CONTRIBUTING.md."""

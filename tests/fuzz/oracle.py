@@ -18,7 +18,7 @@ from tests.fuzz.steps import interpret, reads, step
 
 _SHAKEN_RUNS, _MARGIN, _SHAKE_ULPS = 24, 3, 4
 _EPSILON = {"float16": 2**-10, "bfloat16": 2**-7, "float32": 2**-23, "float64": 2**-52}
-_FLUSHED = 2**-125  # a float32 Softmax may give 0 below this, as docs/kernels.md says
+_FLUSHED = 2**-125  # a float32 Softmax may give 0 below this, as docs/optimisations.md says
 
 _EXACT = {*ops.VIEWS, *ops.COMPARISONS} | set(
     """Abs Cast CastLike Ceil Concat ConcatFromSequence Constant ConstantOfShape DepthToSpace

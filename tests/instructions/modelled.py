@@ -9,7 +9,8 @@ from graphopt.platforms import PLATFORMS, host
 from tests.fuzz.batches import runnable_targets
 
 HERE = Path(__file__).parent
-BASE = next(target for target in runnable_targets() if len(target.instructions) > 1)
+_RUNNABLE = runnable_targets()
+BASE = next(target for target in _RUNNABLE if len(target.instructions) > 1)
 EXTENSIONS = {
     target.name: target
     for platform in PLATFORMS.values()
@@ -43,7 +44,8 @@ def use_models_of(name, monkeypatch, folder, error=0):
         (folder / f"mma_{instruction.name}.h").write_text(_header(instruction, error))
     target = BASE.extended(f"like_{name}_{error}", "", *own)
     target = replace(target, flags=(*target.flags, f"-I{folder}", f"-I{HERE}"))
-    monkeypatch.setitem(targets._BY_MACHINE, host().machine, (BASE, target))
+    plain = _RUNNABLE[: _RUNNABLE.index(BASE) + 1]
+    monkeypatch.setitem(targets._BY_MACHINE, host().machine, (*plain, target))
 
 
 def modelled_calls(path):

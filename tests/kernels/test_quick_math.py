@@ -1,4 +1,4 @@
-"""CUDA's quicker arithmetic: where it is used, and the errors that docs/kernels.md states."""
+"""CUDA's quicker arithmetic: where it is used, and the errors that docs/optimisations.md states."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""The CPU's vector functions, to the errors that docs/kernels.md states."""
+"""The CPU's vector functions, to the errors that docs/optimisations.md states."""
 
 import math
 

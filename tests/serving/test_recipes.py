@@ -1,4 +1,4 @@
-"""The recipes of docs/packages.md, against the packages themselves.
+"""The recipes of docs/serving.md, against the packages themselves.
 
 pip install -e '.[recipes]' && pytest tests/serving/test_recipes.py
 """

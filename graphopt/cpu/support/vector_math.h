@@ -1,5 +1,5 @@
 // Elementary functions on vectors. The coefficients are minimax fits of the relative error;
-// docs/kernels.md gives the errors that result.
+// docs/optimisations.md gives the errors that result.
 #pragma once
 
 #include "simd.h"
