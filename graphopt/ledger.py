@@ -5,7 +5,7 @@ from __future__ import annotations
 import filecmp
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,18 @@ def fingerprint(model: Path | bytes) -> str:
     if isinstance(model, bytes):
         return f"{len(model)}:{hashlib.sha256(model).hexdigest()}"
     return f"{model.stat().st_size}:{_digest(model)}"
+
+
+def originals_of(folder: Path, models: Iterable[Path]) -> dict[str, Path]:
+    """The models by their fingerprints. One that graphopt wrote there goes by its original's."""
+    earlier = read_ledger(folder / FOLDER_LEDGER)
+    origins = {name: key for key, name in earlier.get(ORIGINALS, {}).items()}
+    found = {}
+    for model in models:
+        name, own = model.as_posix(), fingerprint(folder / model)
+        is_ours = name in origins and own.endswith(f":{earlier.get(_DIGESTS, {}).get(name)}")
+        found[origins[name] if is_ours else own] = model
+    return found
 
 
 def write_ledger(ledger: Path, fields: Mapping[str, Any]) -> None:

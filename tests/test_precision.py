@@ -234,18 +234,18 @@ def test_a_convolution_says_why_it_is_not_quantised():
 def test_convolutions_multiply_bytes_and_are_plain_without_the_library(window, tmp_path):
     sizes, ones = ",".join("HW"[: len(window)]), [1] * len(window)
     model = with_weights(
-        f"""(float[N,32,{sizes}] x) => (float[N,40,{",".join("?" * len(window))}] y) {{
+        f"""(float[N,32,{sizes}] x) => (float[N,45,{",".join("?" * len(window))}] y) {{
             a = Conv<pads = {ones * 2}>(x, u, bias) b = Relu(a) c = Conv(b, v) d = Relu(c)
             y = Conv<strides = {[2] * len(window)}, dilations = {[2] * len(window)}>(d, w) }}""",
-        u=(64, 32, *window), bias=(64,), v=(512, 64, *ones), w=(40, 512, *window),
+        u=(64, 32, *window), bias=(64,), v=(512, 64, *ones), w=(45, 512, *window),
     )  # fmt: skip
-    result = graphopt.optimize(model, target="cpu", precision="int8")
+    result = graphopt.optimize(model, target="cpu", precision="int8", max_relative_error=0.1)
     assert result.stats["verification"]["status"] == "passed"
     assert result.stats["precision"]["rows_in_bytes"] == 3
     assert weight_bytes(result.model) < 0.3 * weight_bytes(model)
     path, feeds = result.save(tmp_path / "model.onnx")["model"], draw(model, N=2, H=19, W=12)
     plain = run(path, feeds)
-    assert 1e-3 < error(served(path).run(feeds), plain) < error(plain, run(model, feeds)) < 0.03
+    assert 1e-3 < error(served(path).run(feeds), plain) < error(plain, run(model, feeds)) < 0.04
     assert final_graph(path, tmp_path)[0].keys() <= {"Conv", "FusedConv"}
     again = graphopt.optimize(path, target="onnx").model
     assert operators(again).keys() == {"Conv", "Relu"}

@@ -13,7 +13,7 @@ from graphopt.driver.job import Job, Request
 from graphopt.errors import InputError, VerificationError
 from graphopt.io.reading import Source
 from graphopt.io.runtime import blaming_invalid
-from graphopt.ledger import fingerprint
+from graphopt.ledger import originals_of
 from graphopt.optimization import compile_together
 from graphopt.padding.outputs import Reading
 from graphopt.results import figures
@@ -49,7 +49,7 @@ def optimize_folder(folder: Path, request: Request) -> FolderResult:
     stats = _stats(results) | {"seconds": round(time.perf_counter() - started, 3)}
     # A file says nothing of the weights that lie outside it.
     whole = (name for name, job in jobs.items() if not job.run.source.data_files)
-    originals = {fingerprint(folder / name): name for name in whole}
+    originals = originals_of(folder, whole)
     return FolderResult(folder, results, others, stats, build.libraries, sources, originals)
 
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from graphopt.fusion.decompose import DECOMPOSITIONS
 from graphopt.fusion.decompose.primitives import Refusal
 from graphopt.fusion.decompose.skipping import LIVE_ROWS, Axes
 from graphopt.fusion.kernel import Kernel
@@ -168,7 +169,8 @@ def _at_hand(opened: Opened, kernels: Mapping[str, Kernel]) -> dict[Value, Value
         kernel = kernels[node.op.name] if isinstance(node, Call) else None
         if kernel and kernel.is_paired and not kernel.has_products:
             return False
-        return node not in late or inner.node in needing
+        can_repeat = inner.kind in DECOMPOSITIONS or inner.type.values is not None
+        return node not in late or inner.node in needing or not can_repeat
 
     return {inner: value for value, inner in opened.inner.items() if is_at_hand(value.node, inner)}
 

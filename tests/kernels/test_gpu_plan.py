@@ -101,7 +101,7 @@ def test_what_the_cpu_would_do_lane_by_lane_is_fused_for_the_gpu():
 def test_the_commands_show_which_kernels_are_the_gpus(tmp_path):
     onnx.save(small_mobilenet(), original := tmp_path / "model.onnx")
     made = CliRunner().invoke(main, ["optimize", str(original), "--arch", "sm_80", "--no-verify"])
-    assert "GPU: Conv Clip" in made.output and "CPU: Conv Clip" in made.output
+    assert "On CUDA" in made.output and "On a CPU  100%" in made.output
     shown = CliRunner().invoke(main, ["inspect", str(tmp_path / "model.opt.onnx"), "--json"])
     depthwise = (k for k in json.loads(shown.output)["gpu_kernels"] if k["operators"][0] == "Conv")
     convolutions = (node for node in small_mobilenet().graph.node if node.op_type == "Conv")

@@ -110,6 +110,8 @@ def _program(
             value.tensor is None or value.dtype.is_float for value in node.operands
         ):
             raise Refusal(f"before opset {_TYPED_CONSTANTS}, a function's constants are floats")
+        if node not in own_rules and node.kind not in rules:
+            raise Refusal(f"kernels do not hold any {node.op.name}")
         try:
             made = (own_rules.get(node) or rules[node.kind])(Site(node, program, tensor))
             results = [made] if isinstance(made, Formula) else made

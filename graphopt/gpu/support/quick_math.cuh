@@ -1,5 +1,5 @@
 // Functions for results that are rounded to 16 bits. The coefficients are minimax fits;
-// docs/kernels.md gives the errors that result.
+// docs/optimisations.md gives the errors that result.
 #pragma once
 
 #include "vector.cuh"
