@@ -46,8 +46,9 @@ def originals_of(folder: Path, models: Iterable[Path]) -> dict[str, Path]:
     found = {}
     for model in models:
         name, own = model.as_posix(), fingerprint(folder / model)
-        is_ours = name in origins and own.endswith(f":{earlier.get(_DIGESTS, {}).get(name)}")
-        found[origins[name] if is_ours else own] = model
+        is_ours = own.endswith(f":{earlier.get(_DIGESTS, {}).get(name)}")
+        if key := origins.get(name) if is_ours else own:
+            found[key] = model
     return found
 
 
