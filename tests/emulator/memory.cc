@@ -44,8 +44,9 @@ struct Allocation {
   bool holds(const char* at, size_t count) const { return start <= at && at + count <= start + size; }
 };
 
+// Shared, so that reserving it does not count against a limit on the process's data.
 char* const heap = static_cast<char*>(mmap(nullptr, 3 * kMargin, PROT_READ | PROT_WRITE,
-                                           MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+                                           MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
 size_t used;
 std::vector<Allocation> allocations;
 Allocation shared[kMaxPeers];
