@@ -46,6 +46,8 @@ from graphopt.verify.inputs.feeds import Sample
 from graphopt.verify.judging.measures import Limit
 from graphopt.verify.judging.reference import Criteria, Reference, Verdict
 from graphopt.verify.models import Subject, verify
+from graphopt.verify.running import worker
+from graphopt.verify.running.crew import crew_size
 from graphopt.verify.running.trials import Side, trials
 from graphopt.version import FORMAT_VERSION, VERSION
 
@@ -361,6 +363,8 @@ def compile_together(runs: Sequence[Optimization], progress: Progress, to_run: b
         return Build()
     compiled, options = partial(progress, "Compiling"), runs[0].options
     compiled(0)
+    if to_run:
+        worker.prepare(crew_size(len(kernels)))
     for run in runs:
         run.optimised = replace(run.optimised, library_id=library_id(kernels))
     domain, platforms = runs[0].optimised.call_domain, platforms_named(options.platform)

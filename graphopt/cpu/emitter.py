@@ -29,8 +29,8 @@ _VECTOR_CASTS = {
 }
 
 
-def emit(name: str, schedule: Schedule, quick: frozenset[str]) -> Printed:
-    build = partial(build_loops, peel=True, quick=quick & _QUICK_OPERATIONS)
+def emit(name: str, schedule: Schedule, quick: frozenset[str], peel: bool = True) -> Printed:
+    build = partial(build_loops, peel=peel, quick=quick & _QUICK_OPERATIONS)
     function = (
         build_pipeline(schedule, build) if isinstance(schedule, Pipeline) else build(schedule)
     )
@@ -134,4 +134,5 @@ class _CpuPrinter(Printer):
 
     def frame(self, parameters: list[str]) -> tuple[list[str], list[str]]:
         parameters = ["Index begin", "Index end", "Fault& fault", *parameters]
-        return [f"void {self.name}(", f"    {', '.join(parameters)}) {{"], []
+        # Inlined into its launcher's closures, it would be optimised again in each of them.
+        return [f"GRAPHOPT_OUTLINED void {self.name}(", f"    {', '.join(parameters)}) {{"], []

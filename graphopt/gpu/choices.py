@@ -17,6 +17,7 @@ from graphopt.fusion.schedule.splitting import across_grid, joined_in
 from graphopt.gpu import sizes
 from graphopt.gpu.attention import Fork, attend
 from graphopt.gpu.schedules import (
+    elementwise,
     in_shared_memory,
     inner_reduction,
     outer_reduction,
@@ -42,15 +43,16 @@ def choose(nest: Nest, usual: bool, tuning: Tuning) -> Choice:
     choice = Choice(tuning.avoided)
     if not nest.columns:
         lead, run = inner_run(nest, nest.rows)
-        if usual and (axis := sliding_axis(nest)) is not None:
+        if not usual:
+            return choice.otherwise(partial(elementwise, nest))
+        if (axis := sliding_axis(nest)) is not None:
             band = band_length(nest, axis)
             choice.offer(extent(axis) >= band, partial(stencil, nest, axis, band))
-        if usual and (found := transposed_axis(nest, lead)) is not None:
+            return choice.otherwise(partial(elementwise, nest))
+        if (found := transposed_axis(nest, lead)) is not None:
             roomy = (extent(found[0]) >= sizes.MIN_TILE) & (volume(run) >= sizes.MIN_TILE)
             if sizes.tiled_bytes(nest, found[1]) * WARP * WARP <= sizes.LEAST_SHARED:
                 choice.offer(roomy, partial(transpose, nest, *found))
-        if usual and lead and not volume(run).is_const:
-            choice.offer(volume(run) < sizes.SHORT_RUN, partial(pointwise, nest, flat=True))
         return choice.otherwise(partial(pointwise, nest, block=tuning.scaled(sizes.BLOCK)))
 
     length, streaming = volume(nest.columns), in_fewer_sweeps(nest)
@@ -63,8 +65,8 @@ def choose(nest: Nest, usual: bool, tuning: Tuning) -> Choice:
             idle = (_blocks(whole) < sizes.BUSY_BLOCKS) & (length >= 512)
             choice.offer(idle, lambda: split(partial(outer_reduction, split=True)))
         return choice.otherwise(lambda: whole)
-    vectors = row_vectors(nest)
-    if usual or vectors.is_const:
+    if usual:
+        vectors = row_vectors(nest)
         count = _kept_vectors(nest, tuning.scaled(sizes.USUAL_ELEMENTS))
         fits = (vectors > 0) & (vectors <= count * sizes.ROW_THREADS)
         choice.offer(fits, partial(persistent, nest, count))

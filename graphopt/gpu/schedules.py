@@ -16,13 +16,11 @@ from graphopt.ir import scalar as sc
 from graphopt.ir.scalar import Expr
 
 
-def _vectorised(
-    domain: Domain, nest: Nest, axes: Index, flat: bool = False, align: bool = True
-) -> Axis:
+def _vectorised(domain: Domain, nest: Nest, axes: Index, align: bool = True) -> Axis:
     """All the axes as one axis of vectors, each within a run and at an aligned address."""
     width, (lead, run) = sizes.lanes(nest, axes), inner_run(nest, axes)
     length = volume(run)
-    if flat or (length.hi < sizes.SHORT_RUN and length % width is not sc.ZERO):
+    if length.hi < sizes.SHORT_RUN and length % width is not sc.ZERO:
         lead, run, align = (), axes, False
     merged = domain.merge(domain.axes(run), "run")
     streams = contiguous_along(nest, run[-1]) if run and align else []
@@ -49,12 +47,20 @@ def onto(domain: Domain, axis: Axis, binding: Binding, size: Expr | int, name: s
     return rest
 
 
-def pointwise(nest: Nest, flat: bool = False, block: int | None = None) -> Schedule:
+def pointwise(nest: Nest, block: int | None = None) -> Schedule:
     domain = Domain(nest.rows)
-    vectors = _vectorised(domain, nest, nest.rows, flat)
+    vectors = _vectorised(domain, nest, nest.rows)
     blocks = onto(domain, vectors, Binding.THREAD_X, block or sizes.BLOCK, "block")
     domain.bind(Binding.GRID, blocks)
     return Schedule("pointwise", nest, domain)
+
+
+def elementwise(nest: Nest) -> Schedule:
+    """One element for each thread: the least code, for sizes that are seldom met."""
+    domain = Domain(nest.rows)
+    elements = domain.merge(domain.axes(nest.rows), "elements")
+    domain.bind(Binding.GRID, onto(domain, elements, Binding.THREAD_X, sizes.BLOCK, "block"))
+    return Schedule("elementwise", nest, domain)
 
 
 def transpose(nest: Nest, axis: Expr, accesses: list[Access]) -> Schedule:

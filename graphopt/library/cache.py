@@ -18,7 +18,7 @@ MAX_BYTES = 2 << 30
 MAX_IDLE_DAYS = 30
 _DAY = 24 * 60 * 60
 _SHELVES = ("kernels", "libraries", "runtime", "tuning")
-_ENTRY = re.compile(r"[0-9a-f]{12,32}(\.so|\.dll|\.dylib|\.json)?")
+_ENTRY = re.compile(r"[0-9a-f]{12,32}(\.o|\.so|\.dll|\.dylib|\.json)?")
 
 
 def cache_folder() -> Path:

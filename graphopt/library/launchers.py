@@ -9,7 +9,7 @@ from typing import TypeAlias
 from graphopt.cpu import attention, products
 from graphopt.cpu import emitter as cpu_emitter
 from graphopt.cpu import schedules as cpu_schedules
-from graphopt.cpu.dispatch import owners, upgrades
+from graphopt.cpu.dispatch import is_fallback, owners, upgrades
 from graphopt.cpu.operands import Product
 from graphopt.cpu.targets import Target
 from graphopt.fusion.cost import work_of
@@ -196,6 +196,8 @@ class CpuLauncher(Launcher):
         kernel = self.kernel
         if kernel.precondition is not None:  # its work is slight, so one schedule each will do
             return [("", self._plan(kernel.usual, usual=False))]
+        if is_fallback(kernel, self.target) and not self.binds:
+            return [("", self._plan(kernel.general, usual=False))]
         if not self._upgrades:
             in_place = [("in_place", self._plan(kernel.in_place, usual=True))] if self.binds else []
             return [*in_place, *super().cases()]
@@ -220,7 +222,9 @@ class CpuLauncher(Launcher):
                 yield cpu_schedules.choose(nest, usual, self.kernel.tuning.on("cpu"))
 
     def start(self, name: str, schedule: Schedule, plan: Plan, usual: bool) -> list[str]:
-        printed = cpu_emitter.emit(name, schedule, self.quick)
+        printed = cpu_emitter.emit(
+            name, schedule, self.quick, peel=usual or self.kernel.has_products
+        )
         self.functions.append(printed)
         tasks = printed.host(extent(printed.function.task))
         # The runtime cuts the work into pieces of one size, so less work means a coarser grain.

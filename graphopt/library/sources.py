@@ -56,12 +56,14 @@ def _instruction_headers(target: Target) -> Iterator[str]:
 
 def cpu_source(kernel: Kernel, built_for: Sequence[Target] = targets()) -> str:
     """It is compiled once for each target. Only products are scheduled for each in its own way."""
-    if not kernel.has_products:
-        return _file(["call.h", "cpu.h"], *_cpu_code(kernel, built_for[-1]))
-    includes, parts = list[str](), list[str]()
-    for target in compiled_for(kernel, built_for):
-        includes += _instruction_headers(target)
-        parts += [f"#ifdef GRAPHOPT_FOR_{target.name}", *_cpu_code(kernel, target), "#endif"]
+    own, includes, parts = compiled_for(kernel, built_for), list[str](), list[str]()
+    alike: dict[object, list[Target]] = {}
+    for target in own:
+        includes += _instruction_headers(target) if kernel.has_products else ()
+        alike.setdefault(target if kernel.has_products else target.rare, []).append(target)
+    for group in alike.values():
+        test = " || ".join(f"defined(GRAPHOPT_FOR_{target.name})" for target in group)
+        parts += [f"#if {test}", *_cpu_code(kernel, group[-1]), "#endif"]
     return "\n".join([*includes, _file(["call.h", "cpu.h"], *parts)])
 
 
@@ -103,14 +105,38 @@ def _tests(target: Target) -> str:
     return f'    {{"{target.name}", [] {{ return {runs_here}; }}}},'
 
 
+def image_symbol(module: Sequence[Kernel], suffix: str) -> str:
+    return f"{module[0].name}_{suffix.replace('.', '_')}"
+
+
+def images_source(symbols: Iterable[str]) -> str:
+    """It embeds a file of each name."""
+    return _file(["table.h"], *(f"EMBED({symbol});" for symbol in symbols))
+
+
+def _image_list(module: Sequence[Kernel], images: Mapping[str, int]) -> Iterator[str]:
+    entries = []
+    for suffix, architecture in images.items():
+        symbol = image_symbol(module, suffix)
+        yield f"EMBEDDED({symbol});"
+        entries.append(f"{{{architecture}, {str(suffix.endswith('ptx')).lower()}, {symbol}}}")
+    yield f"const Image {module[0].name}_images[] = {{{', '.join(entries)}}};\n"
+
+
 def library_source(
     domain: str,
     kernels: Sequence[Kernel],
     built_for: Sequence[Target],
+    modules: Sequence[Sequence[Kernel]],
     images: Mapping[str, int],
 ) -> str:
-    """The table of ops. `images` gives the architecture of each kernel's device code by suffix."""
-    head, lines, entries = ["arm.h", "table.h", "x86.h"], [], []
+    """The table of ops. The kernels of a module share their device code.
+
+    `images` gives the architecture of each version of that code, by suffix.
+    """
+    head, entries = ["arm.h", "table.h", "x86.h"], []
+    lines = [line for module in modules if images for line in _image_list(module, images)]
+    module_of = {kernel: module[0].name for module in modules for kernel in module}
     for kernel in kernels:
         name = kernel.name
         own = compiled_for(kernel, built_for)
@@ -124,13 +150,7 @@ def library_source(
         entry += f", Device::{kernel.device.name}, {str(kernel.is_random).lower()}"
         if images and kernel.device is not Device.CPU:
             head.append(f"{name}.launch.cc")
-            found = []
-            for suffix, architecture in images.items():
-                symbol = f"{name}_{suffix.replace('.', '_')}"
-                lines.append(f'EMBED({symbol}, "{name}.{suffix}");')
-                found.append(f"{{{architecture}, {str(suffix.endswith('ptx')).lower()}, {symbol}}}")
-            lines.append(f"const Image {name}_images[] = {{{', '.join(found)}}};")
-            entry += f", cuda::{name}, LIST({name}_functions), LIST({name}_images)"
+            entry += f", cuda::{name}, LIST({name}_functions), LIST({module_of[kernel]}_images)"
             if kernel.has_products:
                 entry += f", {{{kernel.factor_type.code}, {kernel.factor_type.size}}}"
         entries.append(f"    {{{entry}}},")

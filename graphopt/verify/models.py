@@ -13,6 +13,7 @@ from graphopt.verify.coverage import check_in_model, doubt_of_unchecked
 from graphopt.verify.judging.reference import Reference, Verdict
 from graphopt.verify.judging.rounding import Finding
 from graphopt.verify.kernels import check_kernel
+from graphopt.verify.running.crew import checked_by_crew
 from graphopt.verify.running.trials import Side, Trials
 from graphopt.verify.running.variants import inlined
 
@@ -42,8 +43,12 @@ class Subject:
     def kernel_findings(self, trials: Trials) -> Iterator[tuple[str, Finding]]:
         """Of each kernel alone, by its name."""
         whole = Side(self.optimised, library=self.build.library)
-        for kernel in self.kernels if whole.library else ():
-            yield kernel.name, check_kernel(kernel, whole, trials, self.providers)
+        providers, kernels = self.providers, self.kernels if whole.library else ()
+
+        def check(kernel: Kernel, bench: Trials) -> tuple[str, Finding]:
+            return kernel.name, check_kernel(kernel, whole, bench, providers)
+
+        return checked_by_crew(check, kernels, trials)
 
 
 def verify(subject: Subject, reference: Reference, strict: bool = False) -> Verdict:

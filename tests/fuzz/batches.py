@@ -51,7 +51,6 @@ class Batch:
                         continue
                     self.device[kernel.name], launcher = sources.cuda_sources(kernel)
                     (self.folder / f"{kernel.name}.launch.cc").write_text(launcher)
-                    (self.folder / f"{kernel.name}.ptx").write_text(".target sm_90\0")
             return Build(resources=defaultdict(dict))
 
         with mock.patch.multiple(
@@ -63,8 +62,14 @@ class Batch:
         compiler, folder = Compiler.find(), self.folder
         (target,) = (target for target in targets() if target.name == isa)
         kernels = list(self.kernels.values())
-        table = sources.library_source(self.domain, kernels, [target], {"ptx": 90})
-        (folder / "batch.cc").write_text("".join([*self.cpu.values(), table]))
+        module = [kernel for kernel in kernels if kernel.name in self.device]
+        images = {"ptx": 90} if module else {}
+        texts = [sources.library_source(self.domain, kernels, [target], [module], images)]
+        if module:
+            symbol = sources.image_symbol(module, "ptx")
+            (folder / symbol).write_text(".target sm_90\0")
+            texts.append(sources.images_source([symbol]))
+        (folder / "batch.cc").write_text("".join([*self.cpu.values(), *texts]))
         flags = [*flags, *target.compiler_flags]
         compiler.compile(folder / "batch.cc", folder / "batch.o", flags)
         compiler.link([folder / "batch.o", *_runtime(compiler)], folder / "batch.so")

@@ -4,6 +4,7 @@
 
 #include GRAPHOPT_TARGET
 
+#define GRAPHOPT_OUTLINED __attribute__((noinline))
 #define EACH_LANE(count) for (Index lane = 0; lane < (count); ++lane)
 #define LANEWISE(T, element) from_lanes<T>([&](Index lane) { return element; })
 

@@ -32,7 +32,10 @@ _THREADS = (Binding.THREAD_X, Binding.THREAD_Y, Binding.THREAD_Z)
 
 
 def build_loops(schedule: Schedule, *, peel: bool = False, quick: Collection[str] = ()) -> Function:
-    """With `peel`, full vectors get a loop of their own. `quick` are operations that may be so."""
+    """With `peel`, full vectors and the likely case get loops of their own.
+
+    `quick` are the operations that may be so.
+    """
     function = _LoopBuilder(schedule, peel).function()
     return quickened(function, quick) if quick else function
 
@@ -49,6 +52,7 @@ class _LoopBuilder:
         self.on_grid = sc.Rewrite(dict(zip(grid, unravel(self.task, extents(grid)), strict=True)))
         self.row_bounds = self.on_grid(self.consumer.bounds(reduction=False))
         self.column_bounds = self.on_grid(domain.bounds(reduction=True))
+        self.peel = peel
         self.storage = Storage(schedule, self.on_grid, peel)
         bounds = self.row_bounds & self.column_bounds
         self.loops = Loops(domain, bounds, self.lane, peel)
@@ -93,7 +97,7 @@ class _LoopBuilder:
     def _rows(self) -> Sequence[Statement]:
         """The likely case is told from the rest in the outermost loop that can."""
         outer, likely = self.schedule.outer, self.on_grid(self.schedule.likely)
-        if likely.is_const or self.lane in likely.free:
+        if not self.peel or likely.is_const or self.lane in likely.free:
             return self.staging_loops.around(outer, {}, self._row)
         count = max((i + 1 for i, leaf in enumerate(outer) if leaf.index in likely.free), default=0)
         open_ = frozenset(leaf.index for leaf in outer[:count])

@@ -7,6 +7,12 @@
 
 namespace graphopt {
 
+// Out of line, or each lane would have its own copy of the rounds.
+static __device__ __noinline__ float unaligned_uniform(uint64 key, uint64 run, uint64 mask,
+                                                       int64 place, int64 element) {
+  return uniform(key, run, mask, place, element);
+}
+
 // Of the elements from `first` on.
 template <int N>
 GRAPHOPT_INLINE Vec<float, N> uniform_lanes(uint64 key, uint64 run, uint64 mask, int64 place,
@@ -19,7 +25,7 @@ GRAPHOPT_INLINE Vec<float, N> uniform_lanes(uint64 key, uint64 run, uint64 mask,
       return LANEWISE(float, N, fraction_of(blocks[lane / 4].words[lane % 4]));
     }
   }
-  return LANEWISE(float, N, uniform(key, run, mask, place, first + lane));
+  return LANEWISE(float, N, unaligned_uniform(key, run, mask, place, first + lane));
 }
 
 // A replayed CUDA graph runs no host code, so the device counts the runs. The other launches read

@@ -32,6 +32,8 @@ _SMALL = 1 << 24  # beside which no index of 32 bits overflows
 
 def _alike(what: str, a: Operand, b: Operand) -> tuple[Expr, Expr]:
     """Both as expressions of one type; a Python number takes the type of the other."""
+    if isinstance(a, Expr) and isinstance(b, Expr) and a.dtype is b.dtype:
+        return a, b
     dtype = a.dtype if isinstance(a, Expr) else b.dtype if isinstance(b, Expr) else INDEX
     for literal in (a, b):
         if isinstance(literal, float) and not dtype.is_float:

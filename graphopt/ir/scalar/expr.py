@@ -7,6 +7,7 @@ import threading
 import weakref
 import zlib
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import TypeAlias
 
 import numpy as np
@@ -20,6 +21,8 @@ Terms: TypeAlias = "dict[Monomial, int]"
 
 UNBOUNDED = 1 << 200
 MAX_DIM = 1 << 48
+# For a pure function of expressions. Kernels of one model repeat most of their index arithmetic.
+remembered = lru_cache(maxsize=1 << 15)
 
 
 class Expr:
@@ -162,10 +165,15 @@ def by_rank(expr: Expr) -> tuple[int, str, int]:
     return expr.rank
 
 
+@remembered
+def _index(value: int) -> Expr:
+    return intern("const", INDEX, value=value, bounds=(value, value))
+
+
 def const(value: Number, dtype: DType = INDEX) -> Expr:
     """`value` rounded or wrapped into `dtype`."""
     if dtype is INDEX:
-        return intern("const", INDEX, value=int(value), bounds=(int(value), int(value)))
+        return _index(int(value))
     if dtype is BOOL:
         return intern("const", BOOL, value=bool(value))
     if dtype.is_integer:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
 
 from graphopt.ir.dtypes import BOOL, INDEX
 from graphopt.ir.scalar.expr import (
@@ -23,6 +22,7 @@ from graphopt.ir.scalar.expr import (
     intern,
     is_dim,
     is_position,
+    remembered,
 )
 from graphopt.ir.scalar.polynomial import (
     content,
@@ -35,8 +35,6 @@ from graphopt.ir.scalar.polynomial import (
     without,
 )
 
-_remembered = lru_cache(maxsize=1 << 14)
-
 
 def add_all(parts: Iterable[Expr]) -> Expr:
     terms = total(map(terms_of, parts))
@@ -45,16 +43,17 @@ def add_all(parts: Iterable[Expr]) -> Expr:
     return from_terms(terms)
 
 
-@_remembered
+@remembered
 def add(a: Expr, b: Expr) -> Expr:
     return add_all((a, b))
 
 
-@_remembered
+@remembered
 def mul(a: Expr, b: Expr) -> Expr:
     return from_terms(times(terms_of(a), terms_of(b)))
 
 
+@remembered
 def sub(a: Expr, b: Expr) -> Expr:
     return add(a, mul(b, const(-1)))
 
@@ -116,7 +115,7 @@ def _common_dims(rest: Expr, n: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
                 yield grain, coarse, fine
 
 
-@_remembered
+@remembered
 def floordiv(a: Expr, n: Expr) -> Expr:
     if n is ZERO:
         raise ZeroDivisionError("an index is divided by zero")
@@ -140,7 +139,7 @@ def floordiv(a: Expr, n: Expr) -> Expr:
     return add(whole, intern("floordiv", INDEX, (rest, n), None, (min(corners), max(corners))))
 
 
-@_remembered
+@remembered
 def mod(a: Expr, n: Expr) -> Expr:
     if n is ZERO:
         raise ZeroDivisionError("an index is divided by zero")
@@ -166,7 +165,7 @@ def _varies(expr: Expr) -> bool:
     return any(map(is_position, expr.free))
 
 
-@_remembered
+@remembered
 def _ceiling(expr: Expr) -> Expr:
     """An upper bound of `expr` in terms of dims alone."""
     if not _varies(expr):
@@ -192,7 +191,7 @@ def _ceiling(expr: Expr) -> Expr:
     return add_all(parts)
 
 
-@_remembered
+@remembered
 def is_nonnegative(expr: Expr) -> bool:
     """Whether `expr >= 0` can be proved."""
     if expr.lo >= 0 or expr.hi < 0:
@@ -214,7 +213,7 @@ def is_nonnegative(expr: Expr) -> bool:
     return False
 
 
-@_remembered
+@remembered
 def is_negative(expr: Expr) -> Expr:
     """The predicate `expr < 0`, which is the one form of every ordering of indices."""
     if is_nonnegative(expr):
@@ -226,7 +225,7 @@ def is_negative(expr: Expr) -> Expr:
     return intern("negative", BOOL, (expr,))
 
 
-@_remembered
+@remembered
 def is_zero(expr: Expr) -> Expr:
     if expr is ZERO:
         return TRUE
@@ -237,7 +236,7 @@ def is_zero(expr: Expr) -> Expr:
     return intern("zero", BOOL, (expr if leading > 0 else opposite,))
 
 
-@_remembered
+@remembered
 def extreme(op: str, a: Expr, b: Expr) -> Expr:
     """`min` or `max`."""
     for small, large in ((a, b), (b, a)):

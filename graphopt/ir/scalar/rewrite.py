@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from graphopt.ir.scalar import builder, indexing
-from graphopt.ir.scalar.expr import Expr, const, intern
+from graphopt.ir.scalar.expr import Expr, const, intern, remembered
 
 _BUILDERS: dict[str, Callable[..., Expr]] = {
     "add": builder.add,
@@ -36,8 +36,11 @@ _BUILDERS: dict[str, Callable[..., Expr]] = {
 
 def rebuild(expr: Expr, args: Sequence[Expr]) -> Expr:
     """The same operation on other operands, simplified afresh."""
-    if tuple(args) == expr.args:
-        return expr
+    return expr if tuple(args) == expr.args else _rebuilt(expr, tuple(args))
+
+
+@remembered
+def _rebuilt(expr: Expr, args: tuple[Expr, ...]) -> Expr:
     if expr.op == "sum":
         assert isinstance(expr.value, tuple)
         *scales, offset = expr.value
@@ -49,7 +52,7 @@ def rebuild(expr: Expr, args: Sequence[Expr]) -> Expr:
         return builder.cast(args[0], expr.dtype)
     if expr.op in _BUILDERS:
         return _BUILDERS[expr.op](*args)
-    return intern(expr.op, expr.dtype, tuple(args), expr.value, (expr.lo, expr.hi))
+    return intern(expr.op, expr.dtype, args, expr.value, (expr.lo, expr.hi))
 
 
 class Rewrite:
@@ -87,4 +90,9 @@ def substitute(expr: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
 
 def evaluate(expr: Expr, values: Mapping[Expr, int]) -> int:
     """The value of an index expression or predicate, given all its symbols."""
-    return int(substitute(expr, {symbol: const(values[symbol]) for symbol in expr.free}))
+    return _evaluated(expr, *(values[symbol] for symbol in expr.free))
+
+
+@remembered
+def _evaluated(expr: Expr, *numbers: int) -> int:
+    return int(substitute(expr, dict(zip(expr.free, map(const, numbers), strict=True))))

@@ -46,6 +46,8 @@ struct Loaded {
   const Operator* op;
   int device;
   DeviceKernels kernels;
+  const Image* image;
+  void* library;
   Loaded* next;
 };
 
@@ -118,24 +120,35 @@ const char* find_image(const Operator& op, int device, const Image** image) {
   return "a GPU is older than those that they were built for (see --arch)";
 }
 
-const char* load(const Operator& op, int ordinal, DeviceKernels& kernels) {
+// Several ops share an image, and a library serves every device.
+const char* load_library(Loaded& entry) {
+  for (const Loaded* earlier = loaded; earlier; earlier = earlier->next) {
+    if (earlier->image == entry.image) {
+      entry.library = earlier->library;
+      return nullptr;
+    }
+  }
+  return message(driver.cuLibraryLoadData(&entry.library, entry.image->code, nullptr, nullptr, 0,
+                                          nullptr, nullptr, 0));
+}
+
+const char* load(Loaded& entry) {
+  const Operator& op = *entry.op;
   if (const char* error = open_driver()) return error;
   int device, shared, multiprocessors, has_clusters;
-  const Image* image;
   CHECK(cuInit(0));
-  CHECK(cuDeviceGet(&device, ordinal));
-  if (const char* error = find_image(op, device, &image)) return error;
+  CHECK(cuDeviceGet(&device, entry.device));
+  if (const char* error = find_image(op, device, &entry.image)) return error;
   CHECK(cuDeviceGetAttribute(&shared, kSharedPerBlockOptIn, device));
   CHECK(cuDeviceGetAttribute(&multiprocessors, kMultiprocessors, device));
   CHECK(cuDeviceGetAttribute(&has_clusters, kHasClusters, device));
-  const bool clusters = has_clusters && image->architecture >= kFirstWithClusters &&
+  const bool clusters = has_clusters && entry.image->architecture >= kFirstWithClusters &&
                         multiprocessors >= kRoomForClusters;
-  kernels.limits = {shared, clusters ? kPortableCluster : 1};
-  void* library;
-  CHECK(cuLibraryLoadData(&library, image->code, nullptr, nullptr, 0, nullptr, nullptr, 0));
-  void** function = kernels.functions;
+  entry.kernels.limits = {shared, clusters ? kPortableCluster : 1};
+  if (const char* error = load_library(entry)) return error;
+  void** function = entry.kernels.functions;
   for (const char* name : op.functions) {
-    CHECK(cuLibraryGetKernel(function, library, name));
+    CHECK(cuLibraryGetKernel(function, entry.library, name));
     CHECK(cuKernelSetAttribute(kMaxDynamicShared, shared, *function++, device));
   }
   return nullptr;
@@ -147,8 +160,8 @@ const char* find_or_load(const Operator& op, int device, const DeviceKernels** k
   if (!entry) {
     entry = static_cast<Loaded*>(malloc(sizeof(Loaded) + op.functions.count * sizeof(void*)));
     if (!entry) return "out of memory";
-    *entry = {&op, device, {reinterpret_cast<void**>(entry + 1), {}}, loaded};
-    if (const char* error = load(op, device, entry->kernels)) {
+    *entry = {&op, device, {reinterpret_cast<void**>(entry + 1), {}}, nullptr, nullptr, loaded};
+    if (const char* error = load(*entry)) {
       free(entry);
       return error;
     }
@@ -165,7 +178,7 @@ const char* survey_gpus(int* count) {
   *count = 0;
   const char* obstacle = open_driver();
   if (!driver.cuDeviceGet || driver.cuInit(0) != 0) return nullptr;
-  // Every op that has images has the same ones.
+  // Every op that has images has them for the same GPUs.
   const Operator* op = kOperators.begin();
   while (op != kOperators.end() && !op->cuda) ++op;
   const Image* image;

@@ -50,13 +50,17 @@ struct Operator {
 
 #ifdef _WIN32
 #define GRAPHOPT_CONSTANTS ".pushsection .rdata, \"dr\""
+#define GRAPHOPT_HIDDEN(symbol)
 #else
 #define GRAPHOPT_CONSTANTS ".pushsection .rodata"
+#define GRAPHOPT_HIDDEN(symbol) ".hidden " #symbol "; "
 #endif
 
-#define EMBED(symbol, file)                                                               \
-  asm(GRAPHOPT_CONSTANTS "; .balign 16; " #symbol ": .incbin \"" file "\"; .popsection"); \
-  extern "C" __attribute__((visibility("hidden"))) const char symbol[]
+// The contents of the file that is named like the symbol.
+#define EMBED(symbol)                                                                  \
+  asm(GRAPHOPT_CONSTANTS "; .globl " #symbol "; " GRAPHOPT_HIDDEN(symbol) ".balign 16; " \
+      #symbol ": .incbin \"" #symbol "\"; .popsection")
+#define EMBEDDED(symbol) extern "C" __attribute__((visibility("hidden"))) const char symbol[]
 
 extern const char kDomain[];
 extern const int kCudaRelease;  // that built the images, as a driver counts: 12080 for 12.8

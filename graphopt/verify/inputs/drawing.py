@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -16,6 +18,7 @@ from graphopt.verify.inputs.uses import Use
 
 Masking = Literal["padded", "holed", "full", "inverted"]
 _MASKED_SCORE = -1e4  # it fits float16
+_POOL_SIZE = 1_048_573  # a prime, so that the rows of a larger tensor still differ
 _LANDMARK_SHARE = 0.25
 _FRACTIONS = (0.25, 1.0)  # fit for a root, a logarithm, an arc sine or a threshold
 
@@ -106,12 +109,25 @@ def _integers(
     return _with_landmarks(random, numbers, marks)
 
 
+@cache
+def _normal_pool() -> Array:
+    return np.random.default_rng(0).standard_normal(_POOL_SIZE, np.float32)
+
+
+def _normal(random: np.random.Generator, shape: Sequence[int]) -> Array:
+    """Many are read from a pool, from a random place on, in a tenth of the time."""
+    if (count := math.prod(shape)) < _POOL_SIZE // 16:
+        return np.asarray(random.standard_normal(shape, np.float32))
+    pool, start = _normal_pool(), random.integers(_POOL_SIZE)
+    return np.resize(np.concatenate([pool[start:][:count], pool[:start][:count]]), shape)
+
+
 def _floats(random: np.random.Generator, shape: Sequence[int], use: Use, style: Style) -> Array:
     if use.is_mask:
         return _mask(random, shape, style.masking)
     if use.is_setting or (use.is_positive and style.spread == 1):
         return np.asarray(random.uniform(*style.settings if use.is_setting else _FRACTIONS, shape))
-    numbers = np.asarray(random.standard_normal(shape, np.float32))
+    numbers = _normal(random, shape)
     numbers *= style.spread
     if use.is_bias:
         return np.where(_mask(random, shape, style.masking), numbers, _MASKED_SCORE)

@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 
 from graphopt.ir import scalar as sc
 from graphopt.ir.dtypes import FLOAT32
@@ -25,6 +26,7 @@ def peak_bytes(graph: Graph, sizes: Mapping[Expr, int]) -> int:
     No element counts as less than a float32, in which onnxruntime's CPU provider computes.
     """
 
+    @cache
     def elements(shape: Shape) -> int:
         with suppress(ZeroDivisionError):
             own = {dim: sizes.get(dim, 1) for size in shape for dim in size.free}

@@ -57,6 +57,7 @@ class Trials:
     def __init__(self, folder: Path, worker: Worker, custom_ops: Sequence[Path]) -> None:
         self.folder, self._worker, self._weights = folder, worker, SharedWeights()
         self._files: dict[Model, Path] = {}
+        self._seeded: set[Model] = set()  # whose draws repeat only in a new session
         self._custom_ops: list[Path] = []
         for path in custom_ops:
             self._custom_ops.append(_for_worker(path))
@@ -65,10 +66,14 @@ class Trials:
             except RuntimeFailure as failure:
                 raise InputError(f"the custom operators in {path} do not load: {failure}") from None
 
+    def abandon(self) -> None:
+        """From another thread: what runs now fails, and so does all that follows."""
+        self._worker.abandon()
+
     def session(self, side: Side, provider: str = CPU, threads: int = 0) -> RemoteSession:
         """On a GPU it has the attention kernels that the model is to be served with."""
         opening = self._opening(side, provider, threads)
-        return RemoteSession(self._worker, opening, afresh=side.is_random)
+        return RemoteSession(self._worker, opening, afresh=side.model in self._seeded)
 
     def operators_run(
         self, side: Side, feeds: Feeds, allowance: Allowance, provider: str = CPU
@@ -97,7 +102,10 @@ class Trials:
             return side.source
         if model not in self._files:
             path = self.folder / f"{len(self._files)}.onnx"
-            self._weights.write(lower(pinned(model) if random else model), path)
+            written = pinned(model) if random else model
+            self._weights.write(lower(written), path)
+            if random and Side(written).is_random:
+                self._seeded.add(model)
             self._files[model] = path
         return self._files[model]
 

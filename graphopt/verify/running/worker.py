@@ -126,20 +126,23 @@ class _Process:
             with suppress(OSError):  # half a request may be left in its buffer
                 pipe.close()
 
-    def stop(self) -> None:
+    def kill(self) -> None:
         if self.owner == os.getpid():
             self._child.kill()
             self._child.wait()
+
+    def stop(self) -> None:
+        self.kill()
         self._close_pipes()
 
 
 _idle: list[_Process] = []
 
 
-def prepare() -> None:
-    """Start a process now, so that it has done its imports by the time that it is needed."""
-    if not _idle:
-        _idle.append(_Process())
+def prepare(count: int = 1) -> None:
+    """Start processes now, so that they have done their imports when they are needed."""
+    while len(_idle) < count:
+        _idle.insert(0, _Process())
 
 
 @atexit.register
@@ -153,8 +156,16 @@ class Worker:
 
     def __init__(self) -> None:
         self._process: _Process | None = None
+        self._is_abandoned = False
+
+    def abandon(self) -> None:
+        self._is_abandoned = True
+        if self._process is not None:
+            self._process.kill()
 
     def process(self) -> _Process:
+        if self._is_abandoned:
+            raise RuntimeFailure("the check was stopped")
         while not (self._process and self._process.owner == os.getpid() and self._process.is_alive):
             try:
                 self._process = _idle.pop()
