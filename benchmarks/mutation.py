@@ -36,7 +36,7 @@ from graphopt.optimization import Optimization, Options
 from graphopt.verify.judging.reference import Criteria, Reference
 from graphopt.verify.models import verify
 from graphopt.verify.pair import verify_files
-from graphopt.verify.running.trials import Side, trials
+from graphopt.verify.running.trials import Runnable, trials
 from graphopt.verify.running.worker import Allowance
 
 LEAST_CHANGE, NOISE_MARGIN = 1e-3, 2
@@ -184,7 +184,7 @@ def with_results(graph, node, results):
 
 def mutants(model, sites, real):
     for node, description, results in sites:
-        mutant = Side(replace(model, graph=with_results(model.graph, node, results)))
+        mutant = Runnable(replace(model, graph=with_results(model.graph, node, results)))
         if (effect := real.effect(mutant)) is not None:
             yield f"{node}: {description}", effect, mutant
 
@@ -194,8 +194,8 @@ def verdicts(folder, count, seed):
     path, chance = folder / "model.onnx", random.Random(f"{seed} {folder.name}")
     model = import_model(Source(path))
     with trials() as bench:
-        real = RealInputs(folder, Side(model, path), bench)
-        reference = Reference(Side(model, path), bench, (), Criteria())
+        real = RealInputs(folder, Runnable(model, path), bench)
+        reference = Reference(Runnable(model, path), bench, (), Criteria())
         print(f"{folder.name}: a change above {real.threshold:.1e} counts", flush=True)
         streams = {}
         for kind, find in KINDS.items():

@@ -48,7 +48,7 @@ from graphopt.verify.judging.reference import Criteria, Reference, Verdict
 from graphopt.verify.models import Subject, verify
 from graphopt.verify.running import worker
 from graphopt.verify.running.crew import crew_size
-from graphopt.verify.running.trials import Side, trials
+from graphopt.verify.running.trials import Runnable, trials
 from graphopt.version import FORMAT_VERSION, VERSION
 
 Fuse = Literal["auto", "always", "never"]
@@ -219,7 +219,7 @@ class Optimization:
         assert options.precision is not None
         self.progress("Measuring", None)
         with self._reference(Criteria()) as reference:
-            if reference.fails(Side(self._manager.model)):
+            if reference.fails(Runnable(self._manager.model)):
                 return graph
             self._narrowed = Narrowing(
                 self._manager.model, options.precision, options.keep, options.limits, reference
@@ -286,13 +286,13 @@ class Optimization:
         compile_together([self], self.progress, to_run)
 
     @cached_property
-    def _original_side(self) -> Side:
+    def _baseline(self) -> Runnable:
         given = self.source.path or self.source.proto.SerializeToString()
-        return Side(self.original, None if self.original.is_edited else given)
+        return Runnable(self.original, None if self.original.is_edited else given)
 
     @cached_property
     def subject(self) -> Subject:
-        return Subject(self._original_side, self.optimised, self.kernels, self.build)
+        return Subject(self._baseline, self.optimised, self.kernels, self.build)
 
     def reference(self) -> AbstractContextManager[Reference]:
         options = self.options
@@ -304,7 +304,7 @@ class Optimization:
     def _reference(self, criteria: Criteria) -> Iterator[Reference]:
         with trials(self.options.custom_ops) as bench:
             samples = self.samples or (self._narrowed.samples if self._narrowed else ())
-            yield Reference(self._original_side, bench, samples, criteria)
+            yield Reference(self._baseline, bench, samples, criteria)
 
     @property
     def unmet_budget(self) -> str:

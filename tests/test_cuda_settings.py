@@ -61,7 +61,7 @@ def test_the_check_runs_the_attention_kernels_that_are_served(providers_of, monk
 
     def checked(path):
         with trials.trials() as bench:
-            bench.session(trials.Side(import_model(Source(path)), path), CUDA)
+            bench.session(trials.Runnable(import_model(Source(path)), path), CUDA)
 
     assert providers_of(checked) == [(CUDA, WITHOUT_CUDNN | {"use_tf32": "0"})]
 

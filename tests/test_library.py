@@ -20,10 +20,10 @@ from graphopt.cpu.targets import targets
 from graphopt.errors import BuildError
 from graphopt.gpu import nvrtc
 from graphopt.io.runtime import CPU, CUDA, RuntimeFailure
-from graphopt.library import sources
+from graphopt.library import generating, sources
 from graphopt.library.toolchain import Compiler
 from tests.devices import DEVICES, run_on
-from tests.emulator import DeviceError
+from tests.emulator import DeviceError, emulate
 from tests.helpers import assert_same, draw, operators, parse, run
 from tests.kernels.weighted import with_weights
 
@@ -218,6 +218,21 @@ def test_a_second_build_generates_and_compiles_nothing(compiled, monkeypatch):
     for owner, name in ((Compiler, "compile"), (nvrtc, "compile_cuda"), (sources, "cpu_source")):
         monkeypatch.setattr(owner, name, lambda *_, **__: pytest.fail("it was not cached"))
     assert compiled(gate()).with_suffix(".so").read_bytes() == first
+
+
+@pytest.mark.parametrize("unit_characters", [1, 1 << 30], ids=["apart", "together"])
+def test_kernels_run_in_the_emulator_whatever_units_they_are_in(
+    unit_characters, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(generating, "_UNIT_CHARACTERS", unit_characters)
+    model = parse("""(float[N,40] a, float[M] b) => (float[N,40] y, float[M] z) {
+        n = Neg(a) y = Softmax(n) s = Abs(b) z = Tanh(s) }""")
+    result, feeds = graphopt.optimize(model, fuse="always", arch="sm_80"), draw(model)
+    result.save(tmp_path / "m.onnx")
+    ((outputs, launches),) = emulate(tmp_path / "m.onnx", [feeds])
+    assert_same(outputs, run(model, feeds))
+    functions = [set(kernel["cuda"]["sm_80"]) for kernel in result.stats["kernels"]]
+    assert [len(own.intersection(launches)) for own in functions] == [1, 1]
 
 
 def test_aligned_rows_move_16_bytes_at_a_time(compiled):

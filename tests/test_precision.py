@@ -17,7 +17,7 @@ from graphopt.io.reading import Source
 from graphopt.precision.rounding import blocks_for, quantised
 from graphopt.precision.samples import lifelike_sample
 from graphopt.verify.judging.reference import Criteria, Reference
-from graphopt.verify.running.trials import Side, trials
+from graphopt.verify.running.trials import Runnable, trials
 from tests.helpers import draw, operators, parse, run
 from tests.kernels.weighted import final_graph, saved, served, with_weights
 
@@ -148,8 +148,8 @@ def test_the_choice_follows_the_inputs_that_are_given():
 
 def made_up_feeds(model):
     with trials() as bench:
-        side = Side(import_model(Source(model)))
-        return lifelike_sample(Reference(side, bench, (), Criteria())).feeds
+        runnable = Runnable(import_model(Source(model)))
+        return lifelike_sample(Reference(runnable, bench, (), Criteria())).feeds
 
 
 @pytest.mark.parametrize(("scaling", "is_silenced"), [("Mul", True), ("Div", False)])

@@ -188,7 +188,7 @@ class _Flash:
             kept = self._softmax(scores, peak, total, key)
             value = pipeline.placed(factors.value)
             is_whole = extent(wide) % LANES is sc.ZERO and value.op == "load"
-            in_place = is_whole and sc.coefficient_of(value.args[1], wide) is sc.ONE
+            in_place = is_whole and sc.coefficient_of(value.offset, wide) is sc.ONE
             mixing = self._sums((row, wide), key, scores * value, mixed, mixed * kept + DOT)
             pipeline.compute("values", self._tiled(mixing, in_place))
         if shown is not None:
@@ -245,7 +245,7 @@ class _Flash:
         factor = pipeline.placed(self.attention.factors.key if panels is None else panels)
         score, term = pipeline.placed(self.attention.factors.score), queries * factor
         tiled = self._tiled(self._sums((row, key), depth, term, scores, score), panels is not None)
-        offsets = (each.args[1] for each in sc.walk([factor]) if each.op == "load")
+        offsets = (each.offset for each in sc.walk([factor]) if each.op == "load")
         if panels is not None or any(sc.coefficient_of(at, key) is sc.ONE for at in offsets):
             pipeline.compute("scores", tiled)
             return

@@ -36,7 +36,7 @@ def can_convert(product: Product) -> bool:
         return False
     if not is_in_memory(left) or not extent(depth).is_const or product.repeat is not None:
         return False
-    is_aligned = (left.args[1] - depth) % extent(depth) is sc.ZERO
+    is_aligned = (left.offset - depth) % extent(depth) is sc.ZERO
     return is_aligned and extent(depth) % _GROUP is sc.ZERO and depth not in product.term.live.free
 
 
@@ -63,7 +63,7 @@ def in_bfloats(product: Product, is_split: bool) -> tuple[Schedule, Product]:
         sc.position("place", sc.const(LANES)),
     )
     which, start = sc.position("term", sc.const(len(terms))), group * _GROUP + place
-    source, first = left.args[0], left.args[1] - depth
+    source, first = left.buffer, left.offset - depth
     words = Buffer(
         sc.symbol(f"{source.name}_bfloats", INT32), product.sizes[source] // 2 * len(terms)
     )

@@ -42,7 +42,7 @@ def _is_padded_load(choice: Expr) -> bool:
     condition, value, other = choice.args
     if value.op != "load" or other is not sc.const(0, choice.dtype):
         return False
-    return {*sc.conjuncts(condition)} <= {*sc.conjuncts(value.args[2])}
+    return {*sc.conjuncts(condition)} <= {*sc.conjuncts(value.guard)}
 
 
 class _CpuPrinter(Printer):

@@ -48,7 +48,7 @@ class Product:
         batch = tuple(axis for axis in nest.rows if axis not in (*tall, *wide))
         if not wide:
             product = Product(single, term, (), tall, batch, sizes)
-            in_lanes = bool(batch) and left.op == "load" and product.is_along_lanes(left.args[1])
+            in_lanes = bool(batch) and left.op == "load" and product.is_along_lanes(left.offset)
             return product if in_lanes and product._is_padded(left) and scale is None else None
         product = Product(single, term, batch, tall, wide, sizes)
         return (
@@ -117,4 +117,4 @@ class Product:
         """Whether the right factor lies in whole vectors, each step's after the last one's."""
         if self.weight is None or not self.steps or not self._is_padded(self.term.right):
             return False
-        return sc.coefficient_of(self.weight.args[1], self.steps[-1]) is sc.const(LANES)
+        return sc.coefficient_of(self.weight.offset, self.steps[-1]) is sc.const(LANES)

@@ -217,7 +217,7 @@ def _in_rounds(
 def _is_turned(product: Product, steps: Sequence[Axis]) -> bool:
     """Whether the right factor is best read in vectors along the depth."""
     weight, (depth, *others) = product.weight, product.nest.columns
-    is_along_depth = weight is not None and sc.coefficient_of(weight.args[1], depth) is sc.ONE
+    is_along_depth = weight is not None and sc.coefficient_of(weight.offset, depth) is sc.ONE
     return is_along_depth and not others and steps[0].extent % LANES is sc.ZERO
 
 
@@ -277,7 +277,7 @@ def suits(product: Product, instruction: Instruction) -> bool:
     if term.left.op != "load" or product.repeat is not None or term.live.free & {*nest.columns}:
         return False
     depth = tuple(a for a in nest.columns if term.scale is None or a not in term.scale.free)
-    offset, steps = term.left.args[1], linear(depth, extents(depth))
+    offset, steps = term.left.offset, linear(depth, extents(depth))
     stride = sc.coefficient_of(offset, product.tall[-1]) if product.tall else None
     if stride is None or volume(depth) % instruction.block.steps is not sc.ZERO:
         return False

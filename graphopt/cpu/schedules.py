@@ -82,9 +82,9 @@ def pointwise(nest: Nest, flat: bool = False) -> Schedule:
 def _interior(nest: Nest) -> Expr:
     """Where a window lies wholly inside its image, if the nest slides one."""
     loads = [each for each in nest.expressions() if each.op == "load"]
-    guards = Counter(buffer for buffer, _ in {each.args[::2] for each in loads})
-    taps = (each for each in loads if guards[each.args[0]] >= _LEAST_TAPS)
-    tests = (test for tap in taps for test in sc.conjuncts(tap.args[2]))
+    guards = Counter(buffer for buffer, _ in {(each.buffer, each.guard) for each in loads})
+    taps = (each for each in loads if guards[each.buffer] >= _LEAST_TAPS)
+    tests = (test for tap in taps for test in sc.conjuncts(tap.guard))
     return sc.and_(*(t for t in tests if t.op == "negative" and t.free.isdisjoint(nest.rows[-1:])))
 
 

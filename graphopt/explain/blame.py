@@ -20,7 +20,7 @@ from graphopt.passes.manager import PassStep
 from graphopt.results.figures import calls_by_kernel
 from graphopt.verify.divergence import first_divergence
 from graphopt.verify.judging.reference import Reference
-from graphopt.verify.running.trials import Side
+from graphopt.verify.running.trials import Runnable
 from graphopt.verify.running.variants import inlined
 
 _MAX_FAULTS = 4  # that are looked for, one behind another
@@ -96,15 +96,15 @@ def _locate(run: Optimization, steps: Sequence[PassStep], reference: Reference) 
 
     def fails(model: Model, served_on: str | None = None) -> bool:
         if served_on is None:
-            return reference.fails(Side(model))
-        return reference.fails(Side(model, library=run.build.library), served_on)
+            return reference.fails(Runnable(model))
+        return reference.fails(Runnable(model, library=run.build.library), served_on)
 
     if fails(run.optimised):
         index = bisect.bisect(steps[:-1], False, key=lambda step: fails(run.model_of(step.graph)))
         if index == 0:
             return _Culprit("import", 0, run.original)
         before, after = (run.model_of(step.graph) for step in steps[index - 1 : index + 1])
-        divergence = first_divergence(reference, Side(before), Side(after))
+        divergence = first_divergence(reference, Runnable(before), Runnable(after))
         if divergence is None:
             return _Culprit(steps[index].name, index, before)
         if steps[index].name.startswith("fuse") and isinstance(divergence.b.node, Call):

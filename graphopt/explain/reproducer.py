@@ -30,7 +30,7 @@ from graphopt.results.figures import node_count
 from graphopt.verify.inputs import feeds as inputs
 from graphopt.verify.inputs.feeds import Feeds
 from graphopt.verify.judging.reference import Reference
-from graphopt.verify.running.trials import Side
+from graphopt.verify.running.trials import Runnable
 from graphopt.verify.running.variants import inlined
 from graphopt.version import FORMAT_VERSION, VERSION
 
@@ -164,7 +164,7 @@ def cuts(
             continue
         tried.add((seed, frozenset(values)))
         try:
-            held = values and reference.trials.tensors(Side(model), values, reference.feeds)
+            held = values and reference.trials.tensors(Runnable(model), values, reference.feeds)
         except RuntimeFailure:
             continue
         feeds = storable({f"x{i}": array for i, array in enumerate(held)})

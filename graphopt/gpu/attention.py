@@ -17,6 +17,7 @@ from graphopt.fusion.decompose.primitives import (
     Stage,
     extent,
     extents,
+    is_in_memory,
     linear,
     load,
     volume,
@@ -156,8 +157,8 @@ class _ThroughMemory:
     ) -> tuple[list[Nest], Matrices]:
         """Where it lies, as a cache does, or else after a nest that stores it."""
         axes, value = (*self._attention.batch, *rows, *columns), sc.cast(value, self._type)
-        if value.op == "load" and value.args[1:] == (linear(axes, extents(axes)), sc.TRUE):
-            return [], self._matrices(value.args[0], rows, columns)
+        if is_in_memory(value) and value.offset is linear(axes, extents(axes)):
+            return [], self._matrices(value.buffer, rows, columns)
         target, offset = self._buffer(name, (*rows, *columns))
         nest = refined(Nest(axes, (), (Stage(target, offset, (value,), axes),)))
         return [nest], self._matrices(target.symbol, rows, columns)

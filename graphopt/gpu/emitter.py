@@ -74,14 +74,14 @@ class _CudaPrinter(Printer):
         return super().vector_load(buffer, offset, guard)
 
     def whole_vector(self, expr: Expr) -> str | None:
-        if expr.op == "cast" and (expr.args[0].dtype, expr.dtype) == (FLOAT32, FLOAT16):
-            return f"to_halves({self.vector(expr.args[0])})"
+        if expr.op == "cast" and (expr.operand.dtype, expr.dtype) == (FLOAT32, FLOAT16):
+            return f"to_halves({self.vector(expr.operand)})"
         if expr.op == "warp_sum":
             term, is_real = expr.args
             self.sums_across_warps = True
             return f"warp_sum({self.vector(sc.where(is_real, term, 0))})"
         is_sine = expr.op in ("quick_sin", "quick_cos")
-        return f"{expr.op}({self.vector(expr.args[0])})" if is_sine else None
+        return f"{expr.op}({self.vector(expr.operand)})" if is_sine else None
 
     def operation(self, expr: Expr, operands: list[str]) -> str | None:
         # onnxruntime's own CUDA kernels report no bad index or divisor either.

@@ -32,7 +32,7 @@ from graphopt.verify.inputs.cases import given_cases
 from graphopt.verify.judging import measures
 from graphopt.verify.judging.measures import Limit
 from graphopt.verify.judging.reference import Reference
-from graphopt.verify.running.trials import Side
+from graphopt.verify.running.trials import Runnable
 
 _AIM = 0.9  # of a bound on an error: the kernels round otherwise than the trials do
 # How far rows of bytes err depends on their outliers, of which made-up inputs say little.
@@ -77,7 +77,7 @@ class Narrowing:
         self.samples = lifelike_samples(reference) if reference.is_made_up else []
         self._cases = reference.cases.found
         if self.samples:
-            self._cases = given_cases(reference.trials.session(reference.side), self.samples)
+            self._cases = given_cases(reference.trials.session(reference.runnable), self.samples)
         self.budget = budget = budget_of(precision, limits, model.graph)
         self._limits = measures.limits_by_output(budget, [i.name for i in model.graph.shell.output])
         self._row_budget = math.inf if limits else DEFAULT_ROW_BUDGETS.get(precision, math.inf)
@@ -114,7 +114,7 @@ class Narrowing:
         model = replace(self._model, graph=self._conversion.simulated(chosen))
         cases = self._cases[: 1 if quickly else None]
         try:
-            session = reference.trials.session(Side(model))
+            session = reference.trials.session(Runnable(model))
             runs = [session.run(case.feeds, case.allowance) for case in cases]
         except RuntimeFailure as failure:
             return Trial(math.inf, f"the model does not run: {failure}")

@@ -16,7 +16,7 @@ from graphopt.ir.model import Model
 from graphopt.ir.node import DeviceData, Node, Value, constant
 from graphopt.precision.choices import carried_count
 from graphopt.verify.inputs.feeds import Feeds
-from graphopt.verify.running.trials import Side, Trials
+from graphopt.verify.running.trials import Runnable, Trials
 
 _OPSET_WITH_WHERE = 9
 _UNSEEN = -math.inf  # which is also the maximum of an empty tensor
@@ -30,7 +30,7 @@ def measured_peaks(
     """It leaves out the values that are empty, or never computed, on all of the feeds."""
     if not (probes := _Prober(model, values).probes(model.graph)):
         return {}
-    session = trials.probe(Side(model), list(probes.values()))
+    session = trials.probe(Runnable(model), list(probes.values()))
     peaks = np.max([session.run(each) for each in feeds], axis=0).ravel().tolist()
     return {value: peak for value, peak in zip(probes, peaks, strict=True) if peak >= 0}
 

@@ -20,7 +20,7 @@ _MIXING = ("Conv", "ConvTranspose", "Gather", "Gemm", "MatMul")
 
 def lifelike_sample(reference: Reference) -> Sample:
     """The check's own inputs are made to find faults, and say little about rounding."""
-    first, side = reference.cases.found[0], reference.side
+    first, side = reference.cases.found[0], reference.runnable
     feeds, session = first.feeds, reference.trials.session(side)
     for change in (_with_empty_caches, _with_silence):
         with suppress(KeyError, RuntimeFailure):
@@ -32,7 +32,7 @@ def lifelike_sample(reference: Reference) -> Sample:
 
 def lifelike_samples(reference: Reference) -> list[Sample]:
     """One, and the same with each switch the other way, so that both branches are measured."""
-    first, session = lifelike_sample(reference), reference.trials.session(reference.side)
+    first, session = lifelike_sample(reference), reference.trials.session(reference.runnable)
     samples = [first]
     for name, feeds in flipped(first.feeds):
         with suppress(RuntimeFailure):

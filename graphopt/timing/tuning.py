@@ -36,7 +36,7 @@ from graphopt.timing.stopwatch import Setup, Stopwatch, race
 from graphopt.timing.workload import working_device, workloads
 from graphopt.verify.inputs.feeds import Feeds
 from graphopt.verify.kernels import alone
-from graphopt.verify.running.trials import Side, trials
+from graphopt.verify.running.trials import Runnable, trials
 
 _SECONDS_PER_KERNEL = 0.5
 _RUN_BYTES, _MAX_COPIES = 16 << 20, 16
@@ -150,7 +150,7 @@ class Tuner:
         with trials() as bench:
             for feeds in workloads(model, self.feeds):
                 try:
-                    return bench.tensors(Side(model), values, feeds)
+                    return bench.tensors(Runnable(model), values, feeds)
                 except RuntimeFailure as failure:
                     complaint = str(failure)
         raise InputError(f"--tune must run the model, and --inputs gives it feeds: {complaint}")

@@ -21,7 +21,7 @@ from graphopt.ir.node import Node, Value, constant, upstream
 from graphopt.verify.inputs.feeds import Feeds, Sample
 from graphopt.verify.inputs.guessing import Guesser
 from graphopt.verify.judging.compare import Tolerance, difference, misfit
-from graphopt.verify.running.trials import Side, Trials
+from graphopt.verify.running.trials import Runnable, Trials
 
 _RUNS = 3  # of the original, each on samples of its own
 _GUESSES = 8
@@ -68,7 +68,7 @@ class _Trial:
 
     def expected(self, values: Sequence[Value]) -> list[Sequence[Any]]:
         """For each value, what it holds in each run of the original."""
-        fixed, batch = Side(self._freed.fixed), self._freed.batch
+        fixed, batch = Runnable(self._freed.fixed), self._freed.batch
         session = self._bench.probe(fixed, values)
         runs = [session.run(self._feeds(run * batch, batch)) for run in range(_RUNS)]
         return list(zip(*runs, strict=True))
@@ -78,7 +78,7 @@ class _Trial:
     ) -> Iterator[tuple[Value, str]]:
         freed = self._freed
         probed = [freed.counterparts[value] for value in values]
-        found = self._bench.tensors(Side(freed.model), probed, self._feeds(0, size))
+        found = self._bench.tensors(Runnable(freed.model), probed, self._feeds(0, size))
         for value, got, runs in zip(values, found, expected, strict=True):
             place, wanted = freed.places.get(value), list(runs)
             if place is not None and isinstance(got, np.ndarray):

@@ -12,7 +12,7 @@ from graphopt.io.validity import graphs_of
 from graphopt.ir.model import CALL_DOMAIN, Device
 from graphopt.verify.judging.reference import Reference
 from graphopt.verify.judging.rounding import Finding
-from graphopt.verify.running.trials import Side
+from graphopt.verify.running.trials import Runnable
 
 _OUT_OF_REACH = "the inputs do not reach it, or the library has no code for it on this processor"
 
@@ -27,7 +27,7 @@ def called_kernels(graph: onnx.GraphProto) -> Iterator[str]:
 
 
 def check_in_model(
-    kernels: Collection[str], candidate: Side, reference: Reference
+    kernels: Collection[str], candidate: Runnable, reference: Reference
 ) -> tuple[Finding, set[str]]:
     """The finding on the candidate with every kernel registered, and which of these it ran."""
     candidate, ran = replace(candidate, every_kernel=True), set[str]()

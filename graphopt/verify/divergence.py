@@ -11,7 +11,7 @@ from graphopt.ir.graph import Graph
 from graphopt.ir.node import Node, Value, upstream
 from graphopt.verify.judging.compare import Tolerance, difference
 from graphopt.verify.judging.reference import Reference
-from graphopt.verify.running.trials import Side
+from graphopt.verify.running.trials import Runnable
 
 # Tensors are fetched some at a time, since all of them may not fit in memory.
 _BATCH, _MAX_BATCHES = 128, 16
@@ -56,7 +56,7 @@ def _counterparts(a: Graph, b: Graph) -> dict[Value, Value]:
 
 
 def first_divergence(
-    reference: Reference, a: Side, b: Side, provider: str = CPU
+    reference: Reference, a: Runnable, b: Runnable, provider: str = CPU
 ) -> Divergence | None:
     """On the reference's feeds; None if it cannot be found. Nested graphs count as one node."""
     graph, trials, tolerance = a.model.graph, reference.trials, reference.tolerance

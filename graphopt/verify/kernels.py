@@ -28,7 +28,7 @@ from graphopt.verify.inputs.uses import Use, uses_of
 from graphopt.verify.judging.compare import Tolerance
 from graphopt.verify.judging.rounding import Evidence, Finding, Rounding, gravest
 from graphopt.verify.running.pinning import pinned
-from graphopt.verify.running.trials import Side, Trials
+from graphopt.verify.running.trials import Runnable, Trials
 from graphopt.verify.running.worker import Allowance, Crash, RemoteSession
 
 _SIZES = ((3, 37, 5, 19), (1, 1), (2, 131, 67), (17, 17), (1, 40009), (4099, 1))
@@ -163,10 +163,12 @@ def _accepted(kernel: Kernel, body: RemoteSession) -> Iterator[tuple[Feeds, Sequ
             break
 
 
-def check_kernel(kernel: Kernel, whole: Side, trials: Trials, providers: Sequence[str]) -> Finding:
+def check_kernel(
+    kernel: Kernel, whole: Runnable, trials: Trials, providers: Sequence[str]
+) -> Finding:
     """Inconclusive unless the kernel itself is seen to run, and to give results that tell."""
     model = pinned(_calling(kernel, whole.model), by_place=True)
-    nodes = Side(model, lower(model).whole().SerializeToString())
+    nodes = Runnable(model, lower(model).whole().SerializeToString())
     rounding = Rounding(nodes, trials, Tolerance.of(kernel.body))
     served = replace(nodes, library=whole.library, every_kernel=True)
     triviality, telling, body = Triviality(model.graph), None, None

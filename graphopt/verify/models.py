@@ -14,7 +14,7 @@ from graphopt.verify.judging.reference import Reference, Verdict
 from graphopt.verify.judging.rounding import Finding
 from graphopt.verify.kernels import check_kernel
 from graphopt.verify.running.crew import checked_by_crew
-from graphopt.verify.running.trials import Side, Trials
+from graphopt.verify.running.trials import Runnable, Trials
 from graphopt.verify.running.variants import inlined
 
 _NO_LIBRARY = "no library was built for this machine, so no kernel was checked"
@@ -24,7 +24,7 @@ _NO_LIBRARY = "no library was built for this machine, so no kernel was checked"
 class Subject:
     """What `optimize` checks."""
 
-    original: Side
+    original: Runnable
     optimised: Model
     kernels: Sequence[Kernel]
     build: Build
@@ -33,16 +33,16 @@ class Subject:
     def providers(self) -> list[str]:
         return [CUDA, CPU] if self.build.architectures and has_gpu() else [CPU]
 
-    def with_only(self, kernels: Collection[str]) -> Side:
+    def with_only(self, kernels: Collection[str]) -> Runnable:
         """The result, with the nodes of every other kernel in its place."""
         paired = {kernel.name for kernel in self.kernels if kernel.is_paired}
         kept = kernels if paired.isdisjoint(kernels) else paired.union(kernels)
         model = replace(self.optimised, graph=inlined(self.optimised.graph, kept))
-        return Side(model, library=self.build.library, every_kernel=True)
+        return Runnable(model, library=self.build.library, every_kernel=True)
 
     def kernel_findings(self, trials: Trials) -> Iterator[tuple[str, Finding]]:
         """Of each kernel alone, by its name."""
-        whole = Side(self.optimised, library=self.build.library)
+        whole = Runnable(self.optimised, library=self.build.library)
         providers, kernels = self.providers, self.kernels if whole.library else ()
 
         def check(kernel: Kernel, bench: Trials) -> tuple[str, Finding]:
@@ -59,7 +59,7 @@ def verify(subject: Subject, reference: Reference, strict: bool = False) -> Verd
             return Verdict("failed", found.detail)
         if found.status == "passed":
             unchecked.remove(name)
-    optimised = Side(subject.optimised, library=subject.build.library)
+    optimised = Runnable(subject.optimised, library=subject.build.library)
     verdict = reference.verdict(optimised, subject.providers)
     # A kernel in the function of another runs only in a later round, when that one is inlined.
     while unchecked and optimised.library and verdict.status != "failed":

@@ -23,15 +23,15 @@ from graphopt.verify.judging.compare import Tolerance
 from graphopt.verify.judging.reference import Criteria, Reference, Verdict
 from graphopt.verify.judging.rounding import Finding
 from graphopt.verify.running import worker
-from graphopt.verify.running.trials import Side, Trials, trials
+from graphopt.verify.running.trials import Runnable, Trials, trials
 from graphopt.version import FORMAT_VERSION
 
 _EVERYTHING = Reading()
 _PINNED = "a model that draws random numbers is compared without it; `optimize --strict` runs it"
 
 
-def _opened(path: Path, warnings: list[str]) -> Side:
-    return Side(import_with_calls(Source(path)), path, find_library(path, warnings))
+def _opened(path: Path, warnings: list[str]) -> Runnable:
+    return Runnable(import_with_calls(Source(path)), path, find_library(path, warnings))
 
 
 def _interface_difference(a: Model, b: Model) -> str:
@@ -42,24 +42,24 @@ def _interface_difference(a: Model, b: Model) -> str:
 
     ours, theirs = ends(a), ends(b)
     alone = (("first", ours - theirs), ("second", theirs - ours))
-    return "; ".join(f"only the {side} has {min(found)}" for side, found in alone if found)
+    return "; ".join(f"only the {which} has {min(found)}" for which, found in alone if found)
 
 
-def _require_loadable(side: Side, bench: Trials) -> None:
+def _require_loadable(runnable: Runnable, bench: Trials) -> None:
     try:
-        bench.session(side)
+        bench.session(runnable)
     except RuntimeFailure as failure:
         raise InputError(f"onnxruntime cannot load the second model: {failure}") from None
 
 
-def _kernel_findings(path: Path, side: Side, reference: Reference) -> Iterator[Finding]:
+def _kernel_findings(path: Path, runnable: Runnable, reference: Reference) -> Iterator[Finding]:
     if kernels := set(called_kernels(Source(path).proto.graph)):
-        found, ran = check_in_model(kernels, side, reference)
+        found, ran = check_in_model(kernels, runnable, reference)
         yield found
         complaints: list[str] = []
         if not ran and find_library(path, complaints) is None:  # --custom-ops may have given it
             yield from (Finding("inconclusive", complaint) for complaint in complaints)
-        inlined = {name for name in kernels if side.is_random and Device.of(name) is Device.CPU}
+        inlined = {name for name in kernels if runnable.is_random and Device.of(name) is Device.CPU}
         if doubt := doubt_of_unchecked(inlined, _PINNED) or doubt_of_unchecked(kernels - ran):
             yield Finding("inconclusive", doubt)
 
@@ -95,7 +95,7 @@ def verify_files(
     worker.prepare()
     a, b = _opened(first, warnings), _opened(second, warnings)
     if reading != _EVERYTHING:
-        a = Side(reading.applied(import_model(Source(first))))
+        a = Runnable(reading.applied(import_model(Source(first))))
     tolerance = Tolerance.of(a.model.graph, b.model.graph, rtol=criteria.rtol, atol=criteria.atol)
     given, divergence = [], None
     if difference := _interface_difference(a.model, b.model):
@@ -108,9 +108,9 @@ def verify_files(
         with trials(custom_ops) as bench:
             reference = Reference(a, bench, given, criteria, b.model)
             verdict = reference.verdict(b, providers)
-            for path, side in ((first, a), (second, b)):
+            for path, runnable in ((first, a), (second, b)):
                 if strict and verdict.status == "passed":
-                    verdict = verdict.with_findings(*_kernel_findings(path, side, reference))
+                    verdict = verdict.with_findings(*_kernel_findings(path, runnable, reference))
             stuck = reference.cases.stuck_switches
             warnings += [f"the first model ran with only one value of {name!r}" for name in stuck]
             if verdict.status == "failed":
@@ -128,16 +128,16 @@ def verify_files(
         "input_sets": [sample.label for sample in given],
         "libraries": [
             str(library_path(path, read_header(path).metadata))
-            for path, side in ((first, a), (second, b))
-            if side.library
+            for path, runnable in ((first, a), (second, b))
+            if runnable.library
         ],
         "first_divergence": divergence and _described(divergence),
         "warnings": warnings,
     }
 
 
-def _divergence(reference: Reference, other: Side, providers: list[str]) -> Divergence | None:
-    for side, provider in reference.runs(other, providers):
-        if reference.fails(side, provider):
-            return first_divergence(reference, reference.side, side, provider)
+def _divergence(reference: Reference, other: Runnable, providers: list[str]) -> Divergence | None:
+    for runnable, provider in reference.runs(other, providers):
+        if reference.fails(runnable, provider):
+            return first_divergence(reference, reference.runnable, runnable, provider)
     return None

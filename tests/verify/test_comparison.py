@@ -7,7 +7,7 @@ from graphopt.io.importing import import_model
 from graphopt.io.reading import Source
 from graphopt.verify.judging.compare import Tolerance, difference
 from graphopt.verify.running import variants
-from graphopt.verify.running.trials import Side, trials
+from graphopt.verify.running.trials import Runnable, trials
 from tests.helpers import draw, parse, run
 
 RANDOM = np.random.default_rng(0)
@@ -101,8 +101,8 @@ def test_the_variants_round_otherwise_and_change_nothing_else(name):
     model, feeds = import_model(Source(proto)), draw(proto)
     (want,), salt = run(proto, feeds), {variants.SALT: np.array(123.4, np.float32)}
     with trials() as bench:
-        (wide,) = bench.session(Side(variants.widened(model))).run(feeds)
-        (shaken,) = bench.session(Side(variants.shaken(model))).run(feeds | salt)
+        (wide,) = bench.session(Runnable(variants.widened(model))).run(feeds)
+        (shaken,) = bench.session(Runnable(variants.shaken(model))).run(feeds | salt)
     for got in (wide, shaken):
         assert got.dtype == want.dtype
         assert 0 < abs(got - want).max() < (1e-2 if name == "float16" else 1e-4)

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -12,7 +13,13 @@ import pytest
 
 import graphopt
 from graphopt.fusion import kernel
+from graphopt.io.importing import import_model
+from graphopt.io.reading import Source
+from graphopt.io.runtime import RuntimeFailure
 from graphopt.library import sources
+from graphopt.verify.running import crew
+from graphopt.verify.running.trials import Runnable, trials
+from graphopt.verify.running.worker import Allowance, Overrun
 from tests.explain.models import chain
 from tests.explain.test_blame import follow_advice, reproducer
 from tests.helpers import draw, parse
@@ -37,6 +44,44 @@ def test_a_kernel_that_crashes_is_blamed_and_reproduced(cli, save, monkeypatch):
     fault = follow_advice(cli, "optimize m.onnx --target cpu")
     assert [each["name"].partition("_")[0] for each in fault["kernels"]] == ["AbsSoftsign"]
     assert reproducer() == {"Abs": 1, "Softsign": 1}
+
+
+@pytest.fixture
+def crew_of_three(monkeypatch):
+    monkeypatch.setattr(crew, "crew_size", lambda checks: 3)
+
+
+def test_among_several_workers_the_crash_is_blamed_on_its_kernel(crew_of_three, monkeypatch):
+    model = chain("Neg", "Tanh", "MatMul", "Abs", "Softsign", "MatMul", "Abs", "Sigmoid")
+    stats = graphopt.optimize(model, target="cpu").stats
+    assert stats["verification"]["kernels_checked"] == len(stats["kernels"]) >= 3
+    break_softsign(monkeypatch.setattr)
+    with pytest.raises(graphopt.VerificationError) as raised:
+        graphopt.optimize(model, target="cpu")
+    (blamed,) = raised.value.stats["fault"]["kernels"]
+    assert blamed["name"].startswith("AbsSoftsign")
+
+
+def test_the_first_failure_stops_the_other_workers(crew_of_three):
+    endless = parse(ENDLESS)
+    runnable = Runnable(import_model(Source(endless)))
+    running, failures = threading.Semaphore(0), []
+
+    def check(number, bench):
+        if number == 0:
+            return running.acquire() and running.acquire()
+        session = bench.session(runnable)
+        running.release()
+        with pytest.raises(RuntimeFailure) as raised:
+            session.run(draw(endless), Allowance(seconds=60))
+        failures.append(raised.type)
+        return False
+
+    with trials() as first:
+        outcomes = crew.checked_by_crew(check, range(3), first)
+        assert next(outcomes)
+        outcomes.close()
+    assert len(failures) == 2 and Overrun not in failures
 
 
 UNGUARDED = """import graphopt

@@ -78,10 +78,10 @@ def attend(
     mixed = products.reduce(reducer, [len(products.shape) - 1])
     (term,), (wide, key_axis) = stages[-1].values, stages[-1].axes[-2:]
     found = [each for each in sc.walk([term]) if each.op == "dot"]
-    if term.op != "mul" or len(found) != 1 or found[0].args[0].op != "mul":
+    if term.op != "mul" or len(found) != 1 or found[0].operand.op != "mul":
         raise Untiled
     score, value = term.args
-    query, key = sorted(found[0].args[0].args, key=lambda factor: key_axis in factor.free)
+    query, key = sorted(found[0].operand.args, key=lambda factor: key_axis in factor.free)
     if key_axis not in key.free - query.free or wide not in value.free - score.free:
         raise Untiled
     factors = Factors(sc.substitute(score, {found[0]: DOT}), value, query, key)

@@ -66,7 +66,7 @@ def load(buffer: Expr, offset: Expr, guard: Expr = sc.TRUE) -> Expr:
 
 
 def is_in_memory(value: Expr) -> bool:
-    return value.op == "load" and value.args[2] is sc.TRUE
+    return value.op == "load" and value.guard is sc.TRUE
 
 
 def check(holds: Expr, guard: Expr) -> Expr:
@@ -176,7 +176,7 @@ class Formula:
         elif (
             not always
             and is_in_memory(value := self.at(index, sc.TRUE))
-            and (index[-1] is sc.ZERO or sc.coefficient_of(value.args[1], index[-1]) is sc.ONE)
+            and (index[-1] is sc.ZERO or sc.coefficient_of(value.offset, index[-1]) is sc.ONE)
         ):
             return self
         symbol = sc.symbol(f"{name}{len(stages)}", self.dtype.computed_as)

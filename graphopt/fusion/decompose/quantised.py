@@ -40,7 +40,7 @@ _SIGN_BITS = -0x7F7F7F80  # of four bytes
 def _word(program: Program, byte: Callable[[int], Expr]) -> Expr:
     """Four bytes in one load."""
     first, *others = map(byte, range(4))
-    if first.op != "load" or first.args[1] % 4 is not sc.ZERO:
+    if first.op != "load" or first.offset % 4 is not sc.ZERO:
         raise Refusal("its weight is not packed")
     buffer, offset, guard = first.args
     if others != [load(buffer, offset + later, guard) for later in (1, 2, 3)]:

@@ -119,7 +119,7 @@ class Printer(ValuePrinter):
         header = "" if when.condition is sc.TRUE else f"if ({self.scalar(when.condition)})"
         lines = statements.flatten(when.body) if header else ()
         parts = sc.walk(expr for line in lines for expr in statements.expressions(line))
-        loaded = {part.args[0] for part in parts if part.op == "load"}
+        loaded = {part.buffer for part in parts if part.op == "load"}
         with self.scopes.block([header], {*loaded, *statements.written(when.body)}):
             self.block(when.body)
 
@@ -156,7 +156,7 @@ class Printer(ValuePrinter):
 
     def _block_mma(self, mma: statements.BlockMma) -> None:
         left, right = (
-            f"{x.args[0].name} + {tight(self.scalar(x.args[1]))}" for x in (mma.left, mma.right)
+            f"{x.buffer.name} + {tight(self.scalar(x.offset))}" for x in (mma.left, mma.right)
         )
         sizes = list(map(self.scalar, mma.sizes))
         operands = ", ".join([left, *sizes[:2], right, *sizes[2:]])

@@ -111,7 +111,7 @@ class HostCode:
         if expr.op != "named":
             return spelled(expr, self)
         if expr not in self._names:
-            code = self(expr.args[0])
+            code = self(expr.operand)
             self._names[expr] = distinct(str(expr), self._names.values())
             self.declarations.append(f"const int64 {self._names[expr]} = {code};")
         return self._names[expr]
@@ -119,4 +119,4 @@ class HostCode:
 
 def on_host(expr: Expr) -> str:
     """An expression of dims that needs no declarations."""
-    return on_host(expr.args[0]) if expr.op == "named" else spelled(expr, on_host)
+    return on_host(expr.operand) if expr.op == "named" else spelled(expr, on_host)

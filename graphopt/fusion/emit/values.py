@@ -186,13 +186,13 @@ class ValuePrinter(abc.ABC):
     def span(self, guard: Expr) -> LaneSpan | None:
         uniform, first, last = sc.TRUE, sc.ZERO, self.width
         for part in sc.conjuncts(guard):
-            step = sc.coefficient_of(part.args[0], self.lane) if part.op == "negative" else None
+            step = sc.coefficient_of(part.operand, self.lane) if part.op == "negative" else None
             if not self.varies(part):
                 uniform &= part
             elif step is sc.ONE:
-                last = sc.minimum(last, self.lane - part.args[0])
+                last = sc.minimum(last, self.lane - part.operand)
             elif step is sc.const(-1):
-                first = sc.maximum(first, part.args[0] + self.lane + 1)
+                first = sc.maximum(first, part.operand + self.lane + 1)
             else:
                 return None
         return LaneSpan(uniform, first, last)

@@ -115,11 +115,11 @@ class _LoopBuilder:
         """An expression of the nest in terms of a domain's loops, and of the staged values."""
 
         def resident(new: Expr) -> Expr:
-            if new.op == "load" and new.args[0] in self.accumulators:
-                total = self.accumulators[new.args[0]]
+            if new.op == "load" and new.buffer in self.accumulators:
+                total = self.accumulators[new.buffer]
                 if (piece := self.nest.piece) is not sc.ZERO:
                     total = total.in_slot(
-                        sc.substitute(total.slot, {piece: new.args[1] % extent(piece)})
+                        sc.substitute(total.slot, {piece: new.offset % extent(piece)})
                     )
                 return total.result(self.schedule.has_rows_in_lanes)
             return new
@@ -254,7 +254,7 @@ class _LoopBuilder:
             live = sc.substitute(self.live, dict.fromkeys(bounds, sc.TRUE))
             term = term._replace(live=term.live & live)
         is_first = sc.and_(*(a.index < 1 for a in self.consumer.reduced if a not in tile.depth))
-        ahead = [Prefetch(load.args[0], self.on_grid(load.args[1])) for load in tile.ahead]
+        ahead = [Prefetch(load.buffer, self.on_grid(load.offset)) for load in tile.ahead]
         tiles = list(Tiles(tile, self.loops, total, is_first).product(term, ahead))
         lines = self._looped(sweep[: sweep.index(tile.depth[0])], known, lambda _: tiles)
         resets = self._looped(self.schedule.inner_rows, known, lambda _: [total.reset()])

@@ -69,7 +69,7 @@ class Loops:
 
     def _limits(self, bound: Expr, index: Expr) -> bool:
         """Whether the bound holds for the first iterations and lanes, and for no later ones."""
-        step, lane_step = (sc.coefficient_of(bound.args[0], v) for v in (index, self._lane))
+        step, lane_step = (sc.coefficient_of(bound.operand, v) for v in (index, self._lane))
         by_lane = self._lane is sc.ZERO or lane_step in (sc.ZERO, sc.ONE)
         return step is not None and step.lo > 0 and by_lane
 

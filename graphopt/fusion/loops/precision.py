@@ -20,7 +20,7 @@ _HIDDEN_BY[FLOAT16] = _HIDDEN_BY[BFLOAT16] | {"div", "exp"}
 
 def _is_step(expr: Expr) -> bool:
     """Whether the last bit of an operand can change the result entirely."""
-    truncates = expr.op == "cast" and expr.args[0].dtype.is_float and not expr.dtype.is_float
+    truncates = expr.op == "cast" and expr.operand.dtype.is_float and not expr.dtype.is_float
     return truncates or expr.op in _STEPS
 
 
@@ -38,7 +38,7 @@ def quick_operations(program: Program) -> frozenset[str]:
 
 
 def _is_product(expr: Expr) -> bool:
-    return expr.op == "mul" or (expr.op == "neg" and expr.args[0].op == "mul")
+    return expr.op == "mul" or (expr.op == "neg" and expr.operand.op == "mul")
 
 
 def _contracted(expr: Expr) -> Expr:

@@ -43,9 +43,7 @@ def _fetched_first(
     fetches: list[Statement] = []
     at_hand: dict[Expr, Expr] = {}
     for expr in sc.walk(value for line in loop.body for value in statements.expressions(line)):
-        is_stream = (
-            expr.op == "load" and expr.args[0] in buffers and {loop.index, lane} <= expr.free
-        )
+        is_stream = expr.op == "load" and expr.buffer in buffers and {loop.index, lane} <= expr.free
         if is_stream and changing.isdisjoint(expr.free):
             room -= steps * int(extent(lane)) * expr.dtype.size
             if room < 0:

@@ -168,7 +168,7 @@ def expressions(statement: Statement) -> Sequence[Expr]:
         case Mma(_, _, left, right):
             return *left, *(vector for vector in right for _ in left)
         case BlockMma(_, _, left, right, sizes):
-            return left.args[1], right.args[1], *sizes
+            return left.offset, right.offset, *sizes
         case Join(_, slot, _, _, is_first):
             return slot, is_first
         case Prefetch(_, offset):

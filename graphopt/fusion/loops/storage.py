@@ -36,8 +36,8 @@ class Storage:
         for staged in self._ahead:
             value = staged.value
             self.fetched[value] = self.reading(staged)
-            if value.op == "cast" and value.dtype is value.args[0].dtype.computed_as:
-                self.fetched[value.args[0]] = sc.cast(self.fetched[value], value.args[0].dtype)
+            if value.op == "cast" and value.dtype is value.operand.dtype.computed_as:
+                self.fetched[value.operand] = sc.cast(self.fetched[value], value.operand.dtype)
 
     def declared(self, staged: Staged) -> list[Statement]:
         if staged.memory is Memory.PRIVATE:

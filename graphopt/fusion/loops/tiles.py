@@ -89,7 +89,7 @@ class Tiles:
         corner = sc.Rewrite(dict.fromkeys([self._total.lane, *(a.index for a in leaves)], sc.ZERO))
 
         def stride(factor: Expr, axis: Axis) -> Expr:
-            return corner(_at(factor.args[1], axis, 1)) - corner(factor.args[1])
+            return corner(_at(factor.offset, axis, 1)) - corner(factor.offset)
 
         steps = sc.product(
             [self._loops.real_trips(tile.depth[0]), *(a.extent for a in tile.depth[1:])]

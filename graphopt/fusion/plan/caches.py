@@ -64,14 +64,14 @@ def _stored(
         if extents(own) != extents(axes) or any(s.target == output.target for s in stores):
             continue
         value = sc.substitute(output.values[0], dict(zip(own, axes, strict=True)))
-        held = value if value in parts or value.op != "cast" else value.args[0]
+        held = value if value in parts or value.op != "cast" else value.operand
         if held in parts:
             recalled = sc.cast(load(output.target.symbol, offset), held.dtype)
             return [*stores, Stage(output.target, offset, (value,), axes)], sc.substitute(
                 factor, {held: recalled}
             )
     reads = [part for part in parts if part.op == "load" and key_axis in part.free]
-    if len(reads) == 1 and reads[0].args[2] is sc.TRUE:
+    if len(reads) == 1 and reads[0].guard is sc.TRUE:
         return stores, factor
     target = Buffer(sc.symbol(name, factor.dtype), volume(axes))
     return [*stores, Stage(target, offset, (factor,), axes)], load(target.symbol, offset)

@@ -43,7 +43,7 @@ def _in_pieces(product: Stage, stages: Sequence[Stage]) -> list[Stage] | None:
     result: list[Stage] = []
     for stage in (each for each in stages if each is not product):
         reads: dict[Expr, Expr] = {}
-        for read in (each for each in stage.loads() if each.args[0] is product.target.symbol):
+        for read in (each for each in stage.loads() if each.buffer is product.target.symbol):
             _, offset, guard = read.args
             if stage.reducer is not None or guard is not sc.TRUE:
                 return None
@@ -93,13 +93,13 @@ def stacked(nest: Nest) -> Nest | None:
     reads = [list(stage.loads()) for stage in nest.reductions]
     if len(set(map(len, reads))) > 1:
         return None
-    gaps = [[b.args[1] - a.args[1] for a, b in zip(reads[0], r, strict=True)] for r in reads]
+    gaps = [[b.offset - a.offset for a, b in zip(reads[0], r, strict=True)] for r in reads]
     order = sorted(range(len(terms)), key=lambda number: sum(gap.lo for gap in gaps[number]))
     pairs = list(zip(reads[order[0]], reads[order[1]], strict=True))
     piece = sc.position("piece", sc.const(len(terms)))
 
     def moved(place: Expr | int) -> Expr:
-        loads = {a: load(a.args[0], a.args[1] + (b.args[1] - a.args[1]) * place) for a, b in pairs}
+        loads = {a: load(a.buffer, a.offset + (b.offset - a.offset) * place) for a, b in pairs}
         return sc.substitute(terms[order[0]], loads)
 
     is_even = all(moved(place) is terms[number] for place, number in enumerate(order))

@@ -45,7 +45,7 @@ class Term(NamedTuple):
             return None
         left, right = value.args
         product, offset = left.args if left.op == "sub" else (left, None)
-        if product.op == "cast" and (inner := Term.of(product.args[0])) and inner.word.elements > 1:
+        if product.op == "cast" and (inner := Term.of(product.operand)) and inner.word.elements > 1:
             return inner._replace(scale=right, offset=offset)
         return Term(left, right, _WORDS[value.op])
 

@@ -118,8 +118,8 @@ def _placements(nest: Nest, stage: Stage) -> Iterator[tuple[dict[Expr, Expr], In
         yield known(_flat(order, natural)), natural
     # A transposed result: the axes by which it reads a reduction are its rows, slowest first.
     for load in stage.loads():
-        if any(load.args[0] is other.target.symbol for other in nest.reductions):
-            strides = {axis: sc.coefficient_of(load.args[1], axis) for axis in stage.axes}
+        if any(load.buffer is other.target.symbol for other in nest.reductions):
+            strides = {axis: sc.coefficient_of(load.offset, axis) for axis in stage.axes}
             used = {a: s for a, s in strides.items() if s is not None and s is not sc.ZERO}
             kept = tuple(sorted(used, key=lambda axis: -used[axis].hi))
             if (names := _flat(kept, nest.rows)) is not None and len(kept) == len(stage.axes):
@@ -148,7 +148,7 @@ def _joined(nest: Nest, stage: Stage) -> Nest | None:
     present = {(access.buffer, access.offset) for access in nest.accesses} | set(row.items())
     for names, covered in _placements(nest, stage):
         placed = stage.rewritten(sc.Rewrite(names))
-        reads = {(load.args[0], load.args[1]) for load in placed.loads()}
+        reads = {(load.buffer, load.offset) for load in placed.loads()}
         # Pieces of one tensor share no element, but they can share a launch.
         alike = not nest.columns and _subdivide(tuple(names), covered)
         shares = reads & present or (alike and dict(reads).keys() & dict(present).keys())

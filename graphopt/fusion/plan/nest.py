@@ -88,7 +88,9 @@ class Nest:
         """What the nest reads from memory and writes to it, writes first."""
         own = {stage.target.symbol for stage in self.reductions}
         stores = [Access(s.target.symbol, s.offset) for s in self.stores]
-        loads = [Access(*each.args[:2]) for stage in self.stages for each in stage.loads()]
+        loads = [
+            Access(each.buffer, each.offset) for stage in self.stages for each in stage.loads()
+        ]
         return list(dict.fromkeys(access for access in stores + loads if access.buffer not in own))
 
     def expressions(self) -> Iterator[Expr]:
@@ -187,7 +189,7 @@ def _one_sweep(stage: Stage, nest: Nest) -> Stage | None:
     for first in nest.reductions:
         if first.values != (x,):
             continue
-        for result in (each for each in stage.loads() if each.args[0] is first.target.symbol):
+        for result in (each for each in stage.loads() if each.buffer is first.target.symbol):
             if is_square and first.reducer is reducers.SUM and centre is result / count:
                 return replace(stage, reducer=reducers.WELFORD, values=(x,))
             if not is_square and first.reducer is reducers.MAX and centre is result:

@@ -233,7 +233,7 @@ class Domain:
             sources, results = (", ".join(a.name for a in s) for s in (step.sources, step.results))
             lines.append(f"{step.label:9}{sources} -> {results}")
         sizes = sc.walk(leaf.extent for leaf in self.leaves)
-        lines += [f"let      {size} = {size.args[0]}" for size in sizes if size.op == "named"]
+        lines += [f"let      {size} = {size.operand}" for size in sizes if size.op == "named"]
         if self.rfactor_domain is not None:
             lines.append(f"rfactor  {self._show(self.rfactor_domain)}")
         return "\n".join([*lines, f"leaves   {self._show(self.leaves)}"])
@@ -243,9 +243,9 @@ def trips_within(bounds: Iterable[Expr], index: Expr, others: Mapping[Expr, Expr
     """How many of an index's first values keep some bounds, with the `others` at those values."""
     trips = extent(index)
     for bound in bounds:
-        step = sc.coefficient_of(bound.args[0], index)
+        step = sc.coefficient_of(bound.operand, index)
         assert step is not None
-        room = sc.maximum(-sc.substitute(bound.args[0], {**others, index: sc.ZERO}), 0)
+        room = sc.maximum(-sc.substitute(bound.operand, {**others, index: sc.ZERO}), 0)
         trips = sc.minimum(trips, sc.ceil_div(room, step))
     return trips
 

@@ -20,7 +20,7 @@ def kept_on_stack(schedule: Schedule, slots: int) -> Schedule:
     """What was merely loaded is not kept: the CPU's cache holds that."""
 
     def is_computed(value: Expr, sweep: int) -> bool:
-        return (value.args[0] if value.op == "cast" else value).op != "load"
+        return (value.operand if value.op == "cast" else value).op != "load"
 
     layout = Layout(schedule.sweep, most=slots)
     for value in _recomputed(schedule.nest, is_computed):

@@ -89,7 +89,7 @@ class Pipeline(Schedule):
 
     def place_of(self, element: Expr) -> tuple[Buffer, Expr]:
         """The buffer and the offset of a tile's element."""
-        return self.buffers[element.args[0]], element.args[1]
+        return self.buffers[element.buffer], element.offset
 
     def extreme(
         self,

@@ -62,10 +62,10 @@ def joined_in(producer: Schedule, reader: Nest) -> Nest:
     is_share, joins = column < volume(consumer.columns), []
     for stage in consumer.reductions:
         identity = known(stage.reducer).identity(stage.target.symbol.dtype)
-        shares = (load(value.args[0], column, is_share) for value in stage.values)
+        shares = (load(value.buffer, column, is_share) for value in stage.values)
         values = tuple(map(partial(sc.where, is_share), shares, identity))
         joins.append(replace(stage, values=values, axes=(*reader.rows, column), reduced=(column,)))
-    results = {store.target.symbol: store.values[0].args[0] for store in consumer.stores}
+    results = {store.target.symbol: store.values[0].buffer for store in consumer.stores}
     return replace(reader, stages=(*joins, *reader.rewritten(sc.Rewrite(results)).stages))
 
 

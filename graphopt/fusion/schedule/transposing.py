@@ -33,7 +33,9 @@ def tiled_domain(
 
 def widened_loads(nest: Nest, accesses: Collection[Access]) -> list[Expr]:
     """One for each guard that an access is loaded under."""
-    loads = (e for e in nest.expressions() if e.op == "load" and Access(*e.args[:2]) in accesses)
+    loads = (
+        e for e in nest.expressions() if e.op == "load" and Access(e.buffer, e.offset) in accesses
+    )
     return [sc.cast(load, load.dtype.computed_as) for load in loads]
 
 

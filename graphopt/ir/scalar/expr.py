@@ -63,6 +63,30 @@ class Expr:
         """The value of an index expression, if it has only one."""
         return self.lo if self.op == "const" and self.dtype is INDEX else None
 
+    @property
+    def operand(self) -> Expr:
+        """Of an operation that has just one."""
+        (only,) = self.args
+        return only
+
+    @property
+    def buffer(self) -> Expr:
+        """A load reads this at its `offset`, wherever its `guard` holds."""
+        return self._of_load(0)
+
+    @property
+    def offset(self) -> Expr:
+        return self._of_load(1)
+
+    @property
+    def guard(self) -> Expr:
+        return self._of_load(2)
+
+    def _of_load(self, place: int) -> Expr:
+        if self.op != "load":
+            raise ValueError(f"{self} is not a load")
+        return self.args[place]
+
     def __int__(self) -> int:
         return int(self.number)
 

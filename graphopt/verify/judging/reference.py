@@ -16,7 +16,7 @@ from graphopt.verify.judging import measures
 from graphopt.verify.judging.compare import Tolerance
 from graphopt.verify.judging.measures import Limit, Measure
 from graphopt.verify.judging.rounding import Evidence, Finding, Rounding, Status, gravest, worst
-from graphopt.verify.running.trials import Side, Trials
+from graphopt.verify.running.trials import Runnable, Trials
 
 Measures = Mapping[str, Measure]  # by output
 
@@ -56,31 +56,31 @@ class Reference:
 
     def __init__(
         self,
-        side: Side,
+        runnable: Runnable,
         trials: Trials,
         given: Sequence[Sample],
         criteria: Criteria,
         rival: Model | None = None,
     ) -> None:
-        self.side, self.trials, self.is_made_up = side, trials, not given
-        models = [side.model] if rival is None else [side.model, rival]
+        self.runnable, self.trials, self.is_made_up = runnable, trials, not given
+        models = [runnable.model] if rival is None else [runnable.model, rival]
         graphs = (model.graph for model in models)
         self.tolerance = Tolerance.of(*graphs, rtol=criteria.rtol, atol=criteria.atol)
-        self._names = [info.name for info in side.model.graph.shell.output]
+        self._names = [info.name for info in runnable.model.graph.shell.output]
         self._limits = measures.limits_by_output(criteria.limits, self._names)
         self.cases = self._settled(given, models)
         self.feeds: Feeds | None = next((case.feeds for case in self.cases.found), None)
-        rounding = Rounding(side, trials, self.tolerance)
+        rounding = Rounding(runnable, trials, self.tolerance)
         self._evidence = {c: Evidence(rounding, c.feeds, c.allowance) for c in self.cases.found}
 
     def _settled(self, given: Sequence[Sample], models: Sequence[Model]) -> Cases:
         try:
-            session = self.trials.session(self.side)
+            session = self.trials.session(self.runnable)
         except RuntimeFailure as failure:
             doubt = f"onnxruntime cannot load the original on the CPU: {failure}"
             is_custom = "is not a registered function/op" in doubt
             return Cases(doubt=doubt + "; give its library with --custom-ops" * is_custom)
-        triviality = Triviality(self.side.model.graph)
+        triviality = Triviality(self.runnable.model.graph)
         if given:
             cases = Cases(given_cases(session, given))
         else:
@@ -94,17 +94,17 @@ class Reference:
 
     def _run_on(self, provider: str) -> None:
         if provider not in self.cases.found[-1].outputs:
-            session = self.trials.session(self.side, provider)
+            session = self.trials.session(self.runnable, provider)
             for case in self.cases.found:
                 case.outputs[provider] = session.run(case.feeds, case.allowance)
 
-    def fails(self, other: Side, provider: str = CPU) -> bool:
+    def fails(self, other: Runnable, provider: str = CPU) -> bool:
         return bool(self.cases.found) and self.finding(other, provider).status == "failed"
 
-    def finding(self, other: Side, provider: str) -> Finding:
+    def finding(self, other: Runnable, provider: str) -> Finding:
         return self._judge(other, provider)[0]
 
-    def _judge(self, other: Side, provider: str) -> tuple[Finding, Measures]:
+    def _judge(self, other: Runnable, provider: str) -> tuple[Finding, Measures]:
         """Another model on one provider. Its outputs are found by their names."""
         try:
             self._run_on(provider)
@@ -167,19 +167,19 @@ class Reference:
         )
 
     @staticmethod
-    def runs(other: Side, providers: Sequence[str]) -> list[tuple[Side, str]]:
+    def runs(other: Runnable, providers: Sequence[str]) -> list[tuple[Runnable, str]]:
         """A model is tried without its library, and then with it on each provider."""
         served = [(other, provider) for provider in providers if other.library]
         return [(replace(other, library=None), CPU), *served]
 
-    def verdict(self, other: Side, providers: Sequence[str]) -> Verdict:
+    def verdict(self, other: Runnable, providers: Sequence[str]) -> Verdict:
         if not self.cases.found:
             return Verdict("inconclusive", self.cases.doubt)
         measured = []
 
         def findings() -> Iterator[Finding]:
-            for side, provider in self.runs(other, providers):
-                found, by_output = self._judge(side, provider)
+            for runnable, provider in self.runs(other, providers):
+                found, by_output = self._judge(runnable, provider)
                 measured.append(by_output)
                 is_doubt = found.status == "inconclusive"
                 yield found._replace(detail=self._with_hint(found.detail)) if is_doubt else found

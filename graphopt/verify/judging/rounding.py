@@ -23,7 +23,7 @@ from graphopt.verify.inputs.feeds import Feeds
 from graphopt.verify.judging.compare import Expected, Tolerance, distance, is_float, misfit, tensors
 from graphopt.verify.judging.measures import measure
 from graphopt.verify.running import variants
-from graphopt.verify.running.trials import Side, Trials
+from graphopt.verify.running.trials import Runnable, Trials
 from graphopt.verify.running.worker import Allowance, RemoteSession
 
 Status = Literal["passed", "failed", "inconclusive", "skipped"]
@@ -66,9 +66,9 @@ def gravest(findings: Iterable[Finding]) -> Finding:
 class Rounding:
     """A model's variants. Each is loaded when it is first needed, which for most is never."""
 
-    def __init__(self, side: Side, trials: Trials, tolerance: Tolerance) -> None:
-        self.model, self.tolerance, self._trials = side.model, tolerance, trials
-        self.has_kernels = side.library is not None
+    def __init__(self, runnable: Runnable, trials: Trials, tolerance: Tolerance) -> None:
+        self.model, self.tolerance, self._trials = runnable.model, tolerance, trials
+        self.has_kernels = runnable.library is not None
         self._sessions: dict[Callable[[Model], Model], RemoteSession | None] = {}
 
     @cached_property
@@ -82,7 +82,7 @@ class Rounding:
         with suppress(RuntimeFailure):
             if variant not in self._sessions:
                 self._sessions[variant] = None
-                self._sessions[variant] = self._trials.session(Side(variant(self.model)))
+                self._sessions[variant] = self._trials.session(Runnable(variant(self.model)))
             if session := self._sessions[variant]:
                 return session.run(feeds, allowance)
         return None

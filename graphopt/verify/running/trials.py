@@ -28,8 +28,8 @@ from graphopt.verify.running.worker import Allowance, Opening, RemoteSession, Wo
 
 
 @dataclass(frozen=True)
-class Side:
-    """One of two models that are compared. `source` is the model as the user gave it."""
+class Runnable:
+    """A model with what it needs to be run. `source` is the model as the user gave it."""
 
     model: Model
     source: Path | bytes | None = None
@@ -70,60 +70,62 @@ class Trials:
         """From another thread: what runs now fails, and so does all that follows."""
         self._worker.abandon()
 
-    def session(self, side: Side, provider: str = CPU, threads: int = 0) -> RemoteSession:
+    def session(self, runnable: Runnable, provider: str = CPU, threads: int = 0) -> RemoteSession:
         """On a GPU it has the attention kernels that the model is to be served with."""
-        opening = self._opening(side, provider, threads)
-        return RemoteSession(self._worker, opening, afresh=side.model in self._seeded)
+        opening = self._opening(runnable, provider, threads)
+        return RemoteSession(self._worker, opening, afresh=runnable.model in self._seeded)
 
     def operators_run(
-        self, side: Side, feeds: Feeds, allowance: Allowance, provider: str = CPU
+        self, runnable: Runnable, feeds: Feeds, allowance: Allowance, provider: str = CPU
     ) -> set[str]:
         """By onnxruntime's own account, in nested graphs too. An inlined function is not one."""
-        opening = replace(self._opening(side, provider), profile=self.folder / "profile")
+        opening = replace(self._opening(runnable, provider), profile=self.folder / "profile")
         session = RemoteSession(self._worker, opening)
         session.run(feeds, allowance)
         return session.operators_run()
 
-    def _opening(self, side: Side, provider: str, threads: int = 0) -> Opening:
-        model = self._file(side)
+    def _opening(self, runnable: Runnable, provider: str, threads: int = 0) -> Opening:
+        model = self._file(runnable)
         return Opening(
             model if isinstance(model, bytes) else _for_worker(model),
-            side.library and _for_worker(side.library),
+            runnable.library and _for_worker(runnable.library),
             provider,
             self._custom_ops,
             threads,
-            cuda_options(info.SerializeToString() for info in side.model.graph.shell.input),
-            side.every_kernel,
+            cuda_options(info.SerializeToString() for info in runnable.model.graph.shell.input),
+            runnable.every_kernel,
         )
 
-    def _file(self, side: Side) -> Path | bytes:
-        model, random = side.model, side.is_random
-        if side.source is not None and not random:
-            return side.source
+    def _file(self, runnable: Runnable) -> Path | bytes:
+        model, random = runnable.model, runnable.is_random
+        if runnable.source is not None and not random:
+            return runnable.source
         if model not in self._files:
             path = self.folder / f"{len(self._files)}.onnx"
             written = pinned(model) if random else model
             self._weights.write(lower(written), path)
-            if random and Side(written).is_random:
+            if random and Runnable(written).is_random:
                 self._seeded.add(model)
             self._files[model] = path
         return self._files[model]
 
     def tensors(
-        self, side: Side, values: Sequence[Value], feeds: Feeds, provider: str = CPU
+        self, runnable: Runnable, values: Sequence[Value], feeds: Feeds, provider: str = CPU
     ) -> Sequence[Any]:
         """What these values of the main graph hold."""
-        return self.probe(side, values, provider).run(feeds)
+        return self.probe(runnable, values, provider).run(feeds)
 
-    def probe(self, side: Side, values: Sequence[Value], provider: str = CPU) -> RemoteSession:
+    def probe(
+        self, runnable: Runnable, values: Sequence[Value], provider: str = CPU
+    ) -> RemoteSession:
         """A session whose outputs are these values of the main graph."""
-        graph = side.model.graph
+        graph = runnable.model.graph
         outputs = graph_of([], values).shell.output
         for info in outputs:
             info.name = f"graphopt.probe.{info.name}"
         shell = onnx.GraphProto(name="probe", input=graph.shell.input, output=outputs)
-        probe = replace(side.model, graph=Graph(graph.inputs, tuple(values), shell))
-        return self.session(Side(probe, library=side.library), provider)
+        probe = replace(runnable.model, graph=Graph(graph.inputs, tuple(values), shell))
+        return self.session(Runnable(probe, library=runnable.library), provider)
 
 
 @contextmanager
