@@ -306,6 +306,7 @@ def test_the_command_says_what_it_rests_on_and_exits_1_if_the_budget_allows_noth
     done = optimize("--report", str(tmp_path / "report.html"))
     for text in (done.stdout, (tmp_path / "report.html").read_text()):
         assert "3 in int8; the budget is --max-relative-error=0.04" in text
+        assert "it needs its library" in text
         assert "made-up inputs alone" in text
 
 

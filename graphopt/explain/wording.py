@@ -48,6 +48,8 @@ def precision_notes(found: Mapping[str, Any]) -> list[str]:
     notes = [f"{converted or 'nothing to convert'}; the budget is {' '.join(found['budget'])}"]
     if found["made_up_inputs"]:
         notes.append("chosen on made-up inputs alone: give real ones with --inputs")
+    if not found["converted"].keys().isdisjoint(("int4", "int8")):
+        notes.append("on a CPU it needs its library: without that, it is slower than the original")
     groups: dict[tuple[str | None, str], list[str]] = {}
     for each in found["kept"]:
         groups.setdefault((each["precision"], each["reason"]), []).append(quoted(each["name"]))

@@ -65,8 +65,8 @@ def choose(nest: Nest, usual: bool, tuning: Tuning) -> Choice:
             idle = (_blocks(whole) < sizes.BUSY_BLOCKS) & (length >= 512)
             choice.offer(idle, lambda: split(partial(outer_reduction, split=True)))
         return choice.otherwise(lambda: whole)
-    if usual:
-        vectors = row_vectors(nest)
+    vectors = row_vectors(nest)
+    if usual or vectors.is_const:
         count = _kept_vectors(nest, tuning.scaled(sizes.USUAL_ELEMENTS))
         fits = (vectors > 0) & (vectors <= count * sizes.ROW_THREADS)
         choice.offer(fits, partial(persistent, nest, count))

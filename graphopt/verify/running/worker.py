@@ -67,7 +67,7 @@ class Opening:
 
 
 def _send(message: object, pipe: IO[bytes]) -> None:
-    pickle.dump(message, pipe)
+    pickle.dump(message, pipe, pickle.HIGHEST_PROTOCOL)  # which copies no array
     pipe.flush()
 
 
