@@ -80,7 +80,8 @@ def _preamble(kernel: Kernel, binds: bool) -> Iterator[str]:
         yield f"const bool in_place = {_bound_in_place(kernel)};"
     for index, value in enumerate(kernel.body.inputs):
         if value.type.values is None:
-            type, data = f"const {c_type(value.dtype)}*", f"call.apart(in{index}, results)"
+            type = f"const {c_type(value.dtype)}*"
+            data = f"call.apart(in{index}, results, {len(kernel.body.outputs)})"
             data = f"in_place ? nullptr : {data}" if binds and index in kernel.bindable else data
             yield f"{type} const x{index} = static_cast<{type}>({data});"
     for source, words in kernel.general.program.words.items():

@@ -108,15 +108,16 @@ class HostCode:
         self._names: dict[Expr, str] = {}
 
     def __call__(self, expr: Expr) -> str:
-        if expr.op != "named":
+        if expr.op not in ("named", "floordiv", "mod"):
             return spelled(expr, self)
-        if expr not in self._names:
-            code = self(expr.operand)
-            self._names[expr] = distinct(str(expr), self._names.values())
+        if expr not in self._names:  # a division is declared too, so that it is compiled once
+            code = spelled(expr, self, self)
+            name = str(expr) if expr.op == "named" else expr.op
+            self._names[expr] = distinct(name, self._names.values())
             self.declarations.append(f"const int64 {self._names[expr]} = {code};")
         return self._names[expr]
 
 
 def on_host(expr: Expr) -> str:
     """An expression of dims that needs no declarations."""
-    return on_host(expr.operand) if expr.op == "named" else spelled(expr, on_host)
+    return spelled(expr, on_host, on_host)

@@ -42,7 +42,7 @@ class Choice:
         return bool(self.options) and self.options[-1][0] is sc.TRUE
 
     def offer(self, condition: Expr, build: Scheduler) -> None:
-        if condition is not sc.FALSE and not self.is_complete:
+        if _can_hold_with_work(condition) and not self.is_complete:
             schedules = _listed(build())
             if schedules[0].name != self.avoided:
                 self.options.append((condition, schedules))
@@ -53,6 +53,12 @@ class Choice:
         if not self.is_complete:
             self.options.append((sc.TRUE, _listed(build())))
         return self
+
+
+def _can_hold_with_work(condition: Expr) -> bool:
+    """A schedule that only an empty tensor would get is not worth compiling."""
+    at_least_one = {dim: dim + 1 for dim in condition.free if sc.is_dim(dim)}
+    return sc.substitute(condition, at_least_one) is not sc.FALSE
 
 
 def _listed(built: Schedule | Sequence[Schedule]) -> Sequence[Schedule]:

@@ -137,6 +137,14 @@ void* Call::copied(Memory source) {
   return copy;
 }
 
+const void* Call::apart(Memory input, const Memory* outputs, int count) {
+  for (int i = 0; i < count; ++i) {
+    const int64 gap = reinterpret_cast<int64>(outputs[i].data) - reinterpret_cast<int64>(input.data);
+    if (-outputs[i].bytes < gap && gap < input.bytes) return copied(input);
+  }
+  return input.data;
+}
+
 bool Call::run_ranges(int64 tasks, int64 work, Range range, const void* closure) {
   if (failed() || tasks == 0) return true;
   struct Job {

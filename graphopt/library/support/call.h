@@ -42,13 +42,7 @@ class Call {
 
   // An input's elements: a copy of them if the caller has bound an output to their memory, as
   // streaming models do with their state.
-  template <int Count> GRAPHOPT_INLINE const void* apart(Memory input, Memory (&outputs)[Count]) {
-    for (const Memory& output : outputs) {
-      const int64 gap = reinterpret_cast<int64>(output.data) - reinterpret_cast<int64>(input.data);
-      if (-output.bytes < gap && gap < input.bytes) return copied(input);
-    }
-    return input.data;
-  }
+  const void* apart(Memory input, const Memory* outputs, int count);
 
   // Runs `body(begin, end, fault)` over all the tasks. `work` is about one per element.
   template <class Body> GRAPHOPT_INLINE void run(int64 tasks, int64 work, const Body& body) {
