@@ -77,11 +77,6 @@ def served_by(kernel: Kernel, among: Sequence[Target]) -> list[Target | None]:
     return [able[0].lineage[-1] if target in able else None for target in among]
 
 
-def is_fallback(kernel: Kernel, target: Target) -> bool:
-    """Whether this code so seldom runs that the general plan alone will do."""
-    return kernel.device is Device.GPU or (target.rare and not kernel.has_products)
-
-
 def compiled_for(kernel: Kernel, among: Sequence[Target]) -> list[Target]:
     """Each after those that it falls back on."""
     first = dict.fromkeys(filter(None, served_by(kernel, among)))

@@ -55,7 +55,6 @@ class Target:
     """It runs on a CPU with the `features`, each of which has a test in x86.h or arm.h.
 
     An extension of a `base` has code only for the kernels that its own `instructions` speed up.
-    A `rare` target has only the general plan of a kernel without products.
     """
 
     name: str
@@ -66,7 +65,6 @@ class Target:
     instructions: tuple[Instruction, ...] = ()
     work: Work = ~Work.NONE
     base: Target | None = None
-    rare: bool = False
 
     def extended(self, name: str, features: str, *instructions: Instruction) -> Target:
         """With bytes in one instruction, onnxruntime's exact products outrun those of pairs."""
@@ -101,9 +99,8 @@ def _x86(name: str, lanes: int, registers: int, features: str) -> Target:
     return Target(name, lanes, registers, tuple(features.split()), flags, own)
 
 
-_BASELINE = Target(
-    "baseline", 4, 16, instructions=(isa.MULTIPLY_THEN_ADD,), work=Work.FLOATS, rare=True
-)
+# Such CPUs are rare, and their code is the slowest to compile.
+_BASELINE = Target("baseline", 4, 16, instructions=(isa.MULTIPLY_THEN_ADD,), work=Work.FLOATS)
 _AVX = replace(_BASELINE.extended("avx", "avx"), work=Work.NONE)  # onnxruntime's products use it
 AVX2 = _x86("avx2", 8, 16, "avx2 fma f16c")
 AVX512 = _x86("avx512", 16, 32, "avx2 fma f16c avx512f avx512vl avx512bw avx512dq")

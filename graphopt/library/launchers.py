@@ -9,7 +9,7 @@ from typing import TypeAlias
 from graphopt.cpu import attention, products
 from graphopt.cpu import emitter as cpu_emitter
 from graphopt.cpu import schedules as cpu_schedules
-from graphopt.cpu.dispatch import is_fallback, owners, upgrades
+from graphopt.cpu.dispatch import owners, upgrades
 from graphopt.cpu.operands import Product
 from graphopt.cpu.targets import Target
 from graphopt.fusion.cost import work_of
@@ -197,7 +197,7 @@ class CpuLauncher(Launcher):
         kernel = self.kernel
         if kernel.precondition is not None:  # its work is slight, so one schedule each will do
             return [("", self._plan(kernel.usual, usual=False))]
-        if is_fallback(kernel, self.target) and not self.binds:
+        if kernel.device is Device.GPU:  # it seldom runs here
             return [("", self._plan(kernel.general, usual=False))]
         if not self._upgrades:
             in_place = [("in_place", self._plan(kernel.in_place, usual=True))] if self.binds else []

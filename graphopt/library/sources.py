@@ -56,14 +56,12 @@ def _instruction_headers(target: Target) -> Iterator[str]:
 
 def cpu_source(kernel: Kernel, built_for: Sequence[Target] = targets()) -> str:
     """It is compiled once for each target. Only products are scheduled for each in its own way."""
-    own, includes, parts = compiled_for(kernel, built_for), list[str](), list[str]()
-    alike: dict[object, list[Target]] = {}
-    for target in own:
-        includes += _instruction_headers(target) if kernel.has_products else ()
-        alike.setdefault(target if kernel.has_products else target.rare, []).append(target)
-    for group in alike.values():
-        test = " || ".join(f"defined(GRAPHOPT_FOR_{target.name})" for target in group)
-        parts += [f"#if {test}", *_cpu_code(kernel, group[-1]), "#endif"]
+    if not kernel.has_products:
+        return _file(["call.h", "cpu.h"], *_cpu_code(kernel, built_for[-1]))
+    includes, parts = list[str](), list[str]()
+    for target in compiled_for(kernel, built_for):
+        includes += _instruction_headers(target)
+        parts += [f"#ifdef GRAPHOPT_FOR_{target.name}", *_cpu_code(kernel, target), "#endif"]
     return "\n".join([*includes, _file(["call.h", "cpu.h"], *parts)])
 
 
