@@ -29,7 +29,7 @@ _VECTOR_CASTS = {
 }
 
 
-def emit(name: str, schedule: Schedule, quick: frozenset[str], peel: bool = True) -> Printed:
+def emit(name: str, schedule: Schedule, quick: frozenset[str], peel: bool) -> Printed:
     build = partial(build_loops, peel=peel, quick=quick & _QUICK_OPERATIONS)
     function = (
         build_pipeline(schedule, build) if isinstance(schedule, Pipeline) else build(schedule)

@@ -20,11 +20,11 @@ _MIXING = ("Conv", "ConvTranspose", "Gather", "Gemm", "MatMul")
 
 def lifelike_sample(reference: Reference) -> Sample:
     """The check's own inputs are made to find faults, and say little about rounding."""
-    first, side = reference.cases.found[0], reference.runnable
-    feeds, session = first.feeds, reference.trials.session(side)
+    first, original = reference.cases.found[0], reference.runnable
+    feeds, session = first.feeds, reference.trials.session(original)
     for change in (_with_empty_caches, _with_silence):
         with suppress(KeyError, RuntimeFailure):
-            changed = change(side.model.graph, feeds)
+            changed = change(original.model.graph, feeds)
             if changed and not any(map(_has_nan, session.run(changed, first.allowance))):
                 feeds = changed
     return Sample("", feeds)

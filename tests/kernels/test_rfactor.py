@@ -31,7 +31,9 @@ def test_the_shares_have_the_shape_of_the_rfactor_domain(nest):
 
 def test_without_the_replay_the_result_is_stored_nowhere(nest, monkeypatch):
     def store():
-        source = emitter.emit("k", gpu_schedules.inner_reduction(nest), frozenset()).source
+        source = emitter.emit(
+            "k", gpu_schedules.inner_reduction(nest), frozenset(), peel=True
+        ).source
         return next(line for line in source.splitlines() if "y0[" in line)
 
     row = nest.rows[0].name

@@ -145,12 +145,13 @@ class Printer(ValuePrinter):
 
     def _mma(self, mma: statements.Mma) -> None:
         vectors = [self.vector(value) for value in mma.right]
+        lanes = int(extent(self.function.lane))
         for row, left in enumerate(mma.left):
             number = self.vector(left) if self.varies(left) else self.scalar(left)
             for column, vector in enumerate(vectors):
                 sums = self.local(mma.sums, sc.const(row * len(vectors) + column))
-                lanes = (mma.columns or 0) - column * (whole := int(extent(self.function.lane)))
-                kept = f", {lanes}" * (0 < lanes < whole)
+                real_lanes = (mma.columns or 0) - column * lanes
+                kept = f", {real_lanes}" if 0 < real_lanes < lanes else ""
                 self.line(f"mma<{mma.instruction}{kept}>({sums}, {number}, {vector});")
         self.scopes.forget(mma.sums)
 

@@ -115,7 +115,7 @@ def _normal_pool() -> Array:
 
 
 def _normal(random: np.random.Generator, shape: Sequence[int]) -> Array:
-    """Many are read from a pool, from a random place on, in a tenth of the time."""
+    """Many are read from a pool, from a random place on, which is quicker than drawing them."""
     if (count := math.prod(shape)) < _POOL_SIZE // 16:
         return np.asarray(random.standard_normal(shape, np.float32))
     pool, start = _normal_pool(), random.integers(_POOL_SIZE)
